@@ -1,0 +1,3 @@
+from acceptance.cli.main import main
+
+main()

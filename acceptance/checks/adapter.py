@@ -1,0 +1,95 @@
+"""Did every part of the adapter train, alike on all ranks, and get saved?"""
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import exceeds, finding, listing
+from acceptance.contracts.rank import Idle
+from acceptance.contracts.verdict import CheckResult
+
+# An unrouted expert cannot change the loss at all, beyond the noise between two identical passes.
+_NOISE_FACTOR = 10
+_LEAST_INFLUENCE = {"fp32": 1e-6, "fp16": 1e-4, "bf16": 1e-3}
+
+
+def adapter_saved(case: CaseFacts) -> CheckResult:
+    saved = case.each("saved", lambda facts: facts.saved)
+    for rank, facts in saved.items():
+        for names, what in (
+            (facts.missing, "not saved under a key that loads"),
+            (facts.misshapen, "saved in another shape"),
+            (facts.different, "saved with other values than they were trained to"),
+        ):
+            if names.count:
+                files = ", ".join(facts.files) or "none"
+                message = f"{names.count} trained tensor(s) were {what}: {listing(names)}. Files with tensors: {files}."
+                return finding("failed", message, observed=names.count, limit=0, ranks=[rank])
+    total = sum(facts.compared for facts in saved.values())
+    if not total:
+        return finding(
+            "failed", "The optimizer holds no adapter tensor.", observed=0, limit="above 0", ranks=saved
+        )
+    if case.plan.settings.provides("peft") and not saved[0].has_config:
+        return finding(
+            "failed", "adapter_config.json was not saved, so peft cannot load the adapter.", ranks=[0]
+        )
+    return finding(
+        "passed", f"All {total} trained tensors are in {', '.join(saved[0].files)}.", observed=total
+    )
+
+
+def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str) -> CheckResult:
+    coverage = case.each("coverage", lambda facts: facts.coverage)
+    for rank, facts in idle.items():
+        concerned = [other for other in idle if idle[other].tensors == facts.tensors]
+        if facts.tensors.count:
+            message = f"{facts.tensors.count} of {coverage[rank].units} adapter tensors {never}: {listing(facts.tensors)}."
+            return finding("failed", message, observed=facts.tensors.count, limit=0, ranks=concerned)
+        limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
+        if facts.experts.count and exceeds(facts.influence, limit):
+            message = (
+                f"{facts.experts.count} expert tensor(s) {never}, though tokens are routed to them "
+                f"(disturbing them changes the loss): {listing(facts.experts)}."
+            )
+            return finding("failed", message, observed=facts.influence, limit=limit, ranks=[rank])
+    if not coverage[0].units:
+        return finding("failed", "'unused' leaves no adapter tensor to judge.", observed=0, limit="above 0")
+    excused = {"of unrouted experts": idle[0].experts.count, "declared unused": coverage[0].unused}
+    aside = "".join(f", but for {count} {why}" for why, count in excused.items() if count)
+    return finding("passed", f"All {coverage[0].units} adapter tensors {always}{aside}.", observed=0, limit=0)
+
+
+def grad_coverage(case: CaseFacts) -> CheckResult:
+    idle = case.each("coverage", lambda facts: facts.coverage and facts.coverage.no_gradient)
+    return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
+
+
+def adapter_moved(case: CaseFacts) -> CheckResult:
+    idle = case.each("coverage", lambda facts: facts.coverage and facts.coverage.unmoved)
+    result = _judge_idle(case, idle, "never changed", "changed")
+    for rank, facts in case.ranks().items() if result.status == "passed" else ():
+        peak = max(step.learning_rate for step in facts.steps)
+        for step in facts.steps:
+            # At the very end of a schedule, an update can be lost to rounding.
+            if step.learning_rate > 0.01 * peak and not step.update_norm:
+                message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
+                return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
+    return result
+
+
+def ranks_in_sync(case: CaseFacts) -> CheckResult:
+    ranks, final = case.ranks(), case.each("sync", lambda facts: facts.sync)
+    for rank, facts in ranks.items():
+        layers = [
+            layer for layer, digest in final[0].layers.items() if final[rank].layers.get(layer) != digest
+        ]
+        pairs = zip(ranks[0].steps, facts.steps, strict=False)
+        parted = next((a.number for a, b in pairs if a.replicated_digest != b.replicated_digest), None)
+        if parted or layers:
+            when = f"after step {parted}" if parted else "at the end"
+            where = f" At the end {len(layers)} layer(s) differ, such as {layers[0]}." if layers else ""
+            message = f"Ranks 0 and {rank} held different adapters {when}.{where}"
+            return finding("failed", message, observed="different", limit="identical", ranks=[0, rank])
+    bases = case.each("base", lambda facts: facts.base)
+    if others := [rank for rank, base in bases.items() if base.digest != bases[0].digest]:
+        message = f"Ranks 0 and {others[0]} hold different frozen weights."
+        return finding("failed", message, observed="different", limit="identical", ranks=[0, *others])
+    return finding("passed", f"Replicated tensors were identical on all {len(ranks)} ranks after every step.")

@@ -1,0 +1,47 @@
+"""Is the frozen model the one in the files, before and after?"""
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import NotRunError, exceeds, finding, listing
+from acceptance.contracts.verdict import CheckResult
+
+
+def base_loaded(case: CaseFacts) -> CheckResult:
+    bases = case.each("base", lambda facts: facts.base)
+    wrong = {rank: base.different for rank, base in bases.items() if base.different.count}
+    for names in wrong.values():
+        message = f"{names.count} frozen tensor(s) differ from the model's files: {listing(names)}."
+        return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
+    base = bases[0]
+    if not base.compared:
+        raise NotRunError("No unchanged frozen tensor could be found in the model's files by its name.")
+    sampled = ", in samples" if base.sampled else ""
+    aside = f" Not in the files by name: {listing(base.unmatched)}." if base.unmatched.count else ""
+    message = f"{base.compared} of {base.tensors} frozen tensors match the model's files{sampled}.{aside}"
+    return finding("passed", message, observed=0, limit=0)
+
+
+def base_frozen(case: CaseFacts) -> CheckResult:
+    bases = case.each("base", lambda facts: facts.base)
+    wrong = {rank: base for rank, base in bases.items() if base.changed.count or base.trained.count}
+    for base in wrong.values():
+        names, what = (base.trained, "were trained") if base.trained.count else (base.changed, "changed")
+        message = f"{names.count} tensor(s) of the base model {what}: {listing(names)}."
+        return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
+    if not bases[0].tensors:
+        return finding("failed", "The model has no frozen tensor.", observed=0, limit="above 0", ranks=bases)
+    return finding("passed", f"None of {bases[0].tensors} frozen tensors changed.", observed=0, limit=0)
+
+
+def model_causal(case: CaseFacts) -> CheckResult:
+    limit, group = case.tolerance("model.causal"), case.plan.settings.sequence_parallel
+    # In a sequence-parallel group, later ranks rightly see the tokens that earlier ones hold.
+    errors = {
+        r: e for r, e in case.each("causal_error", lambda facts: facts.causal_error).items() if r % group == 0
+    }
+    wrong = {rank: error for rank, error in errors.items() if exceeds(error, limit)}
+    for error in wrong.values():
+        message = "Changing later tokens changed earlier logits: the model can see the answer."
+        return finding("failed", message, observed=error, limit=limit, ranks=wrong)
+    return finding(
+        "passed", "Later tokens do not affect earlier logits.", observed=max(errors.values()), limit=limit
+    )

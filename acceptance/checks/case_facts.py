@@ -1,0 +1,88 @@
+"""One case's evidence, as the checks see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from acceptance.checks.findings import NotRunError
+from acceptance.checks.tolerances import TOLERANCES, Precision
+from acceptance.contracts.config import Policy
+from acceptance.contracts.evidence import Phase
+from acceptance.contracts.plan import RELOAD, TRAIN, CasePlan
+from acceptance.contracts.rank import RankEvidence, Setup
+from acceptance.contracts.run import RunRecord
+
+Fact = TypeVar("Fact")
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    run: RunRecord
+    plan: CasePlan
+    policy: Policy
+    phases: dict[str, Phase]
+    identity: str
+
+    def world_size(self, phase: str) -> int:
+        return 1 if phase == RELOAD else self.plan.settings.ranks
+
+    def phase(self, name: str = TRAIN) -> Phase:
+        if name not in self.phases:
+            raise NotRunError(f"The {name} launch did not take place.")
+        return self.phases[name]
+
+    def foreign(self, phase: str, number: int, facts: RankEvidence) -> str | None:
+        """Why a rank file does not belong where it lies."""
+        stamps = {
+            "run": (facts.run_id, self.run.run_id),
+            "training identity": (facts.identity, self.identity),
+            "case": (facts.case, self.plan.name),
+            "launch": (facts.phase, phase),
+            "rank": (facts.rank, number),
+            "world size": (facts.world_size, self.world_size(phase)),
+        }
+        return next(
+            (f"another {what}" for what, (found, expected) in stamps.items() if found != expected), None
+        )
+
+    def present(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
+        ranks = self.phase(phase).ranks
+        return {
+            number: facts for number, facts in sorted(ranks.items()) if not self.foreign(phase, number, facts)
+        }
+
+    def ranks(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
+        present = self.present(phase)
+        if absent := [rank for rank in range(self.world_size(phase)) if rank not in present]:
+            raise NotRunError(f"Rank {absent[0]} left no evidence of the {phase} launch.")
+        return present
+
+    def each(
+        self, name: str, pick: Callable[[RankEvidence], Fact | None], phase: str = TRAIN
+    ) -> dict[int, Fact]:
+        """One field of every rank's file. `name` is that field's, under which its error would stand."""
+        found = {}
+        for rank, facts in self.ranks(phase).items():
+            if (fact := pick(facts)) is None:
+                errors = [other.errors[name] for other in self.ranks(phase).values() if name in other.errors]
+                cause = min(errors, key=lambda error: error.startswith("PeerError"), default=None)
+                raise NotRunError(
+                    f"The probe could not measure it: {cause}" if cause else "Training did not finish."
+                )
+            found[rank] = fact
+        return found
+
+    @property
+    def setups(self) -> dict[int, Setup]:
+        return self.each("setup", lambda facts: facts.setup)
+
+    @property
+    def precision(self) -> Precision:
+        setups = self.setups.values()
+        # KT computes its experts in bf16 or less, and TF32 has the mantissa of fp16.
+        if any(setup.dtype not in ("fp32", "fp16") or setup.kt_layers for setup in setups):
+            return "bf16"
+        return "fp16" if any(setup.dtype == "fp16" or setup.tf32 for setup in setups) else "fp32"
+
+    def tolerance(self, check: str) -> float:
+        return self.policy.tolerances.get(check, TOLERANCES[check][self.precision])

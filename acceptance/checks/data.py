@@ -1,0 +1,154 @@
+"""Did the right tokens of the right rows reach the right ranks?"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import NotRunError, finding, listing
+from acceptance.contracts.rank import Rows
+from acceptance.contracts.verdict import CheckResult
+
+# With fewer sequences than this, two honest shuffles may well come out the same.
+_FEWEST_TO_SHUFFLE = 8
+
+Round = tuple[list[int], ...]
+"""The rows of one micro-batch on each data-parallel group."""
+
+
+@dataclass
+class Epoch:
+    rounds: list[Round] = field(default_factory=list)
+    seen: Counter[int] = field(default_factory=Counter)
+    complete: bool = False
+
+
+def _rows(case: CaseFacts) -> dict[int, Rows]:
+    return case.each("rows", lambda facts: facts.rows)
+
+
+def data_labels(case: CaseFacts) -> CheckResult:
+    args, rows = case.plan.args, _rows(case)
+    may_cut = any(args.get(key) for key in ("cutoff_len", "max_length", "packing"))
+    excused = {
+        "supervised_prompts": args.get("train_on_prompt"),
+        "unsupervised_answers": args.get("mask_history"),
+        "truncated": may_cut or not case.plan.settings.data.startswith("builtin"),
+    }
+    for key, what in (
+        ("misaligned", "Labels are not the tokens that stand in their place"),
+        ("supervised_padding", "Padding is supervised"),
+        ("supervised_prompts", "Prompts are supervised"),
+        ("unsupervised_answers", "Answers are not supervised in full"),
+        ("unsupervised_endings", "The token that ends an answer is not supervised"),
+        ("truncated", "Short rows were cut or altered"),
+        ("unrecognised", "Sequences hold no row of the data"),
+    ):
+        wrong = {rank: names for rank, facts in rows.items() if (names := getattr(facts, key)).count}
+        if wrong and not excused.get(key):
+            names = next(iter(wrong.values()))
+            return finding("failed", f"{what}: {listing(names)}.", observed=names.count, limit=0, ranks=wrong)
+    sequences = sum(facts.sequences for facts in rows.values())
+    if not sequences or any(facts.unlabelled for facts in rows.values()):
+        raise NotRunError(
+            "No labels were seen: pass them to the model, or compute the loss with F.cross_entropy."
+        )
+    return finding(
+        "passed", f"In {sequences} sequences, the answers alone are supervised.", observed=0, limit=0
+    )
+
+
+def _epochs(case: CaseFacts) -> list[Epoch]:
+    """Splits the stream of rounds where every row has been seen, or a full last batch no longer fits."""
+    rows, data, trainer = _rows(case), case.plan.data, case.ranks()[0].trainer
+    leaders = [rows[rank].batches for rank in range(0, len(rows), case.plan.settings.sequence_parallel)]
+    drops = trainer.drop_last if trainer else bool(case.plan.args.get("dataloader_drop_last"))
+    epochs: list[Epoch] = []
+    for batches in zip_longest(*leaders, fillvalue=list[int]()):
+        if not epochs or epochs[-1].complete:
+            epochs.append(Epoch())
+        epoch = epochs[-1]
+        epoch.rounds.append(batches)
+        epoch.seen.update(row for batch in batches for row in batch)
+        covered = sum(min(count, data.copies.get(row, 1)) for row, count in epoch.seen.items())
+        epoch.complete = data.rows - covered < (sum(map(len, batches)) if drops else 1)
+    return epochs
+
+
+def _repeats(case: CaseFacts, epoch: Epoch) -> dict[int, list[int]]:
+    """Rows seen too often, with the groups that saw them. An epoch's last round may repeat, to even out."""
+    holders: dict[int, list[int]] = {}
+    for batches in epoch.rounds[:-1] if epoch.complete else epoch.rounds:
+        for group, batch in enumerate(batches):
+            for row in batch:
+                holders.setdefault(row, []).append(group)
+    return {row: groups for row, groups in holders.items() if len(groups) > case.plan.data.copies.get(row, 1)}
+
+
+def data_sharding(case: CaseFacts) -> CheckResult:
+    rows, size = _rows(case), case.plan.settings.sequence_parallel
+    for rank, facts in rows.items():
+        if facts.batches != rows[leader := rank - rank % size].batches:
+            message = f"Ranks {leader} and {rank} form a sequence-parallel group, and saw different rows."
+            return finding("failed", message, ranks=[leader, rank])
+        if not any(facts.batches):
+            return finding("failed", f"Rank {rank} saw no row of the data.", ranks=[rank])
+    for number, epoch in enumerate(_epochs(case), 1):
+        first = epoch.rounds[0]
+        shared = {row: groups for row, groups in _repeats(case, epoch).items() if len(set(groups)) > 1}
+        # Rows that come round again in a later, shuffled epoch are data.coverage's to report.
+        same_round = [
+            row for row in shared if any(sum(row in b for b in batches) > 1 for batches in epoch.rounds)
+        ]
+        if same_round or (shared and sum(epoch.seen.values()) <= case.plan.data.rows + sum(map(len, first))):
+            row = (same_round or list(shared))[0]
+            ranks = sorted({group * size for group in shared[row]})
+            message = f"In epoch {number}, {len(shared)} row(s) went to several ranks: row {row + 1} to ranks {ranks}."
+            return finding("failed", message, observed=len(shared), limit=0, ranks=ranks)
+    return finding(
+        "passed", f"{len(rows) // size} data-parallel group(s) saw disjoint rows.", observed=0, limit=0
+    )
+
+
+def _planned_epochs(case: CaseFacts) -> int | None:
+    """None where training may rightly stop within an epoch."""
+    plan, trainer = case.plan, case.ranks()[0].trainer
+    stated = plan.settings.args if plan.settings.recipe == "script" else plan.args
+    if "num_train_epochs" in stated and plan.number("max_steps") <= 0:
+        return int(plan.epochs) if plan.epochs.is_integer() else None
+    return int(trainer.epochs) if trainer and trainer.whole_epochs else None
+
+
+def _shuffles(case: CaseFacts) -> bool:
+    args = case.plan.args
+    ordered = args.get("disable_shuffling") or args.get("group_by_length")
+    ordered = ordered or args.get("train_sampling_strategy", "random") != "random"
+    return case.plan.settings.provides("shuffle") and not ordered
+
+
+def data_coverage(case: CaseFacts) -> CheckResult:
+    epochs, total, ranks = _epochs(case), case.plan.data.rows, case.ranks()
+    if not any(epoch.seen for epoch in epochs):
+        return finding("failed", "No row of the data was seen.", observed=0, limit=total, ranks=ranks)
+    for number, epoch in enumerate(epochs, 1):
+        if repeats := _repeats(case, epoch):
+            message = (
+                f"In epoch {number}, {len(repeats)} row(s) came round again before every row had been seen, "
+                f"such as row {min(repeats) + 1}; {len(epoch.seen)} of {total} rows were seen."
+            )
+            return finding("failed", message, observed=len(repeats), limit=0, ranks=ranks)
+    complete, planned = [epoch for epoch in epochs if epoch.complete], _planned_epochs(case)
+    if planned is not None and (len(complete) != planned or len(epochs) != planned):
+        rest = "" if epochs[-1].complete else f" and {len(epochs[-1].seen)} of {total} rows of another"
+        message = f"{planned} epoch(s) were planned, and the data was seen {len(complete)} time(s){rest}."
+        return finding("failed", message, observed=len(complete), limit=planned, ranks=ranks)
+    sequences = sum(facts.sequences for facts in _rows(case).values()) / case.plan.settings.sequence_parallel
+    varied = min(sequences / len(epochs), len(epochs[0].seen)) >= _FEWEST_TO_SHUFFLE
+    for number, (earlier, later) in enumerate(zip(complete, complete[1:], strict=False), 1):
+        if varied and _shuffles(case) and earlier.rounds == later.rounds:
+            message = (
+                f"Epochs {number} and {number + 1} had the same order, though the data is to be shuffled."
+            )
+            return finding("failed", message, observed="same order", limit="different orders", ranks=ranks)
+    message = f"Each of {total} rows was seen once in each of {len(complete)} epoch(s)."
+    return finding("passed", message if complete else "No row was seen twice in a part of an epoch.")

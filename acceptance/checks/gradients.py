@@ -1,0 +1,112 @@
+"""Are the loss and the gradient those of the case's objective?"""
+
+from collections.abc import Iterator
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import NotRunError, exceeds, finding, severity
+from acceptance.checks.tolerances import SINGLE_TENSOR_FACTOR
+from acceptance.contracts.rank import Replay, Slope, Step
+from acceptance.contracts.verdict import CheckResult
+
+_LOG_ROUNDING = 1e-4  # Trainer rounds the logged loss to four decimals.
+_SMALL_LOSS = 0.1  # Below it an error is absolute: rounding in the logits does not shrink with the loss.
+_AGREEING_SIZES = 3
+_AGREEMENT = 0.3
+
+
+def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
+    """Each rank's replayed steps, with that step as every rank recorded it."""
+    steps = [{step.number: step for step in facts.steps} for facts in case.ranks().values()]
+    for rank, replays in case.each("replay", lambda facts: facts.replay or None).items():
+        for replay in replays:
+            if not all(replay.step in recorded for recorded in steps):
+                raise NotRunError(f"Not every rank made step {replay.step}.")
+            yield rank, replay, [recorded[replay.step] for recorded in steps]
+
+
+def _gap(found: float, expected: float, slack: float = 0) -> float:
+    gap = abs(found - expected)
+    return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
+
+
+def loss_replay(case: CaseFacts) -> CheckResult:
+    limit, objective = case.tolerance("loss.replay"), case.plan.settings.planned_objective
+    gaps = []
+    for rank, replay, steps in _replayed(case):
+        expected, total = replay.losses[objective], sum(sum(step.backward_losses) for step in steps)
+        # Gradients are averaged over ranks. A script may sum them instead, which grad.replay verifies.
+        readings = [total / len(steps), *([total] if case.plan.settings.recipe == "script" else [])]
+        trained = min(readings, key=lambda reading: severity(_gap(reading, expected)))
+        gaps.append((_gap(trained, expected), "trained on", trained, expected, replay))
+        if (logged := steps[rank].logged_loss) is not None:
+            gaps.append((_gap(logged, expected, _LOG_ROUNDING), "logged", logged, expected, replay))
+    gap, what, found, expected, replay = max(gaps, key=lambda entry: severity(entry[0]))
+    if not exceeds(gap, limit):
+        return finding(
+            "passed", f"Each replayed loss is the {objective} cross-entropy.", observed=gap, limit=limit
+        )
+    other = next((name for name, loss in replay.losses.items() if _gap(found, loss) <= limit), None)
+    hint = f" That is the {other}; if it is meant, set 'objective: {other}'." if other else ""
+    message = (
+        f"At step {replay.step} the loss that was {what} is {found:.6g}, and the {objective} "
+        f"cross-entropy over {replay.tokens} tokens is {expected:.6g}.{hint}"
+    )
+    return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
+
+
+def grad_replay(case: CaseFacts) -> CheckResult:
+    limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
+    _, worst, _ = max(replays, key=lambda entry: severity(entry[1].grad_error))
+    if exceeds(worst.grad_error, limit):
+        tensors = ", ".join(f"{tensor.name} ({tensor.error:.2g})" for tensor in worst.worst[:2])
+        message = f"At step {worst.step} the gradient is not that of the objective. Worst tensors: {tensors}."
+        wrong = (rank for rank, replay, _ in replays if exceeds(replay.grad_error, limit))
+        return finding("failed", message, observed=worst.grad_error, limit=limit, ranks=wrong)
+    for rank, replay, steps in replays:
+        for tensor in replay.worst[:1]:
+            if exceeds(tensor.error, SINGLE_TENSOR_FACTOR * limit):
+                message = f"At step {replay.step} the gradient of {tensor.name} is not that of the objective."
+                return finding(
+                    "failed", message, observed=tensor.error, limit=SINGLE_TENSOR_FACTOR * limit, ranks=[rank]
+                )
+        reported = steps[rank].reported_norm
+        if steps[rank].clip and reported is not None and replay.grad_norm:
+            if exceeds(gap := abs(reported / replay.grad_norm - 1), limit):
+                message = (
+                    f"At step {replay.step} the reported norm is {reported:.6g}, not {replay.grad_norm:.6g}."
+                )
+                return finding("failed", message, observed=gap, limit=limit, ranks=[rank])
+    external = max(setup.external_tensors for setup in case.setups.values())
+    aside = f" This covers the autograd tensors only, not the {external} external ones." if external else ""
+    message = f"The gradient is that of the objective at {len(replays) // len(case.ranks())} steps.{aside}"
+    return finding("passed", message, observed=worst.grad_error, limit=limit)
+
+
+def _refutation(slope: Slope, limit: float) -> float | None:
+    """The error that neighbouring step sizes agree on, if no size confirms the gradient."""
+    if any(abs(error) <= limit for error in slope.errors):
+        return None
+    for start in range(len(slope.errors) - _AGREEING_SIZES + 1):
+        low, middle, high = sorted(slope.errors[start : start + _AGREEING_SIZES])
+        if high - low <= _AGREEMENT * abs(middle):
+            return middle
+    return None
+
+
+def grad_slope(case: CaseFacts) -> CheckResult:
+    limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope)[0]
+    refuted = [(abs(error), slope) for slope in slopes if (error := _refutation(slope, limit)) is not None]
+    if refuted:
+        error, slope = max(refuted, key=lambda entry: entry[0])
+        message = (
+            f"In {slope.layer}, a step in the {slope.direction} direction changes the loss by {error:.0%} more or "
+            f"less than the gradient predicts, at several step sizes ({len(refuted)} of {len(slopes)} probes)."
+        )
+        return finding("failed", message, observed=error, limit=limit, ranks=case.ranks())
+    best = [min(map(abs, slope.errors), key=severity) for slope in slopes if slope.errors]
+    if not (confirmed := [error for error in best if error <= limit]):
+        return finding(
+            "not-applicable", "Step sizes disagree (routing or low precision), which proves nothing."
+        )
+    message = f"{len(confirmed)} of {len(slopes)} probes confirm the gradient, and none contradicts it."
+    return finding("passed", message, observed=max(confirmed), limit=limit)

@@ -1,0 +1,160 @@
+"""From evidence to a verdict. `run` and `gate` both end here."""
+
+from collections.abc import Callable
+from functools import partial
+
+from acceptance.checks import adapter, base, data, finite, gradients, job, learning, reloading, resume, setup
+from acceptance.checks.applicability import is_asked_for, why_not_applicable
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
+from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
+from acceptance.contracts.config import Policy
+from acceptance.contracts.evidence import Evidence
+from acceptance.contracts.plan import TRAIN, CasePlan
+from acceptance.contracts.run import Candidate
+from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
+
+CHECKS: dict[str, Callable[[CaseFacts], CheckResult]] = {
+    "job.exit": job.job_exit,
+    "ranks.complete": job.ranks_complete,
+    "ranks.devices": job.ranks_devices,
+    "setup.effective": setup.setup_effective,
+    "steps.completed": job.steps_completed,
+    "loss.finite": finite.loss_finite,
+    "grad.finite": finite.grad_finite,
+    "adapter.saved": adapter.adapter_saved,
+    "grad.coverage": adapter.grad_coverage,
+    "adapter.moved": adapter.adapter_moved,
+    "loss.replay": gradients.loss_replay,
+    "grad.replay": gradients.grad_replay,
+    "grad.slope": gradients.grad_slope,
+    "base.loaded": base.base_loaded,
+    "base.frozen": base.base_frozen,
+    "model.causal": base.model_causal,
+    "ranks.in-sync": adapter.ranks_in_sync,
+    "loss.falls": learning.loss_falls,
+    "data.labels": data.data_labels,
+    "data.sharding": data.data_sharding,
+    "data.coverage": data.data_coverage,
+    "model.reference": reloading.model_reference,
+    "adapter.reload": reloading.adapter_reload,
+    "adapter.merge": reloading.adapter_merge,
+    "resume.state": resume.resume_state,
+    "resume.data": resume.resume_data,
+    "resume.continuity": resume.resume_continuity,
+    "loss.overfit": learning.loss_overfit,
+    "loss.holdout": learning.loss_holdout,
+}
+_WORST_FIRST = ("failed", "not-run", "passed")
+
+
+def named(name: str, result: CheckResult) -> CheckResult:
+    return result.model_copy(update={"id": name})
+
+
+def _attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
+    try:
+        return named(name, check())
+    except NotRunError as error:
+        return named(name, finding("not-run", str(error)))
+
+
+def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
+    # The identity is derived again, so an edited run.json no longer matches its rank files.
+    return CaseFacts(
+        evidence.run, plan, policy, evidence.cases.get(plan.name, {}), evidence.run.identity_of(plan)
+    )
+
+
+def _with_policy(name: str, case: CaseFacts) -> CheckResult:
+    if reason := why_not_applicable(name, case.plan):
+        result = named(name, finding("not-applicable", reason))
+    elif TRAIN not in case.phases:
+        trouble = case.plan.trouble or case.run.trouble or "No job was started."
+        return named(name, finding("not-run", trouble))
+    else:
+        result = _attempt(name, partial(CHECKS[name], case))
+    if name in case.policy.waive:
+        message = f"Waived: {case.policy.waive[name]} (otherwise {result.status}: {result.message})"
+        return result.model_copy(update={"status": "waived", "message": message, "log_tail": []})
+    if name in case.policy.require and result.status == "not-applicable":
+        return named(
+            name,
+            finding("failed", f"The config requires this check, and it does not apply. {result.message}"),
+        )
+    if not result.log_tail and result.status == "failed" and (launch := case.phase().launch):
+        concerned = result.ranks[0] if result.ranks else 0
+        result.log_tail = next((rank.log_tail[-5:] for rank in launch.ranks if rank.rank == concerned), [])
+    return result
+
+
+def _environment_results(case: CaseFacts) -> list[CheckResult]:
+    names = [
+        name for name in ENVIRONMENT_CHECKS if name != "env.as-user" or case.plan.settings.environment.as_user
+    ]
+    return [_attempt(name, partial(ENVIRONMENT_CHECKS[name], Installed(case))) for name in names]
+
+
+def judge_case(case: CaseFacts) -> CaseVerdict:
+    checks = [_with_policy(name, case) for name in CHECKS if is_asked_for(name, case.plan)]
+    status = status_of([*checks, *_environment_results(case)])
+    if unexercised(Installed(case)) or any(candidate.problems for candidate in case.run.candidates):
+        status = "rejected"
+    seconds = sum(phase.launch.seconds for phase in case.phases.values() if phase.launch)
+    return CaseVerdict(
+        name=case.plan.name, status=status, checks=checks, seconds=round(seconds, 1), rerun=case.plan.rerun
+    )
+
+
+def judge_shared(
+    cases: list[CaseFacts], candidates: list[Candidate], *, partial_run: bool
+) -> list[CheckResult]:
+    """The checks of the run as a whole. Where there are several environments, the worst result stands."""
+    results = [result for case in cases for result in _environment_results(case)]
+    worst = [
+        min(own, key=lambda result: _WORST_FIRST.index(result.status))
+        for name in ENVIRONMENT_CHECKS
+        if (own := [result for result in results if result.id == name])
+    ]
+    exercised = candidate_exercised([Installed(case) for case in cases], candidates, partial=partial_run)
+    return [*worst, named("candidate.exercised", exercised)]
+
+
+def conclude(
+    run_ids: list[str], candidates: list[Candidate], checks: list[CheckResult], cases: list[CaseVerdict]
+) -> Verdict:
+    statuses = {status_of(checks), *(case.status for case in cases)}
+    if not cases:
+        statuses.add("inconclusive")
+    return Verdict(
+        format=1,
+        status="rejected"
+        if "rejected" in statuses
+        else "inconclusive"
+        if "inconclusive" in statuses
+        else "passed",
+        run_ids=run_ids,
+        candidates=[SealedFile(filename=file.filename, sha256=file.sha256) for file in candidates],
+        checks=checks,
+        cases=cases,
+    )
+
+
+def judge_run(evidence: Evidence) -> Verdict:
+    run = evidence.run
+    cases = [case_facts(evidence, plan, plan.policy) for plan in run.cases]
+    publishable = wheel_publishable(unpublishable(run.candidates, run.publish), enforced=False)
+    checks = [
+        named("wheel.valid", wheel_valid(run.candidates)),
+        named(
+            "wheel.publishable",
+            publishable if run.candidates else finding("not-run", "No candidate was sealed."),
+        ),
+        *judge_shared(cases, run.candidates, partial_run=run.partial),
+    ]
+    verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
+    verdict.trouble = run.trouble
+    if run.trouble and verdict.status == "passed":
+        verdict.status = "inconclusive"
+    return verdict

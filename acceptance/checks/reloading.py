@@ -1,0 +1,78 @@
+"""Does a new process, with the plain model and the saved adapter, compute what was trained?"""
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import NotRunError, exceeds, finding
+from acceptance.checks.launches import launch_problem
+from acceptance.checks.tolerances import TOLERANCES
+from acceptance.contracts.plan import RELOAD
+from acceptance.contracts.rank import Reload
+from acceptance.contracts.verdict import CheckResult
+
+# A tolerance may hide a faint adapter that did not load at all; this share of its effect must be there.
+_LEAST_EFFECT = 0.1
+
+
+def _facts(case: CaseFacts) -> Reload | CheckResult:
+    case.each("logits_kept", lambda facts: facts.logits_kept)
+    problem = launch_problem(case.phase(RELOAD))
+    if problem and "OutOfMemoryError" in problem.message:
+        raise NotRunError(
+            "The plain model does not fit the leased GPUs. Use 'depth: standard', or waive this."
+        )
+    return problem or case.each("reload", lambda facts: facts.reload, RELOAD)[0]
+
+
+def model_reference(case: CaseFacts) -> CheckResult:
+    if isinstance(facts := _facts(case), CheckResult):
+        return facts
+    if facts.trainer_modules:
+        raise NotRunError(f"The reference process imported {', '.join(facts.trainer_modules)}.")
+    limit, error = case.tolerance("model.reference"), facts.reference_error
+    if exceeds(error, limit):
+        message = "Before training, the trainer's logits differ from those of the plain transformers model."
+        return finding("failed", message, observed=error, limit=limit, ranks=[0])
+    return finding(
+        "passed", "Before training, the logits are the plain model's.", observed=error, limit=limit
+    )
+
+
+def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
+    if isinstance(facts := _facts(case), CheckResult):
+        return facts
+    errors = case.ranks(RELOAD)[0].errors
+    if stage in errors:
+        return finding("failed", f"{doing} the saved adapter raised {errors[stage]}", ranks=[0])
+    merged = stage == "merge"
+    error, effect = (
+        (facts.merge_error, facts.merged_effect) if merged else (facts.reload_error, facts.reloaded_effect)
+    )
+    if error is None or effect is None:
+        raise NotRunError(
+            "No peft adapter was loaded. A script that saves none must leave 'peft' out of 'offers'."
+        )
+    check = f"adapter.{stage}"
+    # A quantised base is loaded plain here, and the adapter's effect on the two differs a little.
+    limit = (
+        case.policy.tolerances.get(check, 2 * TOLERANCES[check]["bf16"])
+        if case.plan.settings.quantised
+        else case.tolerance(check)
+    )
+    if exceeds(error, limit) or (effect < _LEAST_EFFECT * facts.effect and not merged):
+        message = (
+            f"{doing} the saved adapter does not give the trained logits. "
+            f"Training moved them by {facts.effect:.3g}, and the saved adapter moves them by {effect:.3g}."
+        )
+        return finding("failed", message, observed=error, limit=limit, ranks=[0])
+    external = any(setup.external_tensors for setup in case.setups.values())
+    aside = " External tensors, which peft cannot load, were left out." if external else ""
+    return finding(
+        "passed", f"{doing} the saved adapter gives the trained logits.{aside}", observed=error, limit=limit
+    )
+
+
+def adapter_reload(case: CaseFacts) -> CheckResult:
+    return _judge(case, "reload", "Loading")
+
+
+def adapter_merge(case: CaseFacts) -> CheckResult:
+    return _judge(case, "merge", "Merging")

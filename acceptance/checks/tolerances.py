@@ -1,0 +1,28 @@
+"""Default limits, by the precision that training computed in. docs/tolerances.md derives them."""
+
+from typing import Literal
+
+Precision = Literal["fp32", "fp16", "bf16"]
+
+TOLERANCES: dict[str, dict[Precision, float]] = {
+    "loss.replay": {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2},
+    "grad.replay": {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1},
+    "grad.slope": {"fp32": 2e-2, "fp16": 0.2, "bf16": 0.3},
+    "model.causal": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2},
+    "model.reference": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1},
+    "adapter.reload": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1},
+    "adapter.merge": {"fp32": 1e-4, "fp16": 3e-2, "bf16": 1.5e-1},
+}
+
+# One tensor's gradient is noisier than the whole.
+SINGLE_TENSOR_FACTOR = 5
+
+# The relative change in a loss that rounding alone can cause.
+LOSS_NOISE: dict[Precision, float] = {"fp32": 1e-5, "fp16": 3e-4, "bf16": 2e-3}
+
+# loss.falls asks for this share of the loss when the steps' learning rates add up to this much or more.
+REQUIRED_DROP = 0.01
+FULL_LEARNING = 3e-3
+
+RESUMED_LOSS_MARGIN = 5e-3
+RESUMED_DISTANCE: dict[Precision, float] = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.2}

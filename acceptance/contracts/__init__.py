@@ -1,0 +1,1 @@
+"""The documents that a run reads and writes, as pydantic models."""

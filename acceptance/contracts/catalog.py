@@ -1,0 +1,71 @@
+"""The check ids, and the depth at which each starts to apply."""
+
+from typing import Literal
+
+Depth = Literal["smoke", "standard", "full"]
+DEPTHS: tuple[Depth, ...] = ("smoke", "standard", "full")
+
+RUN_CHECKS = (
+    "wheel.valid",
+    "wheel.publishable",
+    "env.resolves",
+    "env.provenance",
+    "env.imports",
+    "env.as-user",
+    "candidate.exercised",
+)
+GATE_CHECKS = ("gate.evidence", "gate.dist")
+
+CASE_CHECKS: dict[str, Depth | Literal["opt-in"]] = {
+    "job.exit": "smoke",
+    "ranks.complete": "smoke",
+    "ranks.devices": "smoke",
+    "setup.effective": "smoke",
+    "steps.completed": "smoke",
+    "loss.finite": "smoke",
+    "grad.finite": "smoke",
+    "adapter.saved": "smoke",
+    "grad.coverage": "standard",
+    "adapter.moved": "standard",
+    "loss.replay": "standard",
+    "grad.replay": "standard",
+    "grad.slope": "standard",
+    "base.loaded": "standard",
+    "base.frozen": "standard",
+    "model.causal": "standard",
+    "ranks.in-sync": "standard",
+    "loss.falls": "standard",
+    "data.labels": "standard",
+    "data.sharding": "standard",
+    "data.coverage": "standard",
+    "model.reference": "full",
+    "adapter.reload": "full",
+    "adapter.merge": "full",
+    "resume.state": "full",
+    "resume.data": "full",
+    "resume.continuity": "full",
+    "loss.overfit": "opt-in",
+    "loss.holdout": "opt-in",
+}
+
+WAIVABLE = tuple(name for name, depth in CASE_CHECKS.items() if depth in ("standard", "full"))
+
+ADJUSTABLE = (
+    "loss.finite",
+    "loss.replay",
+    "grad.replay",
+    "grad.slope",
+    "model.causal",
+    "loss.falls",
+    "model.reference",
+    "adapter.reload",
+    "adapter.merge",
+    "resume.continuity",
+    "loss.overfit",
+    "loss.holdout",
+)
+
+
+def within_depth(check: str, depth: Depth) -> bool:
+    """Whether a case of this depth gets the check without opting in."""
+    return CASE_CHECKS[check] in DEPTHS[: DEPTHS.index(depth) + 1]

@@ -1,0 +1,49 @@
+"""launch.json: how one launch of a case's ranks began and ended, as seen from outside."""
+
+from typing import Literal
+
+from acceptance.contracts.base import FormatVersion, Record
+
+Ending = Literal["exited", "timeout", "stalled", "interrupted", "cancelled"]
+
+
+class RankExit(Record):
+    rank: int
+    exit_code: int | None = None
+    signal: str | None = None
+    stopped: bool = False
+    """Whether the launcher or the supervisor had asked the rank to stop."""
+    stage: str | None = None
+    log_tail: list[str] = []
+    stack: list[str] = []
+    """The rank's Python stack when the launch timed out or stalled."""
+
+
+class Checkpoint(Record):
+    """The mark of a complete checkpoint, made once every rank is past saving it."""
+
+    identity: str
+    step: int
+    files: dict[str, str]
+
+
+class Launch(Record):
+    format: FormatVersion
+    run_id: str
+    identity: str
+    phase: str
+    command: list[str]
+    lease: list[str]
+    """UUIDs of the leased GPUs."""
+    timeout: float
+    stall: float
+    seconds: float
+    ending: Ending
+    """`interrupted` is the planned SIGTERM of a resume test."""
+    exit_code: int | None
+    ranks: list[RankExit]
+    log_tail: list[str] = []
+    checkpoint: Checkpoint | None = None
+    checkpoint_problem: str | None = None
+    trouble: str | None = None
+    """A fault of the runner, such as a full disk."""

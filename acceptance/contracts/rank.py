@@ -1,0 +1,270 @@
+"""rank-N.json: what the probe saw inside one rank. Facts only; every list of tensors is bounded."""
+
+from typing import Literal
+
+from acceptance.contracts.base import FormatVersion, Number, Record
+
+
+class Names(Record):
+    """How many things share a property, and the first few of them."""
+
+    count: int = 0
+    first: list[str] = []
+
+
+class Group(Record):
+    size: int
+    rank: int
+    backend: str
+
+
+class Device(Record):
+    type: str
+    uuid: str | None = None
+
+
+class Lora(Record):
+    """The distinct values found on the LoRA layers."""
+
+    ranks: list[int]
+    scalings: list[Number]
+    dropouts: list[Number]
+    untargeted: list[str]
+    """Last name parts of the linear layers that have no adapter."""
+
+
+class Setup(Record):
+    group: Group | None
+    device: Device
+    sharding: Literal["replicated", "fsdp2"]
+    dtype: str
+    """The autocast dtype, or without autocast that of the frozen weights."""
+    tf32: bool
+    checkpointing: bool
+    lora: Lora | None
+    kt_layers: int
+    kt_variant: str | None
+    adapter_tensors: int
+    external_tensors: int
+    """Adapter tensors that live outside the module tree, or under KT's management."""
+
+
+class TrainerReport(Record):
+    """What a transformers Trainer said about itself."""
+
+    planned_steps: int
+    first_step: int
+    reported_steps: int
+    epochs: Number
+    whole_epochs: bool
+    drop_last: bool
+    ended: bool
+
+
+class Step(Record):
+    """One window of micro-batches, up to the optimizer's step."""
+
+    number: int
+    batch_sizes: list[int]
+    model_losses: list[Number]
+    backward_losses: list[Number]
+    """The values that backward was called on, without an fp16 scaler's factor."""
+    batches_digest: str
+    skipped_at_scale: Number | None = None
+    """Set when an fp16 scaler withheld the update."""
+    learning_rate: Number = 0
+    clip: Number | None = None
+    grad_norm: Number = 0
+    layer_norms: dict[str, Number] = {}
+    grad_digest: str = ""
+    update_norm: Number | None = None
+    replicated_digest: str | None = None
+    """Of the adapter tensors in the module tree, after the update."""
+    logged_loss: Number | None = None
+    reported_norm: Number | None = None
+
+
+class TensorDump(Record):
+    shape: list[int]
+    dtype: str
+    non_finite: int
+    largest: Number
+    sample: list[Number]
+
+
+class NonFinite(Record):
+    step: int
+    where: Literal["loss", "gradient"]
+    value: Number
+    module: str | None = None
+    """The first module that produced a non-finite value on this rank."""
+    direction: Literal["forward", "backward"] | None = None
+    inputs: list[TensorDump] = []
+    tensors: Names = Names()
+
+
+class Usage(Record):
+    ran: dict[str, str]
+    """For each candidate whose code ran outside an import: the first function."""
+    exercised: dict[str, str]
+    libraries: list[str]
+    origins: dict[str, str]
+
+
+class Saved(Record):
+    files: list[str]
+    compared: int
+    missing: Names
+    misshapen: Names
+    different: Names
+    has_config: bool
+
+
+class Idle(Record):
+    """Adapter tensors, or experts within fused ones, to which something never happened."""
+
+    tensors: Names
+    experts: Names
+    influence: Number = 0
+    """The largest change in a step's loss when those experts are disturbed."""
+    noise: Number = 0
+    """The same change when nothing is disturbed."""
+
+
+class Coverage(Record):
+    units: int
+    unused: int
+    no_gradient: Idle
+    unmoved: Idle
+
+
+class TensorError(Record):
+    name: str
+    error: Number
+
+
+class Replay(Record):
+    step: int
+    losses: dict[str, Number]
+    """The loss under each objective, recomputed from logits over all ranks."""
+    tokens: int
+    grad_error: Number
+    grad_norm: Number
+    """Of the reference, before clipping."""
+    worst: list[TensorError]
+
+
+class Slope(Record):
+    layer: str
+    direction: Literal["gradient", "balanced", "random"]
+    errors: list[Number]
+    """(measured - predicted) / expected size, from the smallest step to the largest."""
+
+
+class Base(Record):
+    tensors: int
+    sampled: bool
+    compared: int
+    unmatched: Names
+    different: Names
+    changed: Names
+    trained: Names
+    digest: str
+    """Of the frozen tensors that are not sharded."""
+
+
+class Sync(Record):
+    layers: dict[str, str]
+    """Digests of the final replicated adapter tensors."""
+
+
+class Rows(Record):
+    """The data rows behind this rank's batches, and how they were labelled."""
+
+    batches: list[list[int]]
+    """For each micro-batch, indexes into the data."""
+    sequences: int
+    unrecognised: Names
+    unlabelled: int
+    misaligned: Names
+    supervised_prompts: Names
+    supervised_padding: Names
+    unsupervised_answers: Names
+    unsupervised_endings: Names
+    truncated: Names
+
+
+class Losses(Record):
+    """A token-weighted loss over all ranks, with the initial adapter and with the trained one."""
+
+    before: Number
+    after: Number
+    tokens: int
+
+
+class Holdout(Losses):
+    rows: int
+    forward_passes: int
+
+
+class Overfit(Losses):
+    frozen: dict[str, int]
+    """How many tensors each pattern froze."""
+
+
+class TrainingState(Record):
+    """Digests of all that a checkpoint must carry, taken before the step after `step`."""
+
+    step: int
+    parts: dict[str, str]
+    next_gradient: str
+
+
+class Reload(Record):
+    """Relative errors of logits, measured in a new process."""
+
+    trainer_modules: list[str]
+    reference_error: Number
+    effect: Number
+    """How far training moved the logits."""
+    reloaded_effect: Number | None = None
+    reload_error: Number | None = None
+    merged_effect: Number | None = None
+    merge_error: Number | None = None
+
+
+class RankEvidence(Record):
+    format: FormatVersion
+    run_id: str
+    identity: str
+    case: str
+    phase: str
+    rank: int
+    world_size: int
+    state: Literal["started", "trained", "finished", "waiting", "non-finite", "failed"]
+    error: str | None = None
+    errors: dict[str, str] = {}
+    """Analyses that raised, by the name of the field that they would have filled."""
+    setup: Setup | None = None
+    trainer: TrainerReport | None = None
+    steps: list[Step] = []
+    unstepped_batches: int = 0
+    non_finite: NonFinite | None = None
+    usage: Usage | None = None
+    saved: Saved | None = None
+    base: Base | None = None
+    sync: Sync | None = None
+    rows: Rows | None = None
+    coverage: Coverage | None = None
+    replay: list[Replay] | None = None
+    slope: list[Slope] | None = None
+    causal_error: Number | None = None
+    falls: Losses | None = None
+    holdout: Holdout | None = None
+    overfit: Overfit | None = None
+    logits_kept: bool | None = None
+    reload: Reload | None = None
+    saved_state: TrainingState | None = None
+    resumed_state: TrainingState | None = None
+    final_distance: Number | None = None
+    """The relative distance of the B matrices from those of the uninterrupted run."""

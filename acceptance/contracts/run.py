@@ -1,0 +1,110 @@
+"""run.json: the plan, the candidates, and what installing and importing them showed."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime
+
+from acceptance.contracts.base import FormatVersion, Record, digest_of
+from acceptance.contracts.config import Publish
+from acceptance.contracts.plan import CasePlan
+
+
+class Candidate(Record):
+    """A sealed wheel or sdist."""
+
+    filename: str
+    sha256: str
+    size: int
+    kind: Literal["wheel", "sdist"]
+    name: str
+    version: str
+    requires: list[str] = []
+    requires_python: str | None = None
+    extras: list[str] = []
+    modules: list[str] = []
+    """The top-level modules that it installs."""
+    python_bytes: int = 0
+    native_files: int = 0
+    built_from: str | None = None
+    """For a wheel that the run built: the sdist's file name."""
+    problems: list[str] = []
+    """Where the archive, its name, METADATA and RECORD disagree."""
+
+
+class LockedPackage(Record):
+    name: str
+    version: str
+    filename: str | None = None
+    sha256: str | None = None
+
+
+class FileAudit(Record):
+    """The candidates' installed files, compared with their wheels' RECORDs."""
+
+    files: int
+    differing: list[str]
+    overlays: list[str]
+
+
+class ImportResult(Record):
+    module: str
+    error: str | None = None
+    origin: str | None = None
+    log_tail: list[str] = []
+
+
+class Installation(Record):
+    error: str | None = None
+    """Why the set does not resolve or install."""
+    lock: list[LockedPackage] = []
+    imports: list[ImportResult] | None = None
+
+
+class EnvironmentRecord(Record):
+    python: str
+    wheels: list[str]
+    """File names of the candidates installed here."""
+    prefix: str | None = None
+    installation: Installation | None = None
+    before: FileAudit | None = None
+    after: FileAudit | None = None
+    as_user: Installation | None = None
+    trouble: str | None = None
+
+
+class RunRecord(Record):
+    format: FormatVersion
+    run_id: str
+    tool_version: str
+    probe_sha256: str
+    started: AwareDatetime
+    source: Literal["files", "index"]
+    partial: bool
+    """Whether --case left some of the config's cases out."""
+    publish: Publish
+    candidates: list[Candidate] = []
+    environments: dict[str, EnvironmentRecord] = {}
+    cases: list[CasePlan] = []
+    trouble: str | None = None
+    """Why the run as a whole ended early."""
+
+    def wheels_of(self, environment: str) -> list[Candidate]:
+        record = self.environments.get(environment)
+        return [wheel for wheel in self.candidates if record and wheel.filename in record.wheels]
+
+    def identity_of(self, plan: CasePlan) -> str:
+        """The training identity: a hash of all that decides what a case trains."""
+        environment = self.environments.get(plan.environment)
+        installation = environment.installation if environment else None
+        return digest_of(
+            {
+                "wheels": sorted(wheel.sha256 for wheel in self.wheels_of(plan.environment)),
+                "python": environment.python if environment else None,
+                "lock": [package.model_dump() for package in installation.lock] if installation else None,
+                # Defaults are left out, so that a key added by a later release keeps old identities.
+                "case": plan.model_dump(
+                    mode="json", include={"settings", "args", "lora", "data", "model"}, exclude_defaults=True
+                ),
+                "probe": self.probe_sha256,
+            }
+        )

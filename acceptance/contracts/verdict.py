@@ -1,0 +1,50 @@
+"""verdict.json: derived from the evidence, and never read back by the gate."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from acceptance.contracts.base import FormatVersion, Number, Record
+
+Status = Literal["passed", "rejected", "inconclusive"]
+CheckStatus = Literal["passed", "failed", "not-applicable", "waived", "not-run"]
+
+
+class CheckResult(Record):
+    id: str
+    status: CheckStatus
+    message: str
+    observed: Number | str | None = None
+    limit: Number | str | None = None
+    ranks: list[int] = []
+    log_tail: list[str] = []
+
+
+class CaseVerdict(Record):
+    name: str
+    status: Status
+    checks: list[CheckResult]
+    seconds: float = 0
+    rerun: str | None = None
+
+
+class SealedFile(Record):
+    filename: str
+    sha256: str
+
+
+class Verdict(Record):
+    format: FormatVersion
+    status: Status
+    run_ids: list[str]
+    trouble: str | None = None
+    candidates: list[SealedFile]
+    checks: list[CheckResult]
+    cases: list[CaseVerdict]
+
+
+def status_of(checks: Iterable[CheckResult]) -> Status:
+    """A failure rejects. Short of that, anything that did not run leaves the question open."""
+    statuses = {check.status for check in checks}
+    if "failed" in statuses:
+        return "rejected"
+    return "inconclusive" if "not-run" in statuses or not statuses else "passed"

@@ -1,0 +1,1 @@
+"""Candidates, and the environments they are installed into."""

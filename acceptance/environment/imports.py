@@ -1,0 +1,56 @@
+"""Imports modules in a child process, where a crash can be survived and named."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from acceptance.contracts.run import ImportResult
+from acceptance.errors import RunnerError
+from acceptance.scheduling.processes import DISK_FULL, Outcome, last_lines, run_to_end, signal_name
+
+_PROGRAM = """
+import faulthandler, gc, importlib, json, sys
+faulthandler.enable()
+gc.disable()
+with open(sys.argv[1], "w") as report:
+    for name in sys.argv[2:]:
+        module = importlib.import_module(name)
+        print(json.dumps(module.__dict__.get("__file__")), file=report, flush=True)
+gc.freeze()
+"""
+_TAIL_LINES = 12
+
+
+def _failure(outcome: Outcome, lines: list[str], timeout: float) -> str:
+    if outcome.timed_out:
+        return f"it hung for {timeout:g} s"
+    if outcome.exit_code < 0:
+        return f"the process died of {signal_name(-outcome.exit_code)}"
+    return lines[-1] if lines and outcome.exit_code else f"the process exited with {outcome.exit_code}"
+
+
+def try_imports(
+    python: Path,
+    modules: list[str],
+    variables: Mapping[str, str],
+    folder: Path,
+    timeout: float,
+    redact: Callable[[str], str],
+) -> list[ImportResult]:
+    results: list[ImportResult] = []
+    report = folder / "imports.jsonl"
+    while pending := modules[len(results) :]:
+        report.write_text("")
+        outcome = run_to_end([str(python), "-c", _PROGRAM, str(report), *pending], variables, folder, timeout)
+        origins = [json.loads(line) for line in report.read_text().splitlines()]
+        failed = bool(outcome.exit_code) or len(origins) < len(pending)
+        if failed and DISK_FULL.search(outcome.output):
+            raise RunnerError("The disk filled up during the imports.", "Free some space, then run again.")
+        if failed and len(origins) == len(pending):
+            origins.pop()  # All imported, and then the process could not exit.
+        results += [ImportResult(module=name, origin=at) for name, at in zip(pending, origins, strict=False)]
+        if failed:
+            lines = last_lines(redact(outcome.output), _TAIL_LINES)
+            error = _failure(outcome, lines, timeout)
+            results.append(ImportResult(module=modules[len(results)], error=error, log_tail=lines))
+    return results

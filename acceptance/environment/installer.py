@@ -1,0 +1,165 @@
+"""Drives uv, and tells its two kinds of failure apart."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import tomli
+from uv import find_uv_bin
+
+from acceptance.contracts.config import Environment
+from acceptance.contracts.run import LockedPackage
+from acceptance.environment.candidates import best_fit, python_of
+from acceptance.environment.variables import installer_variables
+from acceptance.errors import RunnerError
+from acceptance.planning.config_file import ConfigFile
+from acceptance.scheduling.processes import DISK_FULL, Outcome, run_to_end
+
+_OUT_OF_REACH = re.compile(
+    r"Failed to fetch|Request failed after|error sending request|error decoding response|network timeout"
+    r"|[Nn]etwork (was|connectivity is) disabled|could not be queried|HTTP status (client|server) error"
+    r"|401 Unauthorized|403 Forbidden|Failed to read `--find-links`|Git operation failed|Hash mismatch"
+    r"|Permission denied|Read-only file system"
+)
+
+
+class InstallError(Exception):
+    """The packages themselves cannot be resolved, built or installed."""
+
+
+@dataclass(frozen=True)
+class Locked:
+    package: LockedPackage
+    url: str | None
+
+
+def _locked(entry: dict[str, Any], python: str) -> Locked:
+    def filename(file: dict[str, Any]) -> str:
+        return str(
+            file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]
+        )
+
+    wheels = {filename(file): file for file in entry.get("wheels", [])}
+    file = wheels.get(best_fit(wheels, python) or "") or entry.get("archive") or entry.get("sdist")
+    package = LockedPackage(
+        name=entry["name"],
+        version=entry.get("version") or entry.get("vcs", {}).get("commit-id", "unknown"),
+        filename=filename(file) if file else None,
+        sha256=file.get("hashes", {}).get("sha256") if file else None,
+    )
+    return Locked(package, (file.get("url") or file.get("path")) if file else None)
+
+
+class Installer:
+    """uv, set up for one `environment` section."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        config: ConfigFile,
+        cache: Path,
+        folder: Path,
+        redact: Callable[[str], str],
+        *,
+        offline: bool,
+    ) -> None:
+        self.python = python_of(environment)
+        self.folder = folder
+        self._environment, self._redact, self.offline = environment, redact, offline
+        # Index URLs travel in variables: a command line is open to every user of the host.
+        self.variables = installer_variables(cache)
+        for name, separator, places in (
+            ("UV_INDEX", " ", environment.indexes),
+            ("UV_FIND_LINKS", ",", environment.find_links),
+        ):
+            urls = [place if "://" in place else config.locate(place).as_uri() for place in places]
+            if urls := [url for url in (*urls, self.variables.get(name)) if url]:
+                self.variables[name] = separator.join(urls)
+        if offline:
+            self.variables["UV_OFFLINE"] = "1"
+        if environment.torch_backend:
+            self.variables["UV_TORCH_BACKEND"] = environment.torch_backend
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _run(self, *words: str | Path) -> Outcome:
+        return run_to_end([find_uv_bin(), *map(str, words)], self.variables, self.folder)
+
+    def _summary(self, outcome: Outcome) -> str:
+        text = self._redact(outcome.output)
+        text = " ".join(text[max(text.find("error:"), 0) :].removeprefix("error:").split())
+        return text if len(text) < 1500 else f"{text[:700]} [...] {text[-700:]}"
+
+    def _uv(self, *words: str | Path) -> None:
+        outcome = self._run(*words)
+        if not outcome.exit_code:
+            return
+        if DISK_FULL.search(outcome.output):
+            raise RunnerError(
+                "The disk filled up during the install.", "Free space, or move TRAIN_ACCEPTANCE_CACHE."
+            )
+        if outcome.exit_code < 0 or _OUT_OF_REACH.search(" ".join(outcome.output.split())):
+            raise RunnerError(
+                f"Packages could not be fetched: {self._summary(outcome)}",
+                "Check that each index is reachable and accepts the credentials, then run again.",
+            )
+        raise InstallError(self._summary(outcome))
+
+    def _interpreters(self) -> list[str]:
+        own = ".".join(map(str, sys.version_info[:3]))
+        # A pyenv shim fails unless its version is active, and uv gives up on meeting one.
+        versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
+        pyenv = [
+            path
+            for pattern in (self.python, f"{self.python}.*")
+            for path in versions.glob(f"{pattern}/bin/python")
+        ]
+        return [
+            *([sys.executable] if f"{own}.".startswith(f"{self.python}.") else []),
+            *map(str, pyenv),
+            self.python,
+        ]
+
+    def create(self, prefix: Path) -> Path:
+        """Makes an empty environment, and returns its interpreter."""
+        for interpreter in self._interpreters():
+            outcome = self._run("venv", "--quiet", "--no-project", "--clear", "--python", interpreter, prefix)
+            if not outcome.exit_code:
+                return prefix / "bin" / "python"
+        raise RunnerError(
+            f"No environment with Python {self.python} could be made: {self._summary(outcome)}",
+            "Install that Python on this machine, or change 'python'.",
+        )
+
+    def _list(self, name: str, lines: Sequence[str]) -> Path:
+        (self.folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        return self.folder / name
+
+    def resolve(
+        self, python: Path, requirements: Sequence[str], excluded: Sequence[str] = (), *, deps: bool = True
+    ) -> list[Locked]:
+        lock = self.folder / "pylock.toml"
+        lock.unlink(missing_ok=True)
+        self._uv(
+            *("pip", "compile", "--quiet", "--python", python, "--output-file", lock),
+            *(("--excludes", self._list("excluded.txt", excluded)) if excluded else ()),
+            *(() if deps else ("--no-deps",)),
+            self._list("requirements.txt", requirements),
+        )
+        entries = tomli.loads(lock.read_text(encoding="utf-8")).get("packages", [])
+        return [_locked(entry, self.python) for entry in entries]
+
+    def install_resolved(self, python: Path) -> None:
+        # Copies, not uv's usual hard links: a job that writes to its environment must not reach the cache.
+        self._uv(
+            "pip", "sync", "--quiet", "--link-mode", "copy", "--python", python, self.folder / "pylock.toml"
+        )
+
+    def build_wheel(self, python: Path, sdist: Path) -> Path:
+        folder = self.folder / "built" / sdist.name
+        self._uv("build", "--wheel", "--python", python, "--out-dir", folder, sdist)
+        return next(folder.glob("*.whl"))

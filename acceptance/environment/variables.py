@@ -1,0 +1,93 @@
+"""The environment variables that each kind of child process gets. Everything else is withheld."""
+
+import configparser
+import fnmatch
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from acceptance.contracts.config import Environment
+
+# The Actions runner finds what a job left behind by RUNNER_TRACKING_ID.
+_MACHINE = ("LANG", "LC_*", "TZ", "USER", "LOGNAME", "TMPDIR", "RUNNER_TRACKING_ID")
+_TOOLCHAIN = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OPENBLAS_*")
+_NETWORK = ("*_PROXY", "*_proxy", "SSL_CERT_*", "SSL_CLIENT_CERT", "NETRC", "GIT_SSL_CAINFO")
+_INSTALLER = (
+    *("HOME", "XDG_*", "PYENV_*", "UV_CACHE_DIR", "UV_CONFIG_FILE", "UV_NO_CONFIG", "UV_OFFLINE"),
+    *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_CONCURRENT_*", "UV_KEYRING_PROVIDER"),
+    *("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST", "UV_PYTHON_*"),
+)
+_FROM_PIP = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "proxy": "HTTPS_PROXY",
+}
+
+
+def _inherit(patterns: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(os.environ, pattern)}
+
+
+def _pip_settings() -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", home / "pip/pip.conf"]
+    try:
+        parser.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
+    except (configparser.Error, UnicodeDecodeError):
+        parser.clear()
+    stored = {
+        key: value for part in ("global", "install") if part in parser for key, value in parser[part].items()
+    }
+    given = {key: os.environ.get(f"PIP_{key.upper().replace('-', '_')}") for key in _FROM_PIP}
+    return {key: value for key in _FROM_PIP if (value := given[key] or stored.get(key))}
+
+
+def installer_variables(cache: Path) -> dict[str, str]:
+    """uv ignores pip's settings, so those that say where packages come from are translated."""
+    translated = {_FROM_PIP[key]: value for key, value in _pip_settings().items()}
+    if links := translated.get("UV_FIND_LINKS"):
+        translated["UV_FIND_LINKS"] = ",".join(links.split())
+    if "UV_INDEX_URL" in os.environ:
+        translated.pop("UV_DEFAULT_INDEX", None)
+    if extra := os.environ.get("PIP_EXTRA_INDEX_URL"):
+        translated["UV_EXTRA_INDEX_URL"] = extra
+    defaults = {
+        "UV_CACHE_DIR": str(cache / "uv"),
+        "UV_HTTP_TIMEOUT": "180",
+        "UV_NO_PROGRESS": "1",
+        "NO_COLOR": "1",
+    }
+    return defaults | translated | _inherit((*_MACHINE, *_TOOLCHAIN, *_NETWORK, *_INSTALLER))
+
+
+def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[str, str]:
+    """An empty home as well: the real one holds hub tokens and accelerate's default config."""
+    variables = _inherit((*_MACHINE, *_TOOLCHAIN))
+    variables |= {
+        "PATH": os.pathsep.join([str(prefix / "bin"), variables.get("PATH", os.defpath)]),
+        "VIRTUAL_ENV": str(prefix),
+        "HOME": str(home),
+        "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "WANDB_MODE": "disabled",
+    }
+    return variables | _inherit(environment.pass_env) | environment.env
+
+
+def device_variables(lease: list[str], ranks: int) -> dict[str, str]:
+    if lease:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(lease)}
+    return {
+        "CUDA_VISIBLE_DEVICES": "",
+        # Without it, several CPU ranks load a checkpoint onto the device "cpu:0", and crash.
+        "ACCELERATE_TORCH_DEVICE": "cpu",
+        "OMP_NUM_THREADS": str(max(1, min(8, len(os.sched_getaffinity(0)) // ranks))),
+    }

@@ -1,0 +1,43 @@
+"""Every way a command can end early, each with its exit code."""
+
+import errno
+import signal
+
+EXIT_CODES = {"passed": 0, "rejected": 1, "inconclusive": 3}
+
+
+class AcceptanceError(Exception):
+    """An ending that the user is told about: what happened, then how to fix it."""
+
+    exit_code: int
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem} {fix}".strip())
+
+
+class UsageError(AcceptanceError):
+    """The command line, the config or a file that they name is wrong."""
+
+    exit_code = 2
+
+
+class RunnerError(AcceptanceError):
+    """The machine, an index or the model hub failed, which says nothing about the wheel."""
+
+    exit_code = EXIT_CODES["inconclusive"]
+
+
+class Cancelled(BaseException):
+    """SIGINT or SIGTERM arrived. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"The run was cancelled by {signal.Signals(number).name}.")
+        self.exit_code = 128 + number
+
+
+def describe_os_error(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            "The disk is full. Free some space, or move --output or TRAIN_ACCEPTANCE_CACHE, then run again."
+        )
+    return f"The machine refused an operation: {error}. Correct that, then run again."

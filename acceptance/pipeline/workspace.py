@@ -1,0 +1,65 @@
+"""A run's scratch folder, inside the cache and so outside the checkout."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from acceptance.scheduling.signals import was_cancelled
+
+_PROBE = Path(__file__).parent.parent / "probe"
+_PROBE_PACKAGE = "train_acceptance_probe"
+_HURRIED_SECONDS = 1.5
+
+
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRAIN_ACCEPTANCE_CACHE") or base / "train-acceptance").expanduser().resolve()
+
+
+def probe_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(_PROBE.rglob("*.py")):
+        digest.update(f"{path.relative_to(_PROBE)}\0".encode() + path.read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def install_probe(folder: Path) -> Path:
+    """Copies the probe beside a script that starts it, and returns that script."""
+    shutil.copytree(_PROBE, folder / _PROBE_PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
+    entry = folder / "start_rank.py"
+    entry.write_text(f'from {_PROBE_PACKAGE}.shim import main\n\nif __name__ == "__main__":\n    main()\n')
+    return entry
+
+
+def remove(folder: Path) -> None:
+    """After a cancellation only seconds are left, so the next run may have to finish the removal."""
+    deadline = time.monotonic() + _HURRIED_SECONDS
+    for parent, _, _ in os.walk(folder, topdown=False):
+        if was_cancelled() and time.monotonic() > deadline:
+            return
+        shutil.rmtree(parent, ignore_errors=True)
+
+
+@contextmanager
+def workspace(run_id: str) -> Iterator[Path]:
+    runs = cache_folder() / "runs"
+    runs.mkdir(parents=True, exist_ok=True)
+    folder = runs / run_id
+    with FileLock(f"{folder}.lock"):
+        # A folder whose lock is free belongs to a run that was killed.
+        for other in (path for path in runs.iterdir() if path.is_dir()):
+            with suppress(Timeout, PermissionError), FileLock(f"{other}.lock", timeout=0):
+                remove(other)
+                Path(f"{other}.lock").unlink(missing_ok=True)
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            remove(folder)
+            Path(f"{folder}.lock").unlink(missing_ok=True)

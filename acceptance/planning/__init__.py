@@ -1,0 +1,1 @@
+"""From a config file to a plan for each case: settings, data and models."""

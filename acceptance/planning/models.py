@@ -1,0 +1,99 @@
+"""Finds, builds or fetches a case's model."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from acceptance.contracts.base import digest_of
+from acceptance.contracts.config import unknown_name
+from acceptance.contracts.plan import Dtype, ModelFacts
+from acceptance.errors import RunnerError, UsageError
+from acceptance.planning.config_file import ConfigFile
+from acceptance.planning.tiny import FAMILIES, build_tiny_model
+from acceptance.scheduling.processes import run_to_end
+from acceptance.storage import sha256_of
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
+_DTYPES: dict[str, Dtype] = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_HASHED_WHOLE = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    kind: Literal["tiny", "folder", "hub"]
+    name: str
+
+
+def _lacking(folder: Path) -> str | None:
+    try:
+        if not isinstance(json.loads((folder / "config.json").read_bytes()), dict):
+            return "a readable config.json"
+    except (OSError, ValueError):
+        return "a readable config.json"
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+        return "weights (*.safetensors or *.bin)"
+    return None
+
+
+def model_source(case: str, model: str, config: ConfigFile) -> ModelSource:
+    place = f"cases.{case}.model"
+    if model.startswith("tiny:"):
+        known = [f"tiny:{family}" for family in FAMILIES]
+        if model not in known:
+            raise UsageError(f"{place}: {unknown_name('model', model, known)}")
+        return ModelSource("tiny", model.removeprefix("tiny:"))
+    folder = config.locate(model)
+    if folder.is_dir():
+        if lacking := _lacking(folder):
+            raise UsageError(f"{place}: {folder} lacks {lacking}.", "Name a transformers model's folder.")
+        return ModelSource("folder", str(folder.resolve()))
+    if not _HUB_ID.fullmatch(model):
+        raise UsageError(
+            f"{place}: there is no folder {folder}.", "Name a folder, a hub id like org/name, or tiny:llama."
+        )
+    return ModelSource("hub", model)
+
+
+def _fetch(name: str, scratch: Path, offline: bool) -> Path:
+    repository, _, revision = name.partition("@")
+    result = scratch / "snapshot.txt"
+    variables = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if offline:
+        variables["HF_HUB_OFFLINE"] = "1"
+    command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result)]
+    outcome = run_to_end(command, variables, scratch)
+    if outcome.exit_code:
+        raise RunnerError(
+            f"Could not fetch the model {name}: {' '.join(outcome.tail(1))}",
+            "Check its name, that the hub is reachable, and that HF_TOKEN may read it.",
+        )
+    folder = Path(result.read_text(encoding="utf-8")).absolute()
+    if lacking := _lacking(folder):
+        raise RunnerError(f"The download of {name} lacks {lacking}.", "Run again with the hub in reach.")
+    return folder
+
+
+def _listing_digest(folder: Path) -> str:
+    """Large files count by their size: reading a 1 TB model on every run would cost more than training."""
+    sizes = {path: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    return digest_of({p.name: sha256_of(p) if size <= _HASHED_WHOLE else size for p, size in sizes.items()})
+
+
+def provide_model(source: ModelSource, scratch: Path, *, offline: bool) -> tuple[Path, ModelFacts]:
+    """The model's folder, ready for a job with no network. `scratch` must be the case's own."""
+    if source.kind == "tiny":
+        folder = scratch / f"tiny-{source.name}"
+        build_tiny_model(source.name, folder)
+    else:
+        folder = _fetch(source.name, scratch, offline) if source.kind == "hub" else Path(source.name)
+    config = json.loads((folder / "config.json").read_bytes())
+    return folder, ModelFacts(
+        revision=folder.name if source.kind == "hub" else _listing_digest(folder),
+        config_sha256=sha256_of(folder / "config.json"),
+        stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
+        quantised="quantization_config" in config,
+    )

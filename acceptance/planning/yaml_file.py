@@ -1,0 +1,93 @@
+"""Reads YAML the way its author meant it."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from acceptance.errors import UsageError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+
+_TAG = "tag:yaml.org,2002:"
+# Keys whose values are text even where they look like a number or a boolean: 3.10, no.
+_TEXT_KEY = re.compile(
+    r"python|model|script|env|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
+)
+_NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+def read_text(path: Path, what: str, limit: int) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.", "Check the path.") from None
+    if len(raw) > limit:
+        raise UsageError(f"The {what} {path} is above the limit of {limit >> 20} MiB.", "Use a smaller file.")
+    try:
+        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8.", "Save the file as UTF-8.") from None
+
+
+def _keep_as_text(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag in (_TAG + "bool", _TAG + "int", _TAG + "float", _TAG + "timestamp"):
+            node.tag = _TAG + "str"
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            if isinstance(item, yaml.ScalarNode):
+                _keep_as_text(item)
+
+
+def _retag(root: yaml.Node, path: Path) -> None:
+    """Corrects YAML 1.1's guesses, and refuses duplicate keys and aliases that multiply."""
+    pending: list[tuple[yaml.Node, str]] = [(root, "")]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node, name = pending.pop()
+        if _TEXT_KEY.fullmatch(name) or node.tag == _TAG + "timestamp":
+            _keep_as_text(node)
+        elif isinstance(node, yaml.ScalarNode) and not node.style:
+            if _NUMBER_WITH_EXPONENT.fullmatch(node.value):
+                node.tag = _TAG + "float"
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, "") for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, value in node.value:
+                _keep_as_text(key)
+                text, line = str(key.value), key.start_mark.line + 1
+                if text in lines:
+                    raise UsageError(
+                        f"{path}, line {line}: duplicate key {text!r}, first given on line {lines[text]}.",
+                        "Remove one of the two.",
+                    )
+                lines[text] = line
+                pending.append((value, "env" if name == "env" else text))
+    raise UsageError(f"{path} expands to more than {MAX_VALUES:,} values.", "Use fewer aliases.")
+
+
+def read_yaml(path: Path, what: str) -> dict[str, Any]:
+    text = read_text(path, what, MAX_BYTES)
+    try:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        if root is not None:
+            _retag(root, path)
+        data = None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: {error.problem}.", "Correct the YAML there.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if not isinstance(data, dict):
+        raise UsageError(f"The {what} {path} holds no keys.", "It must be a YAML mapping.")
+    return data

@@ -1,0 +1,1 @@
+"""What is measured after the final save, when the model may be disturbed."""

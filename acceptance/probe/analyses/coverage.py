@@ -1,0 +1,74 @@
+"""Which adapter tensors never had a gradient or never moved, and whether routing excuses them."""
+
+from typing import Any
+
+import torch
+
+from ..observers.history import Snapshot
+from ..observers.parameters import matches
+from ..recorder import names
+from ..tensors import Values
+from .replayer import Replayer
+
+_DISTURBANCE = 0.5
+
+
+def _disturbed(replayer: Replayer, values: Values, idle: Values) -> Values:
+    generator = torch.Generator().manual_seed(0)
+    changed = {}
+    for name, flags in idle.items():
+        noise = _DISTURBANCE * torch.randn(values[name].shape, generator=generator)
+        replayer.adapter[name].by_expert(noise)[~flags] = 0
+        changed[name] = (values[name] + noise).to(values[name].dtype)
+    return changed
+
+
+def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
+    """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
+    influence = noise = 0.0
+    replayer.set_mode(training=True)
+    for snapshot in snapshots:
+        values = snapshot.load()[0]
+        weights = replayer.weights(snapshot.batches)["token-mean"]
+        replayer.parameters.set_values(values)
+        first, second = (replayer.loss(snapshot.batches, weights) for _ in range(2))
+        replayer.parameters.set_values(_disturbed(replayer, values, idle))
+        change = abs(replayer.loss(snapshot.batches, weights) - first)
+        influence, noise = (
+            max(influence, change if change == change else 1.0),
+            max(noise, abs(second - first)),
+        )
+    return influence, noise
+
+
+def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> dict[str, Any]:
+    idle = {name: ~active[name] for name in judged if not active[name].all()}
+    experts = {name: flags for name, flags in idle.items() if replayer.adapter[name].experts}
+    influence = noise = 0.0
+    if any(replayer.peers.gather(bool(experts))):
+        influence, noise = _influence(replayer, experts, snapshots)
+    return {
+        "tensors": names(name for name in idle if name not in experts),
+        "experts": names(
+            f"{name}[expert {expert}]" if len(flags) > 1 else name
+            for name, flags in experts.items()
+            for expert in flags.nonzero().flatten().tolist()
+        ),
+        "influence": influence,
+        "noise": noise,
+    }
+
+
+def measure_coverage(replayer: Replayer) -> dict[str, Any]:
+    history = replayer.training.history
+    used = [name for name in replayer.adapter if not any(matches(name, p) for p in replayer.job.unused)]
+    # A matrices can only be judged in a run that updates twice.
+    updates = sum(step.get("learning_rate", 0) > 0 for step in replayer.training.steps)
+    judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
+    learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts["learning_rate"] > 0]
+    return {
+        "units": sum(len(history.moved[name]) for name in judged),
+        "unused": len(replayer.adapter) - len(used),
+        "no_gradient": _idle(replayer, history.had_gradient, judged, replayer.snapshots),
+        "unmoved": _idle(replayer, history.moved, judged, learning),
+    }

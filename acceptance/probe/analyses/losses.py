@@ -1,0 +1,46 @@
+"""The loss on fixed rows, with the initial adapter and with the trained one."""
+
+from typing import Any
+
+import torch
+
+from ..encoding import encode
+from ..job import read_rows
+from ..observers.batches import Batch
+from .replayer import Replayer, count_targets
+
+
+def _before_and_after(replayer: Replayer, batches: list[Batch], counted: list[bool]) -> dict[str, Any]:
+    tokens = replayer.peers.total(sum(count_targets(b) for b, on in zip(batches, counted, strict=True) if on))
+    weights = [on / max(tokens, 1) for on in counted]
+    replayer.set_mode(training=False)
+    facts: dict[str, Any] = {"tokens": int(tokens)}
+    for name, values in (("before", replayer.initial), ("after", replayer.final)):
+        replayer.parameters.set_values(values)
+        facts[name] = replayer.loss(batches, weights)
+    return facts
+
+
+def first_step_losses(replayer: Replayer) -> dict[str, Any]:
+    batches = replayer.snapshots[0].batches
+    return _before_and_after(replayer, batches, [True] * len(batches))
+
+
+def overfit_losses(replayer: Replayer) -> dict[str, Any]:
+    return first_step_losses(replayer) | {"frozen": replayer.training.frozen}
+
+
+def holdout_losses(replayer: Replayer) -> dict[str, Any]:
+    """One row to a pass, so that no padding enters. A rank that runs out repeats a row at no weight."""
+    rows, job = read_rows(replayer.job.holdout), replayer.job
+    places = [turn * job.world_size + job.rank for turn in range(-(-len(rows) // job.world_size))]
+    batches = []
+    for place in places:
+        row = {
+            key: torch.tensor([ids])
+            for key, ids in encode(replayer.tokenizer, rows[place % len(rows)]).items()
+        }
+        batches.append(Batch(row["input_ids"], None, (), row, None, labels=row["labels"]))
+    counted = [place < len(rows) for place in places]
+    facts = _before_and_after(replayer, batches, counted)
+    return facts | {"rows": int(replayer.peers.total(sum(counted))), "forward_passes": len(places)}

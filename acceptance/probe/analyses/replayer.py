@@ -1,0 +1,113 @@
+"""Runs the trained model again, on recorded batches and with any values of the adapter.
+
+Under FSDP2 a forward pass is a collective, so every analysis makes the same number on each rank.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..encoding import IGNORED, load_tokenizer
+from ..job import Job
+from ..observers.batches import Batch
+from ..observers.training import Training
+from ..peers import Peers
+from ..recorder import Recorder
+from ..tensors import Values, digest, map_tensors
+
+OBJECTIVES = ("token-mean", "rank-mean", "batch-mean")
+# With any of these a model may take a fused path and return no logits, or only some.
+_LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
+_ROWS_AT_ONCE = 128
+
+
+def cross_entropy_sum(logits: torch.Tensor, targets: torch.Tensor) -> float:
+    """In float64, because differences of nearly equal sums are taken."""
+    chosen = targets != IGNORED
+    rows, wanted = logits.detach()[chosen.to(logits.device)], targets[chosen].to(logits.device)
+    pieces = zip(rows.split(_ROWS_AT_ONCE), wanted.split(_ROWS_AT_ONCE), strict=True)
+    return sum(float(torch.nn.functional.cross_entropy(a.double(), b, reduction="sum")) for a, b in pieces)
+
+
+def count_targets(batch: Batch) -> int:
+    return int((batch.targets != IGNORED).sum())
+
+
+class Replayer:
+    def __init__(self, job: Job, recorder: Recorder, peers: Peers, training: Training) -> None:
+        self.job, self.recorder, self.peers, self.training = job, recorder, peers, training
+        self.parameters = training.parameters
+        self.adapter = training.parameters.adapter
+        self.snapshots = training.history.snapshots
+        self.device = training.batches.device
+        self.final = training.parameters.values()
+        self.clip_factors: dict[int, float] = {}
+        """What clipping multiplied each replayed step's gradient by."""
+        peers.begin("placement")
+        external = {
+            name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
+        }
+        alike = all(other == external for other in peers.gather(external))
+        self.rank_local = set() if alike else set(external)
+        """Tensors that this rank holds for itself. All others are the same on every rank."""
+
+    @cached_property
+    def initial(self) -> Values:
+        return self.snapshots[0].load()[0]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.job.model, self.job.args)
+
+    def owns(self, name: str) -> bool:
+        """True on exactly one rank for each tensor, so that sums over ranks count it once."""
+        return self.job.rank == 0 or name in self.rank_local
+
+    def set_mode(self, *, training: bool) -> None:
+        for module, was_training in self.training.modes:
+            module.training = training and was_training
+
+    def call(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.recorder.beat()
+        args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(self.device, copy=True))
+        autocast = self.training.batches.autocast
+        with torch.autocast(self.device.type, autocast, enabled=autocast is not None):
+            output = self.parameters.model(*args, **kwargs)
+        return (
+            output["logits"]
+            if isinstance(output, Mapping)
+            else output[0]
+            if isinstance(output, tuple)
+            else output
+        )
+
+    def restore_randomness(self, batch: Batch) -> None:
+        """With the generator as it was, dropout draws the masks that it drew in training."""
+        if batch.random_state:
+            torch.set_rng_state(batch.random_state[0])
+            if batch.random_state[1] is not None:
+                torch.cuda.set_rng_state(batch.random_state[1], self.device)
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        self.restore_randomness(batch)
+        # Flags such as `skip_logits` or `fused_lm_head` select a fused loss as well.
+        kwargs = {k: v for k, v in batch.kwargs.items() if k not in _LOSS_INPUTS and v is not True}
+        return self.call(*batch.args, **kwargs)
+
+    def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
+        """For each objective: the weight of each local batch's summed cross-entropy."""
+        counts = [count_targets(batch) for batch in batches]
+        total, ranks = self.peers.total(sum(counts)), self.job.world_size
+        return {
+            "token-mean": [1 / max(total, 1)] * len(counts),
+            "rank-mean": [1 / (max(sum(counts), 1) * ranks)] * len(counts),
+            "batch-mean": [1 / (max(count, 1) * len(counts) * ranks) for count in counts],
+        }
+
+    def loss(self, batches: list[Batch], weights: list[float]) -> float:
+        """The weighted loss over all ranks, by forward passes alone."""
+        with torch.no_grad():
+            sums = [cross_entropy_sum(self.logits(batch), batch.targets) for batch in batches]
+        return self.peers.total(sum(weight * value for weight, value in zip(weights, sums, strict=True)))

@@ -1,0 +1,158 @@
+"""Which rows each micro-batch held, and which of their tokens were supervised."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..encoding import IGNORED
+from ..job import read_rows
+from ..observers.batches import Batch
+from ..recorder import names
+from .replayer import Replayer
+from .row_finder import Match, RowFinder, squash
+
+_PROBLEMS = (
+    "unrecognised",
+    "misaligned",
+    "supervised_prompts",
+    "supervised_padding",
+    "unsupervised_answers",
+    "unsupervised_endings",
+    "truncated",
+)
+# A token may straddle the border between a template's words and an answer.
+_STRADDLE = 1
+
+
+@dataclass
+class Sequence:
+    ids: list[int]
+    labels: list[int] | None
+    attended: list[bool]
+
+    def __add__(self, other: "Sequence") -> "Sequence":
+        labels = None if self.labels is None or other.labels is None else self.labels + other.labels
+        return Sequence(self.ids + other.ids, labels, self.attended + other.attended)
+
+
+def _sequences(batch: Batch, *, sliced: bool) -> list[Sequence]:
+    ids, labels = batch.ids, batch.labels
+    mask = torch.ones_like(ids) if batch.mask is None else batch.mask
+    if batch.shifted is not None and sliced:
+        labels = batch.shifted  # Shifted back once the slices are joined.
+    elif batch.shifted is not None:
+        # The last target is a token that the model was never given.
+        labels = torch.nn.functional.pad(batch.shifted, (1, 0), value=IGNORED)
+        ids = torch.cat([ids, batch.shifted[:, -1:].clamp(min=0)], dim=1)
+        mask = torch.cat([mask, batch.shifted[:, -1:] != IGNORED], dim=1)
+    return [
+        Sequence(ids[at].tolist(), None if labels is None else labels[at].tolist(), (mask[at] != 0).tolist())
+        for at in range(len(ids))
+    ]
+
+
+class _Reader:
+    def __init__(self, replayer: Replayer) -> None:
+        self._tokenizer = tokenizer = replayer.tokenizer
+        self._rows = read_rows(replayer.job.data)
+        self._eos = tokenizer.eos_token_id
+        self._pad = tokenizer.pad_token_id
+        self.problems: dict[str, list[str]] = defaultdict(list)
+
+        def as_decoded(text: str) -> str:
+            return self._decode(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+        self._finder = RowFinder(
+            [
+                tuple(
+                    (message["role"] == "assistant", as_decoded(message["content"]))
+                    for message in row["messages"]
+                )
+                for row in self._rows
+            ]
+        )
+
+    def _decode(self, ids: list[int]) -> str:
+        return squash(
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def _find(self, sequence: Sequence) -> tuple[list[Match], str, set[int]]:
+        """The rows, each character's mark, and the offsets at which an unsupervised end token stands."""
+        labels = sequence.labels or sequence.ids
+        tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[2]]
+        text = marks = ""
+        endings = set()
+        previous_id = None
+        for supervised, run in itertools.groupby(tokens, key=lambda token: token[1] != IGNORED):
+            ids = [token[0] for token in run]
+            if not supervised and ids[0] == self._eos and previous_id not in (None, self._eos):
+                endings.add(len(text))
+            piece = self._decode(ids)
+            text, marks = text + piece, marks + str(int(supervised)) * len(piece)
+            previous_id = self._eos if self._eos in ids[-3:] else ids[-1]
+        return self._finder.find(text, marks), marks, endings
+
+    def holds_whole_rows(self, sequences: list[Sequence]) -> bool:
+        return all(any(match.complete for match in self._find(sequence)[0]) for sequence in sequences)
+
+    def _judge_tokens(self, sequence: Sequence, labels: list[int], place: str) -> None:
+        tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[1] != IGNORED]
+        # Some templates teach the end of one turn at the first token of the next.
+        if any(label not in (token, self._eos) for token, label, _ in tokens):
+            self.problems["misaligned"].append(place)
+        if any(not attended or token == self._pad != self._eos for token, _, attended in tokens):
+            self.problems["supervised_padding"].append(place)
+
+    def read(self, sequence: Sequence, place: str) -> list[int]:
+        matches, marks, endings = self._find(sequence)
+        if not matches:
+            self.problems["unrecognised"].append(place)
+        if sequence.labels is not None:
+            self._judge_tokens(sequence, sequence.labels, place)
+        for match in matches if sequence.labels is not None else ():
+            name = f"row {match.row + 1}"
+            prompts = "".join(marks[start:end] for answer, start, end in match.spans if not answer)
+            answers = [marks[start:end] for answer, start, end in match.spans if answer]
+            if prompts.count("1") > _STRADDLE and not self._rows[match.row].get("train_on_prompt"):
+                self.problems["supervised_prompts"].append(name)
+            if any("0" in answer for answer in answers):
+                self.problems["unsupervised_answers"].append(name)
+            if not match.complete:
+                self.problems["truncated"].append(name)
+            elif match.spans[-1][2] in endings:
+                self.problems["unsupervised_endings"].append(name)
+        return [match.row for match in matches]
+
+
+def _join_slices(replayer: Replayer, reader: _Reader, batches: list[Batch]) -> list[list[Sequence]]:
+    """Under sequence parallelism a rank holds either whole rows, or its slice of the group's rows."""
+    whole = [_sequences(batch, sliced=False) for batch in batches]
+    size = replayer.job.sequence_parallel
+    if size == 1 or all(replayer.peers.gather(all(map(reader.holds_whole_rows, whole)))):
+        return whole
+    first = replayer.job.rank // size * size
+    group = replayer.peers.gather([_sequences(batch, sliced=True) for batch in batches])[first : first + size]
+    joined = []
+    for batch, slices in zip(batches, zip(*group, strict=False), strict=False):
+        joined.append([sum(parts[1:], parts[0]) for parts in zip(*slices, strict=False)])
+        for sequence in joined[-1] if batch.shifted is not None else ():
+            sequence.labels = [IGNORED, *(sequence.labels or [])[:-1]]
+    return joined
+
+
+def identify_rows(replayer: Replayer) -> dict[str, Any]:
+    reader = _Reader(replayer)
+    batches = _join_slices(replayer, reader, replayer.training.batches.seen)
+    rows = []
+    for number, sequences in enumerate(batches, 1):
+        replayer.recorder.beat()
+        rows.append([row for sequence in sequences for row in reader.read(sequence, f"micro-batch {number}")])
+    return {
+        "batches": rows,
+        "sequences": sum(map(len, batches)),
+        "unlabelled": sum(sequence.labels is None for sequences in batches for sequence in sequences),
+    } | {problem: names(dict.fromkeys(reader.problems[problem])) for problem in _PROBLEMS}

@@ -1,0 +1,123 @@
+"""Holds the trainer's gradient against forward passes alone, which a wrong backward cannot fool."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..observers.history import Snapshot
+from ..tensors import Values, layer_of, norm, spread, squared
+from .replayer import Replayer
+
+
+@dataclass(frozen=True)
+class Ladder:
+    changes: tuple[float, ...]
+    """The changes in the loss to aim for: above rounding noise, below where the loss curves."""
+    floor: float
+    """A change below this is noise."""
+    settled: float
+    """An error so small that the other sizes need not be tried."""
+
+
+_FINE = Ladder((1e-4, 2.5e-4, 6e-4, 1.5e-3), floor=2e-5, settled=3e-3)
+_COARSE = Ladder((0.01, 0.02, 0.04, 0.08), floor=8e-3, settled=2e-2)
+_LONGEST_STEP = 0.2  # As a share of the layer's own norm.
+_LAYERS, _EXTERNAL_LAYERS = 3, 8
+_SMALL_MODEL = 50_000_000
+_FAINTEST = 1e-3
+
+
+def _direction(kind: str, gradients: Values, size: float) -> tuple[Values, dict[str, float]]:
+    """A direction, and each tensor's expected share of gradient · direction."""
+    if kind == "gradient":
+        return gradients, {name: squared(gradient) for name, gradient in gradients.items()}
+    # The gradient itself is blind to a fault in its small tensors, and to a missing part that is at a
+    # right angle to it. "balanced" sees the first, and "random" sees both.
+    generator = torch.Generator().manual_seed(0)
+    lengths = {name: length for name, g in gradients.items() if (length := norm([g])) > _FAINTEST * size}
+    direction = {
+        name: gradients[name] / length**2
+        if kind == "balanced"
+        else torch.randn(gradients[name].shape, generator=generator) / length
+        for name, length in lengths.items()
+    }
+    return direction, dict.fromkeys(direction, 1.0)
+
+
+class _Slopes:
+    def __init__(self, replayer: Replayer, snapshot: Snapshot) -> None:
+        self._replayer, self._batches = replayer, snapshot.batches
+        self.values, observed = snapshot.load()
+        factor = replayer.clip_factors.get(snapshot.facts["number"]) or 1.0
+        self.gradients = {name: gradient.float() / factor for name, gradient in observed.items()}
+        self._weights = replayer.weights(snapshot.batches)[replayer.job.objective]
+        setup = replayer.recorder.facts["setup"]
+        exact = setup["dtype"] == "fp32" and not setup["tf32"] and not setup["kt_layers"]
+        exact = exact and all(value.dtype == torch.float32 for value in self.values.values())
+        self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
+
+    def _total(self, shares: dict[str, float]) -> float:
+        return self._replayer.peers.total(sum(v for name, v in shares.items() if self._replayer.owns(name)))
+
+    def _length(self, tensors: Values) -> float:
+        return math.sqrt(self._total({name: squared(tensor) for name, tensor in tensors.items()}))
+
+    def _error(self, direction: Values, step: float, expected: float) -> float | None:
+        losses, ends = [], []
+        for sign in (1, -1):
+            moved = {name: self.values[name] + sign * step * way for name, way in direction.items()}
+            ends.append({name: value.to(self.values[name].dtype) for name, value in moved.items()})
+            self._replayer.parameters.set_values(ends[-1])
+            losses.append(self._replayer.loss(self._batches, self._weights))
+        # Rounding to the tensor's dtype changes the step, so the prediction uses the one really made.
+        applied = {name: (ends[0][name].double() - ends[1][name].double()) / 2 for name in direction}
+        predicted = self._total(
+            {name: float((self.gradients[name] * d).sum()) for name, d in applied.items()}
+        )
+        measured = (losses[0] - losses[1]) / 2
+        if max(step * expected, abs(measured)) < self.ladder.floor:
+            return None
+        return (measured - predicted) / (step * expected)
+
+    def errors(self, kind: str, tensors: list[str]) -> list[float]:
+        gradients = {name: self.gradients[name] for name in tensors}
+        direction, shares = _direction(kind, gradients, self._length(gradients))
+        expected = math.sqrt(self._total(shares)) if kind == "random" else self._total(shares)
+        if not expected:
+            return []
+        longest = _LONGEST_STEP * max(self._length({name: self.values[name] for name in tensors}), 1.0)
+        shrink = min(1.0, longest / (self.ladder.changes[-1] / expected * self._length(direction)))
+        steps = [change * shrink / expected for change in self.ladder.changes]
+        found = {steps[1]: self._error(direction, steps[1], expected)}
+        if abs(found[steps[1]] or math.inf) > self.ladder.settled:
+            found = {s: found[s] if s in found else self._error(direction, s, expected) for s in steps}
+        self._replayer.parameters.set_values({name: self.values[name] for name in tensors})
+        return [error for error in found.values() if error is not None]
+
+
+def measure_slopes(replayer: Replayer) -> list[dict[str, Any]]:
+    # A late step, when B is no longer zero, and a full window, which takes in the accumulation.
+    fullest = max(range(len(replayer.snapshots)), key=lambda at: (len(replayer.snapshots[at].batches), at))
+    slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
+    replayer.set_mode(training=True)
+    replayer.parameters.set_values(slopes.values)
+    layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
+    for name in slopes.gradients:
+        layers[replayer.adapter[name].external, layer_of(name)].append(name)
+    every = list(dict.fromkeys(key for keys in replayer.peers.gather(list(layers)) for key in keys))
+    chosen = spread([key for key in every if not key[0]], _LAYERS)
+    chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
+    small = sum(tensor.numel() for tensor in replayer.parameters.base.values()) <= _SMALL_MODEL
+    thorough = all(replayer.peers.gather(small)) and slopes.ladder is _FINE
+    return [
+        {
+            "layer": f"{layer} (external)" if external and not layer.startswith("external") else layer,
+            "direction": kind,
+            "errors": slopes.errors(kind, layers[external, layer]),
+        }
+        for external, layer in chosen
+        for kind in (("gradient", "balanced", "random") if thorough else ("gradient",))
+    ]

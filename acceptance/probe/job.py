@@ -1,0 +1,70 @@
+"""What the controller asks of one launch."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    stamp: dict[str, Any]
+    """The fields that open every rank file: format, run id, identity, case, phase, world size."""
+    recipe: str
+    device: str
+    args: dict[str, Any]
+    lora: dict[str, Any]
+    script: list[str]
+    model: str
+    data: str
+    holdout: str
+    output: str
+    """Where the trainer saves."""
+    folder: str
+    """This launch's own files: evidence, logs and what ranks tell each other."""
+    kept: str
+    """Files that a later launch of the case reads."""
+    analyses: list[str]
+    objective: str
+    sequence_parallel: int
+    unused: list[str]
+    freeze: list[str]
+    exercises: list[str]
+    candidates: dict[str, dict[str, Any]]
+    merge: bool
+    save_step: int | None
+    stop: bool
+    """Whether to wait for SIGTERM once the checkpoint at `save_step` is written."""
+    resume_step: int
+    resume_from: str | None
+    observe: bool
+
+    @classmethod
+    def read(cls, path: str) -> "Job":
+        return cls(**json.loads(Path(path).read_text(encoding="utf-8")))
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ.get("RANK", "0"))
+
+    @property
+    def world_size(self) -> int:
+        return int(self.stamp["world_size"])
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in Path(self.model, "config.json").read_text(encoding="utf-8")
+
+    def rank_file(self, suffix: str, rank: int | None = None) -> Path:
+        return Path(self.folder) / f"rank-{self.rank if rank is None else rank}.{suffix}"
+
+
+def read_rows(path: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)

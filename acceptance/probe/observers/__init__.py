@@ -1,0 +1,1 @@
+"""What watches training while it runs. Nothing here changes a tensor."""

@@ -1,0 +1,120 @@
+"""Sorts a model's parameters into the adapter and the frozen base."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import kt
+from ..tensors import Values, assign, plain_name, whole
+from ..weight_files import ModelFiles
+
+_ADAPTER_NAME = re.compile(r"lora_|modules_to_save|trainable_tokens")
+_ONE_EXPERT = re.compile(r"experts\.\d+\.")
+# LoRA starts one factor at zero, and the other has no gradient until that one has moved.
+_WAITS = re.compile(r"lora_a(\.|$)|lora_embedding_b", re.IGNORECASE)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A glob, which may match any run of the name's dotted parts."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def reshard(model: Any) -> None:
+    """FSDP2 leaves the root gathered after a forward pass, and would not see a changed shard."""
+    for module in model.modules():
+        if hasattr(type(module), "reshard"):
+            module.reshard()
+
+
+@dataclass
+class Trained:
+    parameter: torch.Tensor
+    external: bool
+    """Outside the module tree or managed by KT: perhaps on one rank only, its gradient not autograd's."""
+    optimized: bool
+    key: str | None
+    """The key under which it must be saved, where that is known."""
+    experts: int
+    """How many experts share the tensor; 0 if it belongs to none."""
+    experts_last: bool
+    waits: bool
+
+    def by_expert(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view with one row for each expert, or a single row."""
+        count = max(self.experts, 1)
+        return tensor.reshape(-1, count).T if self.experts_last else tensor.reshape(count, -1)
+
+
+def _peft_key(name: str, adapters: Iterable[str]) -> str:
+    for adapter in adapters:
+        name = re.sub(rf"(\.modules_to_save|(?<=\w))\.{re.escape(adapter)}(?=\.|$)", "", name)
+    name = name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+    return name if name.startswith("base_model.") else f"base_model.model.{name}"
+
+
+class Parameters:
+    def __init__(self, model: Any, optimizers: list[Any], files: ModelFiles) -> None:
+        self.model = model
+        self.adapter: dict[str, Trained] = {}
+        self.base: Values = {}
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        optimized = {id(parameter): parameter for group in groups for parameter in group["params"]}
+        self._sort_tree(optimized, files)
+        in_tree = {id(parameter) for parameter in model.parameters()}
+        keys = kt.fused_keys(model)
+        outside = [parameter for key, parameter in optimized.items() if key not in in_tree]
+        for index, parameter in enumerate(outside):
+            key = keys.get(id(parameter))
+            name = key or f"external[{index}]({'x'.join(map(str, parameter.shape))})"
+            experts = parameter.shape[0] if parameter.dim() == 3 else 0
+            # Without a name, a tensor that starts nonzero is taken for an A matrix.
+            waits = bool(_WAITS.search(key)) if key else bool(parameter.detach().any())
+            self.adapter[name] = Trained(parameter, True, True, key, experts, False, waits)
+        self.trained_base = [name for name, tensor in self.base.items() if id(tensor) in optimized]
+        self.trained_base = [name for name in self.trained_base if self.base[name].requires_grad]
+
+    def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
+        configs = getattr(self.model, "peft_config", None) or {}
+        trains_bias = any(getattr(config, "bias", "none") != "none" for config in configs.values())
+        under_kt = bool(kt.layers(self.model))
+        modules = {plain_name(name): module for name, module in self.model.named_modules()}
+        for wrapped_name, parameter in self.model.named_parameters():
+            name = plain_name(wrapped_name)
+            in_optimizer = id(parameter) in optimized
+            managed = under_kt and ".experts." in name
+            added = parameter.requires_grad and not files.find(name, tuple(parameter.shape))
+            if managed and not in_optimizer:
+                continue  # KT holds these weights in its own memory, and leaves placeholders here.
+            if not (_ADAPTER_NAME.search(name) or added or (trains_bias and name.endswith(".bias"))):
+                self.base[name] = parameter
+                continue
+            # peft packs the factors of fused experts into one matrix: by rows in A, interleaved in B.
+            packed = getattr(modules.get(name.partition(".lora_")[0]), "num_experts", 1)
+            packed = packed if isinstance(packed, int) and packed > 1 and parameter.dim() == 2 else 0
+            stacked = parameter.shape[0] if parameter.dim() == 3 and "expert" in name else 0
+            self.adapter[name] = Trained(
+                parameter,
+                external=managed,
+                optimized=in_optimizer,
+                key=_peft_key(name, configs) if configs and _ADAPTER_NAME.search(name) else None,
+                experts=packed or stacked or int(bool(_ONE_EXPERT.search(name))),
+                experts_last=bool(packed) and ".lora_B." in name,
+                waits=bool(_WAITS.search(name)),
+            )
+
+    def values(self) -> Values:
+        return {name: whole(entry.parameter) for name, entry in self.adapter.items()}
+
+    def gradients(self) -> Values:
+        grads = {name: entry.parameter.grad for name, entry in self.adapter.items()}
+        return {name: whole(grad) for name, grad in grads.items() if grad is not None}
+
+    def set_values(self, values: Values) -> None:
+        reshard(self.model)
+        for name, value in values.items():
+            assign(self.adapter[name].parameter, value)
+        kt.refresh(self.model)

@@ -1,0 +1,82 @@
+"""The settings that are really in effect, read off the model and the process."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import kt
+from ..tensors import dtype_name, is_sharded, plain_name
+from .parameters import Parameters
+
+
+def weights_dtype(parameters: Parameters) -> torch.dtype:
+    """The dtype of most frozen weights."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in parameters.base.values():
+        if tensor.is_floating_point():
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def _lora(model: Any) -> dict[str, Any] | None:
+    layers = [m for m in model.modules() if hasattr(m, "lora_A") and isinstance(getattr(m, "r", None), dict)]
+    if not layers:
+        return None
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    bare = (
+        plain_name(name)
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D") and module is not head and not hasattr(module, "lora_A")
+    )
+    dropouts = (dropout for layer in layers for dropout in layer.lora_dropout.values())
+    return {
+        "ranks": sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
+        "scalings": sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
+        "dropouts": sorted({float(getattr(dropout, "p", 0.0)) for dropout in dropouts})[:32],
+        "untargeted": sorted(
+            {name.rpartition(".")[2] for name in bare if "lora_" not in name and "base_layer" not in name}
+        )[:32],
+    }
+
+
+def _device(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"type": device.type}
+    return {"type": "cuda", "uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}"}
+
+
+def _uses_tf32(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
+def describe_setup(
+    parameters: Parameters, device: torch.device, compute: torch.dtype, called: set[int]
+) -> dict[str, Any]:
+    model = parameters.model
+    group = None
+    if dist.is_available() and dist.is_initialized():
+        group = {"size": dist.get_world_size(), "rank": dist.get_rank(), "backend": str(dist.get_backend())}
+    return {
+        "group": group,
+        "device": _device(device),
+        "sharding": "fsdp2"
+        if any(is_sharded(parameter) for parameter in model.parameters())
+        else "replicated",
+        "dtype": dtype_name(compute),
+        "tf32": _uses_tf32(device),
+        "checkpointing": any(
+            getattr(module, "gradient_checkpointing", False) is True or "Checkpoint" in type(module).__name__
+            for module in model.modules()
+        ),
+        "lora": _lora(model),
+        # In a compiled model no calls are seen.
+        "kt_layers": sum(id(layer) in called or not called for layer in kt.layers(model)),
+        "kt_variant": kt.cpu_variant(),
+        "adapter_tensors": len(parameters.adapter),
+        "external_tensors": sum(entry.external for entry in parameters.adapter.values()),
+    }

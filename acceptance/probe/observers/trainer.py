@@ -1,0 +1,71 @@
+"""What a transformers Trainer says about itself, and the checkpoint that it is asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..job import Job
+from ..patching import before, wrap
+
+
+class TrainerWatch:
+    def __init__(
+        self, job: Job, on_log: Callable[[float | None, float | None], None], on_labels: Callable[[Any], None]
+    ) -> None:
+        self.report: dict[str, Any] | None = None
+        self.clip: float | None = None
+        self._job, self._on_log, self._on_labels = job, on_log, on_labels
+
+    def attach(self, module: Any) -> None:
+        """Called with `transformers.trainer`, if and when the job imports it."""
+        events = {
+            "on_train_begin": self._on_train_begin,
+            "on_step_end": self._on_step_end,
+            "on_log": self._on_logs,
+            "on_train_end": self._on_train_end,
+        }
+        callback = type("Probe", (module.TrainerCallback,), {k: staticmethod(v) for k, v in events.items()})
+
+        def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            trainer.add_callback(callback())
+            if self._job.recipe == "script" and self._job.resume_from:
+                args, kwargs = (), kwargs | {"resume_from_checkpoint": self._job.resume_from}
+            return original(trainer, *args, **kwargs)
+
+        wrap(module.Trainer, "train", train)
+        if hasattr(module.Trainer, "_prepare_inputs"):
+            before(module.Trainer, "_prepare_inputs", self._note_inputs)
+
+    def _note_inputs(self, _trainer: Any, inputs: Any) -> None:
+        # With label smoothing or a custom loss, the model is never shown the labels.
+        self._on_labels(inputs.get("labels") if hasattr(inputs, "get") else None)
+
+    def _on_train_begin(self, args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
+        self.clip = float(args.max_grad_norm or 0) or None
+        self.report = {
+            "planned_steps": int(state.max_steps),
+            "first_step": int(state.global_step),
+            "reported_steps": int(state.global_step),
+            "epochs": float(state.num_train_epochs if args.max_steps > 0 else args.num_train_epochs),
+            "whole_epochs": args.max_steps <= 0 and float(args.num_train_epochs).is_integer(),
+            "drop_last": bool(args.dataloader_drop_last),
+            "ended": False,
+        }
+
+    def _on_step_end(self, _args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
+        if self.report:
+            self.report["reported_steps"] = int(state.global_step)
+        if state.global_step == self._job.save_step:
+            control.should_save = True
+
+    def _on_logs(self, args: Any, _state: Any, _control: Any, logs: Any = None, **_kwargs: Any) -> None:
+        if logs and "loss" in logs:
+            # A loss that is logged less often is an average over several steps.
+            loss = (
+                float(logs["loss"]) if args.logging_steps == 1 and args.logging_strategy == "steps" else None
+            )
+            reported = logs.get("grad_norm")
+            self._on_log(loss, None if reported is None else float(reported))
+
+    def _on_train_end(self, _args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
+        if self.report:
+            self.report |= {"reported_steps": int(state.global_step), "ended": True}

@@ -1,0 +1,250 @@
+"""Joins the observers: at each optimizer step it records the window that led up to it."""
+
+import math
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..job import Job
+from ..patching import Imports, wrap
+from ..peers import PeerError, Peers
+from ..recorder import Recorder, names
+from ..tensors import Values, digest, norm
+from ..weight_files import ModelFiles
+from .anomalies import Anomalies
+from .base import Base
+from .batches import Batches, Window
+from .history import History, Snapshot
+from .optimizers import Optimizers
+from .parameters import Parameters, matches, reshard
+from .setup import describe_setup, weights_dtype
+from .trainer import TrainerWatch
+
+_NON_FINITE_EXIT = 70
+_VOTE_SECONDS = 30
+_ALWAYS_WRITTEN = 50
+
+
+class Training:
+    parameters: Parameters
+    history: History
+    base: Base
+    files: ModelFiles
+    modes: list[tuple[Any, bool]]
+    """Each module, and whether it was in training mode."""
+
+    def __init__(self, job: Job, recorder: Recorder, peers: Peers, imports: Imports) -> None:
+        self._job, self._recorder, self._peers = job, recorder, peers
+        self.steps: list[dict[str, Any]] = recorder.facts.setdefault("steps", [])
+        self.frozen = dict.fromkeys(job.freeze, 0)
+        self._active: list[Any] = []
+        self._stepped: set[int] = set()
+        self._clip: tuple[float, float] | None = None
+        self._voting = True
+        self._destroy_asked = False
+        self._anomalies = Anomalies()
+        self.batches = Batches(self._on_model, self._on_batch, self._on_loss)
+        self._optimizers = Optimizers(self._on_step, self._on_skip, self._on_scale, self._on_clip)
+        self._trainer = TrainerWatch(job, self._on_log, self._on_labels)
+        imports.after("transformers.trainer", self._trainer.attach)
+        self._allow_destroy = wrap(dist, "destroy_process_group", self._defer_destroy)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.batches.autocast or self.batches.activations or weights_dtype(self.parameters)
+
+    @property
+    def _number(self) -> int:
+        return self._job.resume_step + len(self.steps) + 1
+
+    def is_midway(self) -> bool:
+        report = self._trainer.report
+        return bool(self.batches.window.batches) or (report is not None and not report["ended"])
+
+    def note_leftovers(self) -> None:
+        unstepped = sum(batch.used for batch in self.batches.window.batches)
+        self._recorder.facts |= {"trainer": self._trainer.report, "unstepped_batches": unstepped}
+
+    def finish(self) -> bool:
+        """Stops observing. False if no optimizer step was seen, which leaves nothing to analyse."""
+        for observer in (self._anomalies, self._optimizers, self.batches):
+            observer.close()
+        if self._active:
+            reshard(self.parameters.model)
+            self.history.close_step(self.parameters.values())
+        return bool(self._active)
+
+    def _defer_destroy(self, destroy: Any, group: Any = None) -> None:
+        # A sharded model cannot be analysed without its process group.
+        if group is None or group is dist.group.WORLD:
+            self._destroy_asked = True
+        else:
+            destroy(group)
+
+    def release_group(self) -> None:
+        self._allow_destroy()
+        if self._destroy_asked and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _on_model(self, outer: Any) -> None:
+        self._anomalies.watch(outer, self.batches.model)
+
+    def _on_batch(self) -> None:
+        self._anomalies.next_batch()
+        self._stepped.clear()
+        self._recorder.batches += 1
+        planned = f" of {self._trainer.report['planned_steps']}" if self._trainer.report else ""
+        self._recorder.beat(f"step {self._number}{planned}")
+
+    def _on_labels(self, labels: Any) -> None:
+        self.batches.announced_labels = labels
+
+    def _on_scale(self, scale: float) -> None:
+        self.batches.scale = scale
+
+    def _on_clip(self, limit: float, total: float) -> None:
+        self._clip = (limit, total)
+
+    def _on_log(self, loss: float | None, reported_norm: float | None) -> None:
+        if self.steps:
+            self.steps[-1] |= {"logged_loss": loss, "reported_norm": reported_norm}
+
+    def _on_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            self._note_non_finite("loss", loss, [])
+
+    def _note_non_finite(self, where: str, value: float, tensors: list[str]) -> None:
+        if "non_finite" not in self._recorder.facts:
+            finding = {"step": self._number, "where": where, "value": value, "tensors": names(tensors)}
+            self._recorder.write(non_finite=finding | (self._anomalies.first or {}))
+
+    def _vote(self, topic: str, value: bool) -> bool:
+        """Whether any rank says True. A rank that a fault keeps from its step must not hang the others."""
+        if self._voting:
+            self._peers.begin(topic)
+            deadline = time.monotonic() + _VOTE_SECONDS
+            with suppress(PeerError):
+                return any(self._peers.gather(value, give_up=lambda _rank: time.monotonic() > deadline))
+            self._voting = False
+        return value
+
+    def _stop_if_non_finite(self) -> None:
+        if self._vote(f"step-{self._number}", "non_finite" in self._recorder.facts):
+            self._recorder.write(state="non-finite", trainer=self._trainer.report)
+            print(
+                f"train-acceptance: a value is not finite; stopping before update {self._number}", flush=True
+            )
+            sys.stderr.flush()
+            self._vote("stopping", True)  # The launcher ends all ranks as soon as one has exited.
+            os._exit(_NON_FINITE_EXIT)
+
+    def _describe(self, window: Window) -> dict[str, Any]:
+        content = [t for b in window.batches for t in (b.ids, b.labels, b.shifted) if t is not None]
+        return {
+            "number": self._number,
+            "batch_sizes": [len(batch.ids) for batch in window.batches],
+            "model_losses": [batch.loss for batch in window.batches if batch.loss is not None],
+            "backward_losses": window.backward_losses,
+            "batches_digest": digest(content),
+        }
+
+    def _append(self, facts: dict[str, Any]) -> None:
+        self.steps.append(facts)
+        self._anomalies.reset()
+        if len(self.steps) <= _ALWAYS_WRITTEN or len(self.steps) % _ALWAYS_WRITTEN == 0:
+            self._recorder.write(trainer=self._trainer.report)
+
+    def _on_skip(self) -> None:
+        window = self.batches.take_window()
+        self._stop_if_non_finite()
+        self.batches.seen += window.batches
+        self._append(self._describe(window) | {"skipped_at_scale": self.batches.scale})
+
+    def _begin(self, optimizer: Any) -> None:
+        model = self.batches.model
+        self._active = self._optimizers.beside(optimizer)
+        self.modes = [(module, module.training) for module in model.modules()]
+        self.files = ModelFiles(Path(self._job.model))
+        self.parameters = Parameters(model, self._active, self.files)
+        self.history = History(self.parameters, self._job.rank_file("history"))
+        setup = describe_setup(
+            self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
+        )
+        self._recorder.write(setup=setup)
+        if "base" in self._job.analyses:
+            self.base = Base(self.parameters.base, self._recorder.beat)
+
+    def _freeze(self) -> None:
+        """The one place where the probe steers training: loss.overfit's own launch, when it asks."""
+        for pattern in self._job.freeze:
+            chosen = [entry for name, entry in self.parameters.adapter.items() if matches(name, pattern)]
+            self.frozen[pattern] = len(chosen)
+            for entry in chosen:
+                entry.parameter.grad = None
+
+    def _gradients(self, optimizer: Any) -> Values:
+        gradients = self.parameters.gradients()
+        # A fused optimizer is handed scaled gradients, and the scale.
+        scale = getattr(optimizer, "grad_scale", None)
+        return gradients if scale is None else {name: g / float(scale) for name, g in gradients.items()}
+
+    def _on_step(self, optimizer: Any) -> None:
+        repeated = bool(self._stepped) and id(optimizer) not in self._stepped
+        self._stepped.add(id(optimizer))
+        if self.batches.model is None or repeated:
+            return  # A second optimizer's step belongs to the same window.
+        if not self._active:
+            if not self.batches.window.batches:
+                return
+            self._begin(optimizer)
+        self._freeze()
+        window, values, gradients = (
+            self.batches.take_window(),
+            self.parameters.values(),
+            self._gradients(optimizer),
+        )
+        self.history.close_step(values)
+        facts = self._describe(window) | self._update_facts(optimizer, gradients)
+        if not math.isfinite(facts["grad_norm"]):
+            broken = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
+            self._note_non_finite("gradient", facts["grad_norm"], broken)
+        self._stop_if_non_finite()
+        self._mind_checkpoint(values, facts["grad_digest"])
+        self.batches.seen += window.batches
+        self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, (values, gradients)))
+        self._append(facts)
+
+    def _update_facts(self, optimizer: Any, gradients: Values) -> dict[str, Any]:
+        limit, reported = (self._trainer.clip, None) if self._trainer.report else self._clip or (None, None)
+        self._clip = None
+        return {
+            "learning_rate": max(float(group.get("lr") or 0) for group in optimizer.param_groups),
+            "clip": limit if limit and math.isfinite(limit) else None,
+            "reported_norm": reported,
+            "grad_norm": norm(gradients.values()),
+            "grad_digest": digest(gradients.values()),
+        }
+
+    def _mind_checkpoint(self, values: Values, gradient: str) -> None:
+        """Both sides of a resume are digested at the same point: just before the following update."""
+        resumed = self._job.resume_from is not None and not self.steps
+        saved = self._job.stop and self._number - 1 == self._job.save_step
+        if not (resumed or saved):
+            return
+        parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(self._active)
+        if self._trainer.report:
+            parts["step counter"] = str(self._trainer.report["reported_steps"])
+        state = {"step": self._number - 1, "parts": parts, "next_gradient": gradient}
+        if resumed:
+            self._recorder.write(resumed_state=state)
+        if saved:
+            self._recorder.write(saved_state=state, state="waiting", trainer=self._trainer.report)
+            self._recorder.beat("waiting for SIGTERM")
+            while True:
+                time.sleep(1)

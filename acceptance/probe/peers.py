@@ -1,0 +1,67 @@
+"""How the probes of one launch talk to each other.
+
+They use files, never the trainer's process group: that group may be the very thing that is broken,
+and a collective slipped in among the trainer's own could reorder them.
+"""
+
+import json
+import pickle
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .job import Job, replace_file
+
+
+class PeerError(Exception):
+    """Another rank will never answer."""
+
+
+class Peers:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._folder = Path(job.folder) / "peers"
+        self._folder.mkdir(exist_ok=True)
+        self._topic = ""
+        self._round = 0
+        self._sent: list[Path] = []
+
+    def begin(self, topic: str) -> None:
+        """Starts a new series of exchanges, so that a failure in one series cannot shift the next."""
+        self._topic, self._round, self._sent = topic, 0, []
+
+    def abandon(self) -> None:
+        (self._folder / f"{self._topic}.abandoned-{self._job.rank}").touch()
+
+    def batches_of(self, rank: int) -> int:
+        return int(json.loads(self._job.rank_file("progress", rank).read_bytes())["batches"])
+
+    def _receive(self, rank: int, give_up: Callable[[int], bool]) -> Any:
+        message = self._folder / f"{self._topic}.{self._round}-{rank}"
+        endings = (self._job.rank_file("exit", rank), self._folder / f"{self._topic}.abandoned-{rank}")
+        pause = 0.0002
+        while not message.exists():
+            if (any(path.exists() for path in endings) or give_up(rank)) and not message.exists():
+                raise PeerError(f"rank {rank} did not take part in '{self._topic}'")
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.02)
+        return pickle.loads(message.read_bytes())
+
+    def gather(self, value: Any, give_up: Callable[[int], bool] = lambda _rank: False) -> list[Any]:
+        """Every rank's value, in rank order."""
+        if self._job.world_size == 1:
+            return [value]
+        self._round += 1
+        self._sent.append(self._folder / f"{self._topic}.{self._round}-{self._job.rank}")
+        replace_file(self._sent[-1], pickle.dumps(value))
+        values = [
+            value if rank == self._job.rank else self._receive(rank, give_up)
+            for rank in range(self._job.world_size)
+        ]
+        if len(self._sent) > 1:  # All ranks have reached this round, so all have read the one before.
+            self._sent.pop(0).unlink()
+        return values
+
+    def total(self, value: float) -> float:
+        return float(sum(self.gather(value)))

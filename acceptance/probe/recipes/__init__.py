@@ -1,0 +1,1 @@
+"""One file for each way of starting a training run."""

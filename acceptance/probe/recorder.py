@@ -1,0 +1,51 @@
+"""Writes the rank's evidence, and the heartbeat that the supervisor watches."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from .job import Job, replace_file
+
+_LISTED = 12
+
+
+def names(found: Iterable[str]) -> dict[str, Any]:
+    """A count and the first few: the evidence must not grow with the number of tensors."""
+    every = list(found)
+    return {"count": len(every), "first": every[:_LISTED]}
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelled(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return value
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]
+
+
+class Recorder:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.facts: dict[str, Any] = {**job.stamp, "rank": job.rank, "state": "started", "errors": {}}
+        self.stage = "starting"
+        self.batches = 0
+        self._beats = 0
+
+    def write(self, **facts: Any) -> None:
+        self.facts.update(facts)
+        replace_file(self.job.rank_file("json"), json.dumps(_spelled(self.facts), allow_nan=False).encode())
+
+    def beat(self, stage: str | None = None) -> None:
+        self.stage = stage or self.stage
+        self._beats += 1
+        progress = {"stage": self.stage, "beat": self._beats, "batches": self.batches}
+        replace_file(self.job.rank_file("progress"), json.dumps(progress).encode())

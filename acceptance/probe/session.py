@@ -1,0 +1,94 @@
+"""One rank's life: watch, train, measure."""
+
+import gc
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .job import Job
+from .observers.usage import Usage
+from .patching import Imports
+from .peers import PeerError, Peers
+from .recorder import Recorder, describe
+
+if TYPE_CHECKING:
+    from .observers.training import Training
+
+
+def _train(job: Job, recorder: Recorder, training: "Training | None") -> None:
+    recipe = importlib.import_module(f".recipes.{job.recipe}", __package__)
+    gc.freeze()  # What the imports made stays for good; scanning it would slow training and the exit.
+    recorder.beat("loading")
+    try:
+        recipe.train(job)
+    except SystemExit as ending:
+        if ending.code or job.recipe != "script" or (training and training.is_midway()):
+            raise
+
+
+def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -> None:
+    from .analyses.registry import ANALYSES
+    from .analyses.replayer import Replayer
+
+    replayer = Replayer(job, recorder, peers, training)
+    for name in job.analyses:
+        recorder.beat(f"checking {name}")
+        peers.begin(name)
+        try:
+            recorder.write(**{name: ANALYSES[name](replayer)})
+        except Exception as error:
+            peers.abandon()
+            traceback.print_exc()
+            recorder.facts["errors"][name] = describe(error)
+    # A rank that left now would look dead to one that is still reading its last message.
+    peers.begin("analysed")
+    peers.gather(None)
+
+
+def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
+    from .observers.training import Training
+
+    peers = Peers(job)
+    usage = Usage(job)
+    training = Training(job, recorder, peers, imports)
+    usage.start()
+    try:
+        _train(job, recorder, training)
+    finally:
+        recorder.facts["usage"] = usage.stop()
+        training.note_leftovers()
+    recorder.write(state="trained")
+    recorder.beat("waiting for the other ranks")
+    peers.begin("trained")
+    try:
+        peers.gather(None, give_up=lambda rank: peers.batches_of(rank) > recorder.batches)
+    except PeerError as error:
+        raise PeerError(f"this rank stopped training, and {error}") from None
+    if training.finish():
+        _analyse(job, recorder, peers, training)
+    training.release_group()
+
+
+def run_rank(job: Job) -> None:
+    recorder = Recorder(job)
+    recorder.write()
+    recorder.beat()
+    imports = Imports()
+    Path(job.output).mkdir(parents=True, exist_ok=True)
+    try:
+        if job.stamp["phase"] == "reload":
+            from .reload import measure_reload
+
+            measure_reload(job, recorder)
+        elif job.observe:
+            _observe(job, recorder, imports)
+        else:
+            _train(job, recorder, None)
+    except BaseException as error:
+        recorder.write(state="failed", error=describe(error))
+        raise
+    recorder.write(state="finished")
+    recorder.beat("exiting")
+    sys.stdout.flush()

@@ -1,0 +1,106 @@
+"""Tensor handling that is the same for plain tensors and for FSDP2's DTensors."""
+
+import ctypes
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+Values = dict[str, torch.Tensor]
+
+_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def layer_of(name: str) -> str:
+    """The numbered block that a tensor belongs to, such as `layers.3`; without one, its module."""
+    match = re.search(r"(\w+\.\d+)\.", name)
+    return match[1] if match else name.rpartition(".")[0] or name
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the CPU. For a DTensor this is a collective, so it is for adapter tensors only."""
+    tensor = tensor.detach()
+    if is_sharded(tensor):
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
+    return tensor.to("cpu", copy=True)
+
+
+def assign(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    if is_sharded(parameter):
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh = parameter.device_mesh
+        value = distribute_tensor(value.to(mesh.device_type), mesh, parameter.placements)
+    local(parameter).copy_(local(value))
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> str:
+    state = hashlib.sha256()
+    for tensor in tensors:
+        block = tensor.detach().cpu().contiguous()
+        if size := block.numel() * block.element_size():
+            state.update((ctypes.c_char * size).from_address(block.data_ptr()))
+    return state.hexdigest()[:32]
+
+
+def squared(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) ** 2
+
+
+def norm(tensors: Iterable[torch.Tensor]) -> float:
+    return math.sqrt(sum(squared(tensor) for tensor in tensors))
+
+
+def ratio(part: float, size: float) -> float:
+    return part / size if size else math.inf if part else 0.0
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return ratio(norm([found.float() - expected.float()]), norm([expected]))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, change) for item in value)
+    return value
+
+
+def spread(items: list[Any], count: int) -> list[Any]:
+    """Up to `count` items, evenly spaced, the first and the last among them."""
+    if len(items) <= count:
+        return items
+    return [items[round(at * (len(items) - 1) / (count - 1))] for at in range(count)]

@@ -1,0 +1,13 @@
+"""Makes text from a job or a config safe to print."""
+
+import re
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """No terminal escape survives, and nothing that GitHub would take for a workflow command."""
+    text = _CONTROLS.sub(" ", _ESCAPES.sub("", text)).encode(errors="replace").decode()
+    # Wrapping can bring any word to the start of a line, where "::" opens a command.
+    return re.sub(r"(?<!\S)::", ": :", text).replace("##[", "## [")

@@ -1,0 +1,1 @@
+"""GPU leases, launchers and process supervision."""

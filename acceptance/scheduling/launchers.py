@@ -1,0 +1,46 @@
+"""The commands that start a case's ranks."""
+
+import socket
+from pathlib import Path
+from typing import Any, Protocol
+
+import yaml
+
+
+class Launcher(Protocol):
+    def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
+        """What goes before the script and its arguments. `folder` may be written to."""
+
+
+class Direct:
+    def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
+        return [str(python)]
+
+
+class Torchrun:
+    def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
+        options = ["--standalone", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+        return [str(python), "-m", "torch.distributed.run", *options, f"--log-dir={folder / 'torchrun'}"]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Accelerate:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
+        settings = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO"} | self._settings
+        # The case and its lease decide where ranks run, whatever machine the file was written on.
+        settings |= {"num_processes": ranks, "num_machines": 1, "machine_rank": 0, "gpu_ids": "all"}
+        settings |= {"main_process_ip": "127.0.0.1", "main_process_port": _free_port(), "use_cpu": False}
+        if settings["distributed_type"] != "FSDP":
+            # MULTI_CPU starts one process unless MPI is there. MULTI_GPU only means torch's own launcher.
+            settings["distributed_type"] = "MULTI_GPU" if ranks > 1 else "NO"
+        path = folder / "accelerate.yaml"
+        path.write_text(yaml.safe_dump(settings), encoding="utf-8")
+        return [str(python), "-m", "accelerate.commands.launch", f"--config_file={path}"]

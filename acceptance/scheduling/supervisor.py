@@ -1,0 +1,76 @@
+"""Watches one launch: its progress, its limits, and how each rank ended."""
+
+import json
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from acceptance.contracts.launch import Ending, RankExit
+from acceptance.scheduling.processes import Tree, last_lines, read_end, signal_name
+
+_POLL_SECONDS = 0.1
+_STACK_SECONDS = 0.5
+_TAIL_LINES = 15
+_STACK_LINES = 80
+_WAITING = "waiting for SIGTERM"
+
+
+class Supervisor:
+    def __init__(self, folder: Path, ranks: int, timeout: float, stall: float) -> None:
+        self._folder, self._ranks, self._timeout, self._stall = folder, range(ranks), timeout, stall
+
+    def _file(self, rank: int, suffix: str) -> Path:
+        return self._folder / f"rank-{rank}.{suffix}"
+
+    def _read(self, rank: int, suffix: str) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads(self._file(rank, suffix).read_bytes())
+        return None
+
+    def _log_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._folder.glob("*.log"))
+
+    def watch(self, tree: Tree, on_stage: Callable[[str], None]) -> Ending:
+        started = moved = time.monotonic()
+        last: object = None
+        while not tree.wait(_POLL_SECONDS):
+            progress = [self._read(rank, "progress") or {} for rank in self._ranks]
+            stages = [entry.get("stage", "starting") for entry in progress]
+            on_stage(stages[0])
+            if all(stage == _WAITING for stage in stages):
+                return "interrupted"
+            # While a model loads, its log is the only sign of life. Later, a loop that prints is still stuck.
+            loading = not any(entry.get("batches") for entry in progress)
+            now, state = time.monotonic(), (progress, self._log_bytes() if loading else 0)
+            if state != last:
+                last, moved = state, now
+            if now - started > self._timeout or now - moved > self._stall:
+                self._ask_for_stacks(tree)
+                return "timeout" if now - started > self._timeout else "stalled"
+        return "exited"
+
+    def _ask_for_stacks(self, tree: Tree) -> None:
+        tree.send(signal.SIGUSR1, only={self._read(rank, "pid") for rank in self._ranks})
+        time.sleep(_STACK_SECONDS)
+
+    def exits(self, redact: Callable[[str], str]) -> list[RankExit]:
+        exits = []
+        for rank in self._ranks:
+            # A rank leaves no record only when it was killed together with its parent, from outside.
+            record = self._read(rank, "exit") or {"code": None, "stopped": True}
+            code = record["code"]
+            exits.append(
+                RankExit(
+                    rank=rank,
+                    exit_code=code if code is None or code >= 0 else None,
+                    signal=signal_name(-code) if code is not None and code < 0 else None,
+                    stopped=record["stopped"],
+                    stage=(self._read(rank, "progress") or {}).get("stage"),
+                    log_tail=last_lines(redact(read_end(self._file(rank, "log"))), _TAIL_LINES),
+                    stack=last_lines(redact(read_end(self._file(rank, "stack"))), _STACK_LINES),
+                )
+            )
+        return exits

@@ -1,0 +1,139 @@
+"""Reads and writes an output folder."""
+
+import hashlib
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from acceptance.contracts.evidence import Evidence, Phase
+from acceptance.contracts.launch import Launch
+from acceptance.contracts.plan import PHASES
+from acceptance.contracts.rank import RankEvidence
+from acceptance.contracts.run import RunRecord
+from acceptance.contracts.verdict import Verdict
+from acceptance.errors import UsageError
+
+MAX_DOCUMENT_BYTES = 32 * 2**20
+_RESERVE_BYTES = 512 * 2**10
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+class UnreadableError(Exception):
+    """A file of the evidence is not the document that it should be."""
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_document(path: Path, document: BaseModel) -> None:
+    write_atomically(path, document.model_dump_json(indent=1) + "\n")
+
+
+def read_document(path: Path, model: type[Document]) -> Document:
+    try:
+        if not path.is_file():
+            raise UnreadableError(f"{path.name} is missing")
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise UnreadableError(f"{path.name} is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+        return model.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise UnreadableError(f"{path.name} cannot be read ({error.strerror})") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",) and first["type"] == "literal_error":
+            raise UnreadableError(f"{path.name} has a newer format: upgrade train-acceptance") from None
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise UnreadableError(f"{path.name} breaks its contract ({place}: {first['msg']})") from None
+
+
+def read_phase(folder: Path) -> Phase:
+    phase = Phase()
+    for path in sorted(folder.glob("*.json")):
+        try:
+            if path.name == "launch.json":
+                phase.launch = read_document(path, Launch)
+            elif match := re.fullmatch(r"rank-(0|[1-9]\d*)\.json", path.name):
+                phase.ranks[int(match[1])] = read_document(path, RankEvidence)
+        except UnreadableError as error:
+            phase.unreadable.append(str(error))
+    return phase
+
+
+def read_evidence(folder: Path, run: RunRecord | None = None) -> Evidence:
+    """The facts in an output folder. verdict.json is not among them."""
+    evidence = Evidence(run or read_document(folder / "run.json", RunRecord))
+    for plan in evidence.run.cases:
+        places = {name: folder / "cases" / plan.name / name for name in PHASES}
+        evidence.cases[plan.name] = {name: read_phase(at) for name, at in places.items() if at.is_dir()}
+    return evidence
+
+
+class Output:
+    """The folder that one run writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        # Claims the folder against a second run, and holds room for the verdict on a disk that fills up.
+        self._reserve = self.folder / ".reserve"
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UsageError(f"The output {folder} is a file.", "Give --output a new or empty folder.")
+        if any((self.folder / name).exists() for name in ("run.json", "verdict.json", "cases", ".reserve")):
+            raise self._taken()
+
+    def _taken(self) -> UsageError:
+        return UsageError(
+            f"The output folder {self.folder} already holds a run, which was left as it is.",
+            "Give --output a new folder, or move that one away.",
+        )
+
+    def claim(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._reserve.open("xb") as file:
+                file.write(bytes(_RESERVE_BYTES))
+        except FileExistsError:
+            raise self._taken() from None
+        except (PermissionError, NotADirectoryError) as error:
+            raise UsageError(
+                f"Cannot write to {self.folder}: {error.strerror}.", "Give --output another folder."
+            ) from None
+        except OSError:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._reserve.unlink(missing_ok=True)
+
+    def abandon(self) -> None:
+        """For a run that turns out to be a usage error: the folder is free for the corrected command."""
+        self.release()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def case(self, name: str) -> Path:
+        return self.folder / "cases" / name
+
+    def save_run(self, run: RunRecord) -> None:
+        write_document(self.folder / "run.json", run)
+
+    def save_verdict(self, verdict: Verdict) -> None:
+        write_document(self.folder / "verdict.json", verdict)
