@@ -20,7 +20,10 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
         ):
             if names.count:
                 files = ", ".join(facts.files) or "none"
-                message = f"{names.count} trained tensor(s) were {what}: {listing(names)}. Files with tensors: {files}."
+                message = (
+                    f"{names.count} trained tensor(s) were {what}: {listing(names)}. "
+                    f"Files with tensors: {files}."
+                )
                 return finding("failed", message, observed=names.count, limit=0, ranks=[rank])
     total = sum(facts.compared for facts in saved.values())
     if not total:
@@ -41,7 +44,10 @@ def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str)
     for rank, facts in idle.items():
         concerned = [other for other in idle if idle[other].tensors == facts.tensors]
         if facts.tensors.count:
-            message = f"{facts.tensors.count} of {coverage[rank].units} adapter tensors {never}: {listing(facts.tensors)}."
+            message = (
+                f"{facts.tensors.count} of {coverage[rank].units} adapter tensors {never}: "
+                f"{listing(facts.tensors)}."
+            )
             return finding("failed", message, observed=facts.tensors.count, limit=0, ranks=concerned)
         limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
         if facts.experts.count and exceeds(facts.influence, limit):
@@ -58,12 +64,12 @@ def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str)
 
 
 def grad_coverage(case: CaseFacts) -> CheckResult:
-    idle = case.each("coverage", lambda facts: facts.coverage and facts.coverage.no_gradient)
+    idle = case.each("coverage", lambda facts: facts.coverage.no_gradient if facts.coverage else None)
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
 
 
 def adapter_moved(case: CaseFacts) -> CheckResult:
-    idle = case.each("coverage", lambda facts: facts.coverage and facts.coverage.unmoved)
+    idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
     result = _judge_idle(case, idle, "never changed", "changed")
     for rank, facts in case.ranks().items() if result.status == "passed" else ():
         peak = max(step.learning_rate for step in facts.steps)

@@ -29,6 +29,11 @@ def _known_objective(plan: CasePlan) -> str | None:
     return "The case's objective is custom, so it cannot be recomputed from logits." if custom else None
 
 
+def _true_derivative(plan: CasePlan) -> str | None:
+    dora = plan.lora.get("use_dora") or plan.args.get("use_dora")
+    return "DoRA treats its weight norm as a constant, so its gradient is not the slope." if dora else None
+
+
 def _cross_entropy(plan: CasePlan) -> str | None:
     stage = plan.args.get("stage", "sft")
     return None if stage in ("sft", "pt") else f"Stage {stage} does not train on cross-entropy."
@@ -97,7 +102,7 @@ _RULES: dict[str, tuple[Rule, ...]] = {
     "adapter.moved": (_learns,),
     "loss.replay": (_known_objective,),
     "grad.replay": (_known_objective,),
-    "grad.slope": (_known_objective,),
+    "grad.slope": (_known_objective, _true_derivative),
     "base.loaded": (_offer("model"), _unquantised, _base_untouched),
     "ranks.in-sync": (_several_ranks,),
     "loss.falls": (_cross_entropy, _learns),

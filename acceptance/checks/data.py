@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, finding, listing
@@ -103,7 +103,10 @@ def data_sharding(case: CaseFacts) -> CheckResult:
         if same_round or (shared and sum(epoch.seen.values()) <= case.plan.data.rows + sum(map(len, first))):
             row = (same_round or list(shared))[0]
             ranks = sorted({group * size for group in shared[row]})
-            message = f"In epoch {number}, {len(shared)} row(s) went to several ranks: row {row + 1} to ranks {ranks}."
+            message = (
+                f"In epoch {number}, {len(shared)} row(s) went to several ranks: "
+                f"row {row + 1} to ranks {ranks}."
+            )
             return finding("failed", message, observed=len(shared), limit=0, ranks=ranks)
     return finding(
         "passed", f"{len(rows) // size} data-parallel group(s) saw disjoint rows.", observed=0, limit=0
@@ -144,7 +147,7 @@ def data_coverage(case: CaseFacts) -> CheckResult:
         return finding("failed", message, observed=len(complete), limit=planned, ranks=ranks)
     sequences = sum(facts.sequences for facts in _rows(case).values()) / case.plan.settings.sequence_parallel
     varied = min(sequences / len(epochs), len(epochs[0].seen)) >= _FEWEST_TO_SHUFFLE
-    for number, (earlier, later) in enumerate(zip(complete, complete[1:], strict=False), 1):
+    for number, (earlier, later) in enumerate(pairwise(complete), 1):
         if varied and _shuffles(case) and earlier.rounds == later.rounds:
             message = (
                 f"Epochs {number} and {number + 1} had the same order, though the data is to be shuffled."

@@ -76,7 +76,10 @@ def env_provenance(installed: Installed) -> CheckResult:
         if audit is None:
             raise installed.lacking("Nothing was installed.")
         if audit.overlays:
-            message = f"Another distribution overlays a candidate: {'; '.join(audit.overlays)}. For a fork, set 'replaces'."
+            message = (
+                f"Another distribution overlays a candidate: {'; '.join(audit.overlays)}. For a fork, "
+                "set 'replaces'."
+            )
             return finding("failed", message, observed=len(audit.overlays), limit=0)
         if audit.differing:
             return finding("failed", f"Files differ from the wheel {when}: {', '.join(audit.differing)}.")
@@ -144,7 +147,8 @@ def candidate_exercised(cases: list[Installed], candidates: list[Candidate], *, 
     for installed in cases:
         for wheel in installed.case.run.wheels_of(installed.case.plan.environment):
             placed.add(wheel.filename)
-            ran.update({wheel.filename: u.ran[wheel.name] for u in installed.usages if wheel.name in u.ran})
+            if calls := [usage.ran[wheel.name] for usage in installed.usages if wheel.name in usage.ran]:
+                ran[wheel.filename] = calls[0]
     wheels = [wheel for wheel in candidates if wheel.kind == "wheel"]
     projects = {wheel.name for wheel in wheels if wheel.filename in placed}
     # A project's wheels for other Pythons or platforms are for other runs; the gate sees them all.

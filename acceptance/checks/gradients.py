@@ -71,7 +71,8 @@ def grad_replay(case: CaseFacts) -> CheckResult:
                 )
         reported = steps[rank].reported_norm
         if steps[rank].clip and reported is not None and replay.grad_norm:
-            if exceeds(gap := abs(reported / replay.grad_norm - 1), limit):
+            gap = abs(reported / replay.grad_norm - 1)
+            if exceeds(gap, limit):
                 message = (
                     f"At step {replay.step} the reported norm is {reported:.6g}, not {replay.grad_norm:.6g}."
                 )
@@ -99,8 +100,10 @@ def grad_slope(case: CaseFacts) -> CheckResult:
     if refuted:
         error, slope = max(refuted, key=lambda entry: entry[0])
         message = (
-            f"In {slope.layer}, a step in the {slope.direction} direction changes the loss by {error:.0%} more or "
-            f"less than the gradient predicts, at several step sizes ({len(refuted)} of {len(slopes)} probes)."
+            f"In {slope.layer}, a step in the {slope.direction} direction changes the loss by "
+            f"{error:.0%} more or "
+            "less than the gradient predicts, "
+            f"at several step sizes ({len(refuted)} of {len(slopes)} probes)."
         )
         return finding("failed", message, observed=error, limit=limit, ranks=case.ranks())
     best = [min(map(abs, slope.errors), key=severity) for slope in slopes if slope.errors]

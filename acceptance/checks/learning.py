@@ -61,7 +61,10 @@ def loss_holdout(case: CaseFacts) -> CheckResult:
         raise NotRunError(f"The ranks did not share out the {rows} held-out rows evenly.")
     stated = case.policy.tolerances.get("loss.holdout", settings.max_loss if settings else None)
     limit = first.before * (1 + LOSS_NOISE[case.precision]) if stated is None else stated
-    message = f"The loss on {rows} held-out rows ({first.tokens} tokens) went from {first.before:.7g} to {first.after:.7g}."
+    message = (
+        f"The loss on {rows} held-out rows ({first.tokens} tokens) went from {first.before:.7g} to "
+        f"{first.after:.7g}."
+    )
     if exceeds(first.after, limit):
         return finding("failed", message, observed=first.after, limit=limit, ranks=losses)
     return finding("passed", message, observed=first.after, limit=limit)

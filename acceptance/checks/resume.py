@@ -29,7 +29,7 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
         return finding(
             "failed", "Training made one step, which leaves nothing to compare. Give it more data."
         )
-    legs = []
+    legs: list[Leg] = []
     for stop, stopped, resumed in zip(stops, (INTERRUPT, *RESUMES), RESUMES, strict=False):
         phase = case.phase(stopped)
         if problem := launch_problem(phase):
@@ -103,7 +103,10 @@ def resume_data(case: CaseFacts) -> CheckResult:
         for leg in legs:
             for step, other in _pairs(case, [leg.resumed], rank):
                 if other and step.batches_digest != other.batches_digest:
-                    message = f"Resumed from step {leg.stop}, step {step.number} saw other rows than without a stop."
+                    message = (
+                        f"Resumed from step {leg.stop}, "
+                        f"step {step.number} saw other rows than without a stop."
+                    )
                     return finding(
                         "failed",
                         message,

@@ -49,7 +49,7 @@ def _lora_mismatches(plan: CasePlan, setup: Setup) -> Iterator[Mismatch]:
     if not all(math.isclose(value, planned["lora_dropout"], abs_tol=1e-9) for value in lora.dropouts):
         yield "the LoRA dropout", lora.dropouts, planned["lora_dropout"]
     targets = planned["target_modules"]
-    if targets == "all-linear" and plan.settings.model.startswith("tiny:"):
+    if targets == "all-linear" and plan.settings.tiny:
         # In a real model "all" may leave out a vision tower. Routers are left out in any.
         targets = [name for name in lora.untargeted if name != "gate"]
     if isinstance(targets, list) and (bare := [name for name in lora.untargeted if name in targets]):

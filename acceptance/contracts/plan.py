@@ -42,6 +42,10 @@ class Settings(Training):
         return self.accelerate if isinstance(self.accelerate, dict) else {}
 
     @property
+    def tiny(self) -> bool:
+        return self.model.startswith("tiny:")
+
+    @property
     def uses_kt(self) -> bool:
         return bool(self.args.get("use_kt"))
 

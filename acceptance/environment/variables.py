@@ -33,9 +33,9 @@ def _inherit(patterns: Iterable[str]) -> dict[str, str]:
 def _pip_settings() -> dict[str, str]:
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", home / "pip/pip.conf"]
+    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", home / "pip/pip.conf"]
     try:
-        parser.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
+        parser.read([*files, Path(os.environ.get("PIP_CONFIG_FILE", os.devnull))])
     except (configparser.Error, UnicodeDecodeError):
         parser.clear()
     stored = {
@@ -82,12 +82,13 @@ def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[st
     return variables | _inherit(environment.pass_env) | environment.env
 
 
-def device_variables(lease: list[str], ranks: int) -> dict[str, str]:
+def device_variables(lease: list[str], ranks: int, *, tiny: bool = False) -> dict[str, str]:
     if lease:
         return {"CUDA_VISIBLE_DEVICES": ",".join(lease)}
     return {
         "CUDA_VISIBLE_DEVICES": "",
         # Without it, several CPU ranks load a checkpoint onto the device "cpu:0", and crash.
         "ACCELERATE_TORCH_DEVICE": "cpu",
-        "OMP_NUM_THREADS": str(max(1, min(8, len(os.sched_getaffinity(0)) // ranks))),
+        # A tiny model gains nothing from threads, and on a busy machine they spin waiting for each other.
+        "OMP_NUM_THREADS": "1" if tiny else str(max(1, min(8, len(os.sched_getaffinity(0)) // ranks))),
     }

@@ -93,7 +93,6 @@ class CaseRun:
             "stop": False,
             "resume_step": 0,
             "resume_from": None,
-            "observe": True,
         }
 
     def _launch(self, phase: str, **changes: Any) -> Phase:
@@ -103,7 +102,7 @@ class CaseRun:
         )
         home = self.folder / "home"
         home.mkdir(exist_ok=True)
-        devices = device_variables(self.site.lease, job["stamp"]["world_size"])
+        devices = device_variables(self.site.lease, job["stamp"]["world_size"], tiny=self.plan.settings.tiny)
         variables = devices | job_variables(self.preparation.environment, self.preparation.prefix, home)
         variables["CUDA_VISIBLE_DEVICES"] = devices["CUDA_VISIBLE_DEVICES"]
         return launch(

@@ -35,7 +35,7 @@ class Sealer:
                     self.add(path)
 
     def build_sdists(self, environments: list[Environment], on_stage: Callable[[str], None]) -> None:
-        """An sdist with no wheel beside it is tested through the wheel that a user's installer would build."""
+        """An sdist with no wheel beside it is tested through the wheel that an installer would build."""
         with_wheels = {entry.candidate.name for entry in self.sealed if entry.candidate.kind == "wheel"}
         for sdist in self.sealed:
             candidate = sdist.candidate

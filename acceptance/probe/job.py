@@ -38,7 +38,6 @@ class Job:
     """Whether to wait for SIGTERM once the checkpoint at `save_step` is written."""
     resume_step: int
     resume_from: str | None
-    observe: bool
 
     @classmethod
     def read(cls, path: str) -> "Job":

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from . import routing
 from .job import Job
 from .recorder import Recorder, describe
 from .tensors import norm, ratio, relative_error
@@ -27,10 +28,17 @@ def _plain_model(job: Job, kept: dict[str, Any]) -> Any:
 def measure_reload(job: Job, recorder: Recorder) -> None:
     kept = torch.load(Path(job.kept) / "logits.pt", weights_only=False)
 
-    def logits(model: Any) -> torch.Tensor:
+    def logits(model: Any, like: str = "trained") -> torch.Tensor:
         recorder.beat()
         found = []
-        with torch.no_grad(), torch.autocast(job.device, kept["autocast"], kept["autocast"] is not None):
+        ties = routing.repeated(
+            kept["choices"][like], routing.close_call(kept["autocast"] or kept["weights"])
+        )
+        with (
+            ties,
+            torch.no_grad(),
+            torch.autocast(job.device, kept["autocast"], kept["autocast"] is not None),
+        ):
             for sample in kept["samples"]:
                 inputs = {key: value.to(model.device) for key, value in sample.items()}
                 found.append(model(**inputs).logits.float().cpu()[sample["attention_mask"].bool()])
@@ -38,7 +46,7 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
 
     recorder.beat("loading the plain model")
     model = _plain_model(job, kept)
-    plain = logits(model)
+    plain = logits(model, like="initial")
     # A trainer may pad the vocabulary.
     initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
     facts = {

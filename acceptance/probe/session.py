@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from .observers.training import Training
 
 
-def _train(job: Job, recorder: Recorder, training: "Training | None") -> None:
+def _train(job: Job, recorder: Recorder, training: "Training") -> None:
     recipe = importlib.import_module(f".recipes.{job.recipe}", __package__)
     gc.freeze()  # What the imports made stays for good; scanning it would slow training and the exit.
     recorder.beat("loading")
     try:
         recipe.train(job)
     except SystemExit as ending:
-        if ending.code or job.recipe != "script" or (training and training.is_midway()):
+        if ending.code or job.recipe != "script" or training.is_midway():
             raise
 
 
@@ -82,10 +82,8 @@ def run_rank(job: Job) -> None:
             from .reload import measure_reload
 
             measure_reload(job, recorder)
-        elif job.observe:
-            _observe(job, recorder, imports)
         else:
-            _train(job, recorder, None)
+            _observe(job, recorder, imports)
     except BaseException as error:
         recorder.write(state="failed", error=describe(error))
         raise

@@ -44,7 +44,10 @@ def _conflicts(
         if times and datetime.now(timezone.utc) - min(times) > timedelta(
             days=limits.max_release_age_days or 0
         ):
-            yield f"{file.filename} is new to a release that is more than {limits.max_release_age_days:g} days old"
+            yield (
+                f"{file.filename} is new to a release that is more than "
+                f"{limits.max_release_age_days:g} days old"
+            )
     if (
         new
         and sum(package.size or 0 for package in published) + sum(f.size for f in new)

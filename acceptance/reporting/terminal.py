@@ -80,7 +80,8 @@ def headline(verdict: Verdict) -> str:
     )
     passed = sum(case.status == "passed" for case in verdict.cases)
     return (
-        f"{verdict.status.upper()}: {passed} of {len(verdict.cases)} cases passed; {counts['failed']} checks failed, "
+        f"{verdict.status.upper()}: {passed} of {len(verdict.cases)} cases passed; "
+        f"{counts['failed']} checks failed, "
         f"{counts['not-run']} not run, {counts['waived']} waived, {counts['not-applicable']} not applicable."
     )
 

@@ -40,7 +40,7 @@ class Accelerate:
         settings |= {"main_process_ip": "127.0.0.1", "main_process_port": _free_port(), "use_cpu": False}
         if settings["distributed_type"] != "FSDP":
             # MULTI_CPU starts one process unless MPI is there. MULTI_GPU only means torch's own launcher.
-            settings["distributed_type"] = "MULTI_GPU" if ranks > 1 else "NO"
+            settings["distributed_type"] = "MULTI_GPU"
         path = folder / "accelerate.yaml"
         path.write_text(yaml.safe_dump(settings), encoding="utf-8")
         return [str(python), "-m", "accelerate.commands.launch", f"--config_file={path}"]

@@ -101,7 +101,10 @@ def main():
         scheduler.step()
         optimizer.zero_grad()
         if str(step) == os.environ.get("TRAIN_ACCEPTANCE_SAVE_STEP"):
-            dcp.save(training_state(model, optimizer, scheduler, scaler), checkpoint_id=OUTPUT / f"checkpoint-{step}")
+            dcp.save(
+                training_state(model, optimizer, scheduler, scaler),
+                checkpoint_id=OUTPUT / f"checkpoint-{step}",
+            )
 
     gathered = {name: p.full_tensor().cpu() for name, p in model.named_parameters() if p.requires_grad}
     if dist.get_rank() == 0:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from .. import routing
 from ..observers.setup import weights_dtype
 from ..tensors import Values, relative_error
 from .replayer import Replayer
@@ -35,11 +36,13 @@ def measure_causality(replayer: Replayer) -> float:
         # An odd cut falls inside any block that a kernel works in.
         for cut in (3, _LENGTH // 2 + 1):
             later = torch.where(ids[:, cut:] == ids.max(), ids.min(), ids.max())
-            earlier = []
-            for tokens in (ids, torch.cat([ids[:, :cut], later], dim=1)):
-                replayer.restore_randomness(replayer.snapshots[0].batches[0])
-                earlier.append(_logits(replayer, sample | {"input_ids": tokens})[:, :cut])
-            errors.append(relative_error(earlier[1], earlier[0]))
+            changed = sample | {"input_ids": torch.cat([ids[:, :cut], later], dim=1)}
+            replayer.restore_randomness(replayer.snapshots[0].batches[0])
+            with routing.recorded() as choices:
+                expected = _logits(replayer, sample)
+            replayer.restore_randomness(replayer.snapshots[0].batches[0])
+            with routing.repeated(choices, routing.close_call(replayer.training.compute_dtype)):
+                errors.append(relative_error(_logits(replayer, changed)[:, :cut], expected[:, :cut]))
     return float(torch.tensor(errors).max())
 
 
@@ -58,10 +61,15 @@ def keep_logits(replayer: Replayer) -> bool:
     # peft cannot load external tensors, so they are left as they began.
     external = {name: replayer.initial[name] for name, entry in replayer.adapter.items() if entry.external}
     compute, autocast = replayer.training.compute_dtype, replayer.training.batches.autocast
+    with routing.recorded() as initial_choices:
+        initial = logits(replayer.initial)
+    with routing.recorded() as trained_choices:
+        trained = logits(replayer.final | external)
     kept = {
         "samples": samples,
-        "initial": logits(replayer.initial),
-        "trained": logits(replayer.final | external),
+        "initial": initial,
+        "trained": trained,
+        "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
         "adapter": any(entry.key and not entry.external for entry in replayer.adapter.values()),

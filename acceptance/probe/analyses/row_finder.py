@@ -56,7 +56,8 @@ class RowFinder:
             self._rows.setdefault(turns, index)
 
     def _match(self, turns: Turns, text: str, marks: str, start: int, stop: int, cut: bool) -> Match | None:
-        spans, complete = [], True
+        spans: list[tuple[bool, int, int]] = []
+        complete = True
         for answer, part in turns:
             wanted = _longest_prefix(text, part, start, stop) if cut else part
             at = _place(text, marks, wanted, start, stop, answer) if wanted or not part else -1

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import routing
 from ..observers.history import Snapshot
 from ..tensors import Values, layer_of, norm, spread, squared
 from .replayer import Replayer
@@ -58,6 +59,10 @@ class _Slopes:
         exact = setup["dtype"] == "fp32" and not setup["tf32"] and not setup["kt_layers"]
         exact = exact and all(value.dtype == torch.float32 for value in self.values.values())
         self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
+        replayer.set_mode(training=True)
+        replayer.parameters.set_values(self.values)
+        with routing.recorded() as self._choices:
+            replayer.loss(self._batches, self._weights)
 
     def _total(self, shares: dict[str, float]) -> float:
         return self._replayer.peers.total(sum(v for name, v in shares.items() if self._replayer.owns(name)))
@@ -71,7 +76,8 @@ class _Slopes:
             moved = {name: self.values[name] + sign * step * way for name, way in direction.items()}
             ends.append({name: value.to(self.values[name].dtype) for name, value in moved.items()})
             self._replayer.parameters.set_values(ends[-1])
-            losses.append(self._replayer.loss(self._batches, self._weights))
+            with routing.repeated(self._choices):
+                losses.append(self._replayer.loss(self._batches, self._weights))
         # Rounding to the tensor's dtype changes the step, so the prediction uses the one really made.
         applied = {name: (ends[0][name].double() - ends[1][name].double()) / 2 for name in direction}
         predicted = self._total(
@@ -102,8 +108,6 @@ def measure_slopes(replayer: Replayer) -> list[dict[str, Any]]:
     # A late step, when B is no longer zero, and a full window, which takes in the accumulation.
     fullest = max(range(len(replayer.snapshots)), key=lambda at: (len(replayer.snapshots[at].batches), at))
     slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
-    replayer.set_mode(training=True)
-    replayer.parameters.set_values(slopes.values)
     layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
     for name in slopes.gradients:
         layers[replayer.adapter[name].external, layer_of(name)].append(name)

@@ -152,7 +152,7 @@ class Batches:
 
     def _note_targets(self, *args: Any, **kwargs: Any) -> None:
         """For a loop that computes its own loss: the targets of its cross-entropy."""
-        batch, target = self._current, kwargs.get("target", args[1] if len(args) > 1 else None)
+        batch, target = self._current, args[1] if len(args) > 1 else kwargs["target"]
         if batch and batch.labels is None and batch.shifted is None and not target.is_floating_point():
             rows, length = batch.ids.shape
             if target.numel() in (rows * length, rows * (length - 1)):

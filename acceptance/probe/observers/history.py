@@ -34,7 +34,7 @@ class Snapshot:
 
 
 class History:
-    """Keeps the first steps on disk and the latest in memory, so a long run costs no more than a short one."""
+    """Keeps the first steps on disk and the latest in memory, so a long run costs no more."""
 
     def __init__(self, parameters: Parameters, folder: Path) -> None:
         self.snapshots: list[Snapshot] = []

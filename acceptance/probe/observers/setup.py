@@ -28,7 +28,9 @@ def _lora(model: Any) -> dict[str, Any] | None:
     bare = (
         plain_name(name)
         for name, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D") and module is not head and not hasattr(module, "lora_A")
+        if type(module).__name__ in ("Linear", "Conv1D")
+        and module is not head
+        and not hasattr(module, "lora_A")
     )
     dropouts = (dropout for layer in layers for dropout in layer.lora_dropout.values())
     return {

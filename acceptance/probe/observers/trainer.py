@@ -17,7 +17,7 @@ class TrainerWatch:
 
     def attach(self, module: Any) -> None:
         """Called with `transformers.trainer`, if and when the job imports it."""
-        events = {
+        events: dict[str, Callable[..., None]] = {
             "on_train_begin": self._on_train_begin,
             "on_step_end": self._on_step_end,
             "on_log": self._on_logs,

@@ -233,8 +233,8 @@ class Training:
 
     def _mind_checkpoint(self, values: Values, gradient: str) -> None:
         """Both sides of a resume are digested at the same point: just before the following update."""
-        resumed = self._job.resume_from is not None and not self.steps
-        saved = self._job.stop and self._number - 1 == self._job.save_step
+        resumed = self._job.resume_from is not None and "resumed_state" not in self._recorder.facts
+        saved = self._job.stop and self._number > (self._job.save_step or 0)
         if not (resumed or saved):
             return
         parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(self._active)

@@ -51,8 +51,9 @@ class Usage:
                 self._seen.add(key)
                 function = getattr(code, "co_qualname", code.co_name)
                 self._note(code.co_filename, str(frame.f_globals.get("__name__")), function)
-        elif event == "c_call" and isinstance(module := getattr(argument, "__module__", None), str):
-            if (module, argument.__name__) not in self._seen:
+        elif event == "c_call":
+            module = getattr(argument, "__module__", None)
+            if isinstance(module, str) and (module, argument.__name__) not in self._seen:
                 self._seen.add((module, argument.__name__))
                 namespace = getattr(sys.modules.get(module), "__dict__", {})
                 self._note(namespace.get("__file__") or "", module, argument.__name__)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint schemas lock
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --require-hashes -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: install
+	rm -rf .demo/evidence
+	$(BIN)/pip download --quiet --no-deps --dest .demo/dist llamafactory==0.9.5
+	$(BIN)/train-acceptance run --config examples/demo/acceptance.yml --wheel .demo/dist --output .demo/evidence
+	$(BIN)/train-acceptance gate --config examples/demo/acceptance.yml --evidence .demo/evidence --dist .demo/dist
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schemas: install
+	for name in config run launch rank verdict; do \
+		$(BIN)/train-acceptance schema $$name > contracts/$$name.schema.json || exit; \
+	done
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --generate-hashes \
+		--no-header --no-annotate --output-file requirements.lock pyproject.toml

@@ -1,0 +1,65 @@
+"""Holds a router's choice of experts still between forward passes that are to be compared.
+
+A rounding error or a tiny step can tip a close choice, and the output then jumps. That is no fault.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .patching import wrap
+
+Choices = list[torch.Tensor]
+"""The indices of each top-k call of a forward pass, in order."""
+
+
+@contextmanager
+def _intercepted(wrapper: Callable[..., Any]) -> Iterator[None]:
+    undos = [wrap(owner, "topk", wrapper) for owner in (torch, torch.Tensor)]
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+
+
+@contextmanager
+def recorded() -> Iterator[Choices]:
+    choices: Choices = []
+
+    def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        choices.append(result.indices.to("cpu", copy=True))
+        return result
+
+    with _intercepted(topk):
+        yield choices
+
+
+def close_call(dtype: torch.dtype) -> float:
+    """The relative gap between two scores that rounding in this dtype can bridge."""
+    return {torch.float32: 1e-4, torch.float16: 1e-2}.get(dtype, 1e-1)
+
+
+@contextmanager
+def repeated(choices: Choices, within: float | None = None) -> Iterator[None]:
+    """Makes the same choices again: all of them, or only those that are `within` a tie."""
+    pending = iter(choices)
+
+    def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
+        own, earlier = original(*args, **kwargs), next(pending, None)
+        scores = args[0] if args else kwargs["input"]
+        if earlier is None or earlier.shape != own.indices.shape or earlier.shape[:-1] != scores.shape[:-1]:
+            return own
+        indices = earlier.to(scores.device).clamp(max=scores.shape[-1] - 1)
+        if within is not None:
+            gap = (own.values.float() - scores.gather(-1, indices).float()).sum(-1, keepdim=True).abs()
+            indices = torch.where(
+                gap <= within * own.values.abs().amax(-1, keepdim=True), indices, own.indices
+            )
+        return type(own)((scores.gather(-1, indices), indices))
+
+    with _intercepted(topk):
+        yield

@@ -1,0 +1,1 @@
+"""Long measurements, and the wheels and stand-ins that the tests share with them."""

@@ -1,0 +1,1 @@
+"""Plants faults in real wheels, and reports which check catches each."""

@@ -1,0 +1,64 @@
+"""One broken candidate, and how to put it before the gate."""
+
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from benchmarks.stacks import cases
+from benchmarks.stacks.nvml import stand_in_gpus
+from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
+
+
+def around(target: str, body: str) -> Edit:
+    """Replaces the function `target`. The body sees `original`, `args`, `kwargs`, `self` and `RANK`."""
+    return append(
+        "def _plant(original):\n"
+        "    import functools, os, torch\n"
+        "    RANK = int(os.environ.get('RANK', 0))\n"
+        "    @functools.wraps(original)\n"
+        "    def planted(*args, **kwargs):\n"
+        "        self = args[0] if args else None\n"
+        f"{textwrap.indent(textwrap.dedent(body).strip(), ' ' * 8)}\n"
+        "    return planted\n"
+        f"{target} = _plant({target})"
+    )
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    check: str
+    """The check that names the cause."""
+    wheel: str | Callable[[Path], Path]
+    """A released version, or a function that makes a wheel in a folder."""
+    edits: Mapping[str, Edit] = field(default_factory=dict)
+    case: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, Any] | None = None
+    keep_record: bool = False
+    gpus: str = ""
+
+    def _environment(self) -> Mapping[str, Any]:
+        own = Requirement(self.wheel).name if isinstance(self.wheel, str) else None
+        others = [pin for pin in TRAINER_STACK if Requirement(pin).name != own]
+        return {"requirements": others} if self.environment is None else self.environment
+
+    def _candidate(self, folder: Path) -> list[str | Path]:
+        if isinstance(self.wheel, str) and not self.edits:
+            return ["--from-index", self.wheel]
+        wheel = released(self.wheel) if isinstance(self.wheel, str) else self.wheel(folder / "made")
+        return ["--wheel", plant(wheel, self.edits, folder / "dist", keep_record=self.keep_record)]
+
+    def run(self, folder: Path, depths: tuple[str, ...]) -> int:
+        """One case for each depth, named after it. Opt-in checks go with the deepest only."""
+        shallow = {key: value for key, value in self.case.items() if key not in ("overfit", "holdout")}
+        chosen = {
+            depth: {**(self.case if depth == depths[-1] else shallow), "depth": depth} for depth in depths
+        }
+        cases.write_config(folder, self._environment(), chosen)
+        return cases.run(
+            folder, self._candidate(folder), stand_in_gpus(folder, self.gpus) if self.gpus else None
+        )

@@ -1,0 +1,1 @@
+"""Trains with healthy stacks, and reports every false alarm."""

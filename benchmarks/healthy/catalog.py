@@ -1,0 +1,120 @@
+"""Healthy runs, at full depth, each with a seed of its own."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.stacks import wheels
+from benchmarks.stacks.cases import FSDP2, OFFLOAD, SFT_TRAINER
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FACTORY = {"recipe": "llamafactory"}
+_seeds = itertools.count(101)
+
+
+@dataclass(frozen=True)
+class Stack:
+    wheel: Callable[[Path], Path]
+    requirements: list[str]
+    cases: dict[str, dict[str, Any]]
+
+
+def case(model: str, ranks: int, keys: dict[str, Any] | None = None, **args: Any) -> dict[str, Any]:
+    name = model if "/" in model else f"tiny:{model}"
+    return {**(keys or {}), "model": name, "ranks": ranks, "args": {"seed": next(_seeds), **args}}
+
+
+def _released(pin: str) -> Callable[[Path], Path]:
+    return lambda _folder: wheels.released(pin)
+
+
+CLIPPED = {"max_grad_norm": 0.5}
+RECOMPUTED = {"gradient_checkpointing": True}
+OPT_INS = {"holdout": True, "overfit": True}
+
+STACKS = {
+    "smol": Stack(
+        _released(wheels.PEFT),
+        wheels.TRAINER_STACK,
+        {
+            "smol-fp32": case(SMOL, 1, {"holdout": True}, **CLIPPED),
+        },
+    ),
+    "one-rank": Stack(
+        _released(wheels.PEFT),
+        wheels.TRAINER_STACK,
+        {
+            "moe-bf16": case("qwen3-moe", 1, bf16=True, **CLIPPED),
+            "gpt2-bf16": case("gpt2", 1, OPT_INS, bf16=True),
+            "llama-dropout": case("llama", 1, {"lora": {"lora_dropout": 0.1}}, **RECOMPUTED),
+            "qwen2-dora": case("qwen2", 1, {"lora": {"use_dora": True, "r": 4}}, learning_rate=1e-4),
+            "qwen3-fp16": case("qwen3", 1, fp16=True, warmup_steps=2, **CLIPPED),
+            "llama-unmasked": case("llama", 1, {"data": "builtin:unmasked"}, gradient_accumulation_steps=3),
+            "llama-accelerate": case(
+                "llama", 1, {"accelerate": {}}, bf16=True, per_device_train_batch_size=3
+            ),
+            "moe-fp16": case("qwen3-moe", 1, fp16=True),
+            "llama-saved-head": case(
+                "llama", 1, {"lora": {"modules_to_save": ["lm_head"], "use_rslora": True}}
+            ),
+        },
+    ),
+    "offload": Stack(
+        wheels.offload_trainer,
+        wheels.TRAINER_STACK,
+        {
+            "offload": case("llama", 2, OFFLOAD),
+            "offload-clipped": case("qwen3", 2, OFFLOAD, max_grad_norm=0.1),
+        },
+    ),
+    "llamafactory": Stack(
+        _released(wheels.LLAMAFACTORY),
+        wheels.LLAMAFACTORY_STACK,
+        {
+            "factory-qwen3": case("qwen3", 2, FACTORY | OPT_INS),
+            "factory-llama-bf16": case("llama", 2, FACTORY, bf16=True, **CLIPPED),
+            "factory-moe": case("qwen3-moe", 1, FACTORY, disable_gradient_checkpointing=True),
+            "factory-gpt2-packed": case("gpt2", 1, FACTORY, packing=True, cutoff_len=192),
+            "factory-qwen2-fp16": case("qwen2", 1, FACTORY, fp16=True),
+            "factory-smol": case(SMOL, 1, FACTORY, template="smollm2"),
+        },
+    ),
+    "ddp": Stack(
+        _released(wheels.TRANSFORMERS),
+        [wheels.TORCH, wheels.ACCELERATE, wheels.PEFT],
+        {
+            "llama-3": case("llama", 3, **CLIPPED),
+            "qwen2-bf16-3": case("qwen2", 3, bf16=True, **RECOMPUTED),
+            "moe-2": case("qwen3-moe", 2, **RECOMPUTED),
+            "gpt2-fp16-accelerate": case(
+                "gpt2", 2, {"accelerate": {"distributed_type": "MULTI_CPU"}}, fp16=True
+            ),
+        },
+    ),
+    "fsdp2": Stack(
+        _released(wheels.PEFT),
+        wheels.TRAINER_STACK,
+        {
+            "fsdp2-llama-3": case("llama", 3, FSDP2 | {"holdout": True}, **CLIPPED),
+            "fsdp2-qwen3-bf16": case("qwen3", 2, FSDP2, bf16=True, **RECOMPUTED),
+            "fsdp2-qwen2-fp16": case("qwen2", 2, FSDP2, fp16=True, **CLIPPED),
+            "fsdp2-gpt2": case("gpt2", 2, FSDP2 | {"overfit": True}),
+            "fsdp2-moe": case("qwen3-moe", 2, FSDP2),
+        },
+    ),
+    "trl": Stack(
+        _released(wheels.TRL),
+        wheels.TRAINER_STACK,
+        {
+            "trl-qwen3": case("qwen3", 2, SFT_TRAINER),
+            "trl-llama-bf16": case("llama", 1, SFT_TRAINER, bf16=True, **CLIPPED),
+        },
+    ),
+    "transformers-4": Stack(
+        _released("transformers==4.57.6"),
+        [wheels.TORCH, "accelerate==1.12.0", "peft==0.17.1"],
+        {"moe-unfused": case("qwen3-moe", 1, gradient_accumulation_steps=1)},
+    ),
+}

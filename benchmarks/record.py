@@ -1,0 +1,39 @@
+"""python -m benchmarks.record FAULTS_FOLDER HEALTHY_FOLDER
+
+Packs the evidence of the two benchmarks into the archive that the judge's tests read.
+"""
+
+import io
+import re
+import sys
+import tarfile
+from pathlib import Path
+
+ARCHIVE = Path(__file__).parents[1] / "tests/recorded/format-1.tar.xz"
+_SMALL_WHEEL_BYTES = 20_000
+_WORKSPACE = re.compile(r"/[\w./-]*/runs/[0-9a-f]{16}")
+
+
+def _files(run: Path) -> dict[Path, bytes]:
+    """The facts, the config, and a wheel small enough to keep. Paths of the recording machine are dropped."""
+    texts = [*run.glob("acceptance.yml"), *run.glob("*_script.py"), *(run / "out").rglob("*.json")]
+    files = {}
+    for path in (path for path in texts if path.name != "verdict.json"):
+        text = _WORKSPACE.sub("/workspace", path.read_text()).replace(f"{run}/", "")
+        text = re.sub(r"/[\w./-]*/(candidates|lib/python3\.\d+/(?!site-packages))", r"/\1", text)
+        files[path] = text.encode()
+    wheels = (path for path in run.glob("dist/*.whl") if path.stat().st_size < _SMALL_WHEEL_BYTES)
+    return files | {path: path.read_bytes() for path in wheels}
+
+
+def main(faults: Path, healthy: Path) -> None:
+    with tarfile.open(ARCHIVE, "w:xz") as archive:
+        for kind, folder in (("faults", faults.absolute()), ("healthy", healthy.absolute())):
+            for path, content in sorted(item for run in folder.iterdir() for item in _files(run).items()):
+                entry = tarfile.TarInfo(f"{kind}/{path.relative_to(folder)}")
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

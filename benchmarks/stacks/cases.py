@@ -1,0 +1,70 @@
+"""Cases for the example scripts, and a way to run any case."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.stacks.wheels import COMMAND
+
+_ROOT = Path(__file__).parents[2]
+_EVERYTHING = ["model", "data", "peft", "shuffle", "resume"]
+
+FSDP2 = {
+    "recipe": "script",
+    "script": [str(_ROOT / "examples/fsdp2/train.py")],
+    "offers": _EVERYTHING,
+    "sharding": "fsdp2",
+    "ranks": 2,
+}
+SFT_TRAINER = {
+    "recipe": "script",
+    "script": [str(_ROOT / "examples/trl/train.py"), "--model={model}", "--data={data}", "--output={output}"],
+    "offers": _EVERYTHING,
+}
+OFFLOAD = {
+    "recipe": "script",
+    "script": [str(_ROOT / "benchmarks/stacks/offload_trainer/train.py")],
+    "offers": _EVERYTHING,
+    "ranks": 2,
+}
+
+
+def write_config(
+    folder: Path, environment: Mapping[str, Any], cases: Mapping[str, Mapping[str, Any]]
+) -> Path:
+    """Each case trains tiny:llama on the CPU unless it says otherwise."""
+    folder.mkdir(parents=True, exist_ok=True)
+    complete = {name: {"model": "tiny:llama", "device": "cpu"} | dict(case) for name, case in cases.items()}
+    for name, case in complete.items():
+        if "script" in case:  # A copy beside the config keeps the evidence free of the checkout's path.
+            source, *words = case["script"]
+            case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
+    path = folder / "acceptance.yml"
+    path.write_text(yaml.safe_dump({"environment": dict(environment), "cases": complete}, sort_keys=False))
+    return path
+
+
+def command(
+    folder: Path, *words: str | Path, variables: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [*COMMAND, *map(str, words)],
+        cwd=folder,
+        env=os.environ | dict(variables or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+
+
+def run(folder: Path, candidates: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> int:
+    """Runs the config in `folder`, and leaves the evidence in `folder/out`."""
+    result = command(folder, "run", *candidates, "--output", "out", variables=variables)
+    (folder / "run.log").write_text(result.stdout)
+    return result.returncode

@@ -1,0 +1,3 @@
+from offload_trainer import main
+
+main()

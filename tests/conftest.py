@@ -1,0 +1,71 @@
+import json
+import shutil
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from acceptance.cli.main import invoke
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    code: int
+    text: str
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in the test's own folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def call(*words):
+        code = invoke([str(word) for word in words])
+        captured = capsys.readouterr()
+        assert "Traceback" not in captured.err
+        return Result(code, captured.out + captured.err)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """Evidence of real runs, packed by benchmarks.record."""
+    folder = tmp_path_factory.mktemp("recorded")
+    with tarfile.open(Path(__file__).parent / "recorded/format-1.tar.xz") as archive:
+        for member in archive:
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder
+
+
+@pytest.fixture
+def release(recorded, tmp_path):
+    """The test's folder holds a passed run in out/, with its config and its wheel in dist/."""
+    shutil.copytree(recorded / "healthy/offload", tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit(path, change):
+    document = read(path)
+    change(document)
+    Path(path).write_text(json.dumps(document))
+
+
+def checks_of(verdict, case=0):
+    """The run's and one case's checks, by id, from verdict.json."""
+    return {check["id"]: check for check in (*verdict["checks"], *verdict["cases"][case]["checks"])}
+
+
+def failed(verdict, case=0):
+    return {name for name, check in checks_of(verdict, case).items() if check["status"] == "failed"}

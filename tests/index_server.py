@@ -1,0 +1,62 @@
+"""A package index on loopback."""
+
+import base64
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serving(wheels=(), *, password=None, status=200, uploaded=None):
+    """Yields host:port. With `status`, every request gets that answer."""
+    files = {wheel.name: wheel.read_bytes() for wheel in wheels}
+    expected = password and "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
+
+    def page(project):
+        entries = [
+            {
+                "filename": name,
+                "url": f"/files/{name}",
+                "hashes": {"sha256": hashlib.sha256(data).hexdigest()},
+            }
+            | {"size": len(data), "upload-time": uploaded}
+            for name, data in files.items()
+            if name.partition("-")[0].replace("_", "-") == project
+        ]
+        return (
+            entries
+            and json.dumps({"meta": {"api-version": "1.0"}, "name": project, "files": entries}).encode()
+        )
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.strip("/").rpartition("/")[2]
+            body = (files.get(name) if self.path.startswith("/files/") else page(name)) or b""
+            refused = expected and self.headers.get("Authorization") != expected
+            code = 401 if refused else status if status != 200 or body else 404
+            self.send_response(code)
+            self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
+            self.send_header("Content-Length", str(len(body) if code == 200 else 0))
+            self.end_headers()
+            if code == 200 and self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def closed_address():
+    """Where a server of ours has just stopped listening."""
+    with serving() as address:
+        return address

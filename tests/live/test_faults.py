@@ -1,0 +1,79 @@
+"""Real wheels with a planted fault. benchmarks/faults has many more."""
+
+import os
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from benchmarks.faults.catalog import FAULTS, LAYER
+from benchmarks.faults.fault import around
+from benchmarks.stacks import cases
+from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, plant, released
+from tests.conftest import checks_of, failed, read
+
+pytestmark = [pytest.mark.live, pytest.mark.xdist_group("faults")]
+
+HANG = around(
+    "Linear.forward",
+    """
+    import signal, subprocess, time
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600 &"], start_new_session=True, env={})
+    time.sleep(600)
+    """,
+)
+
+
+def reject(fault, folder):
+    assert fault.run(folder, ("smoke",)) == 1, (folder / "run.log").read_text()
+    return read(folder / "out/verdict.json")
+
+
+def test_a_nan_on_rank_1_only(tmp_path):
+    verdict = reject(FAULTS["nan-on-rank-1"], tmp_path)
+    assert checks_of(verdict)["loss.finite"]["ranks"] == [1]
+    assert read(tmp_path / "out/cases/smoke/train/rank-1.json")["non_finite"]["value"] == "NaN"
+    assert read(tmp_path / "out/cases/smoke/train/launch.json")["ending"] == "exited"
+    assert not (tmp_path / "out/cases/smoke/checkpoints").exists()
+    log = (tmp_path / "run.log").read_text()
+    for part in (
+        "FAILED loss.finite in smoke, rank 1",
+        "observed: nan, limit: finite",
+        "  | ",
+        "--case smoke",
+    ):
+        assert part in log
+
+
+@pytest.mark.parametrize("name", ["rank-exits-early-with-0", "missing-module", "kernels-never-switched-on"])
+def test_the_right_check_rejects(tmp_path, name):
+    assert FAULTS[name].check in failed(reject(FAULTS[name], tmp_path))
+
+
+def test_a_hang_keeps_each_ranks_stack(tmp_path):
+    fault = replace(FAULTS["hangs-after-training"], edits={LAYER: HANG}, case={"ranks": 2, "stall": "45s"})
+    assert failed(reject(fault, tmp_path)) == {"job.exit"}
+    for rank in (0, 1):
+        assert "in planted" in (tmp_path / f"out/cases/smoke/train/rank-{rank}.stack").read_text()
+
+
+def test_cancelling_ends_every_descendant_and_writes_the_verdict(tmp_path):
+    plant(released(PEFT), {LAYER: HANG}, tmp_path / "dist")
+    cases.write_config(tmp_path, {"requirements": TRAINER_STACK}, {"a": {"ranks": 2}})
+    words = [*COMMAND, "run", "--wheel", "dist", "--output", "out"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as run:
+        controller = psutil.Process(run.pid)
+        while run.poll() is None and sum(child.name() == "sleep" for child in controller.children()) < 2:
+            time.sleep(0.2)
+        descendants = controller.children(recursive=True)
+        # As GitHub does it, except that the second signal comes at once.
+        os.kill(run.pid, signal.SIGINT)
+        time.sleep(0.5)
+        os.kill(run.pid, signal.SIGTERM)
+    assert (run.returncode, len(descendants) >= 7) == (130, True)
+    assert not [process for process in descendants if process.is_running()]
+    assert read(tmp_path / "out/verdict.json")["status"] == "inconclusive"

@@ -1,0 +1,119 @@
+"""A real wheel, real ranks, every recipe that shares the small torch stack."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from acceptance.planning.builtin_data import training_rows
+from acceptance.planning.data_file import as_json_lines
+from acceptance.planning.tiny import build_tiny_model
+from acceptance.storage import sha256_of
+from benchmarks.stacks import cases
+from benchmarks.stacks.bare import BareStack
+from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, TRL, offload_trainer, released
+from tests.conftest import checks_of, read
+from tests.index_server import serving
+
+pytestmark = [pytest.mark.live, pytest.mark.xdist_group("healthy")]
+
+HERE = Path(__file__).parent
+PASSWORD, TOKEN = "s3cret-pass", "hf_not-for-jobs"
+STANDARD = {"depth": "standard"}
+OWN_LOOP = {"recipe": "script", "script": [HERE / "own_loop.py", "{model}", "{data}", "{output}"]}
+
+
+def holdout_on(ranks):
+    arguments = {"per_device_train_batch_size": 6 // ranks}
+    return {"depth": "smoke", "ranks": ranks, "holdout": True, "args": arguments}
+
+
+CASES = {
+    "full": {
+        "ranks": 2,
+        "overfit": {"freeze": ["q_proj"], "steps": 25},
+        "exercises": ["peft.tuners.lora.layer"],
+    },
+    "holdout-1": holdout_on(1),
+    "holdout-2": holdout_on(2) | {"accelerate": {"distributed_type": "MULTI_CPU"}},
+    "holdout-3": holdout_on(3),
+    "own-data": STANDARD | {"model": "tiny:qwen3-moe", "data": "rows.jsonl", "args": {"bf16": True}},
+    "fsdp2": cases.FSDP2 | STANDARD | {"model": "tiny:gpt2", "args": {"max_grad_norm": 0.5}},
+    "trl": cases.SFT_TRAINER | STANDARD | {"model": "tiny:qwen3"},
+    "offload": cases.OFFLOAD | STANDARD | {"model": "tiny:qwen2"},
+    "sequence-parallel": OWN_LOOP
+    | STANDARD
+    | {"ranks": 2, "sequence-parallel": 2, "offers": ["model", "data"]},
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
+    rows = [
+        {"instruction": f"Straße {n % 9}: wohin?", "output": "Nach 東京. " * (n % 9 + 1)} for n in range(11)
+    ]
+    (folder / "rows.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8")
+    offload_trainer(folder / "dist")
+    peft = released(PEFT)
+    (folder / "dist" / peft.name).write_bytes(peft.read_bytes())
+    (folder / "peft.py").write_text("raise ImportError('the checkout shadowed the wheel')")
+    with serving(password=PASSWORD) as address:
+        index = f"http://me:{PASSWORD}@{address}/simple"
+        environment = {"requirements": [*TRAINER_STACK, TRL], "indexes": [index], "pass-env": ["SHOWN_TOKEN"]}
+        cases.write_config(folder, environment, CASES)
+        variables = {
+            "HF_TOKEN": TOKEN,
+            "SHOWN_TOKEN": PASSWORD,
+            "PET_NNODES": "2",
+            "ACCELERATE_USE_FSDP": "true",
+        }
+        cases.run(folder, ["--wheel", "dist", "--keep-checkpoints"], variables)
+    return folder
+
+
+def checks(run, case):
+    return checks_of(read(run / "out/verdict.json"), list(CASES).index(case))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_case_passes(run, case):
+    verdict = read(run / "out/verdict.json")
+    assert verdict["cases"][list(CASES).index(case)]["status"] == "passed", (run / "run.log").read_text()
+
+
+def test_the_gate_passes_the_run(run):
+    result = cases.command(run, "gate", "--evidence", "out", "--dist", "dist", "--offline")
+    assert result.returncode == 0, result.stdout
+
+
+def test_full_depth_leaves_nothing_out(run):
+    assert {check["status"] for check in checks(run, "full").values()} == {"passed"}
+    assert read(run / "out/cases/full/overfit/rank-0.json")["overfit"]["frozen"] == {"q_proj": 4}
+
+
+def test_the_holdout_loss_does_not_depend_on_the_number_of_ranks(run):
+    one, two, three = (read(run / f"out/cases/holdout-{n}/train/rank-0.json")["holdout"] for n in (1, 2, 3))
+    assert [facts["forward_passes"] for facts in (one, two, three)] == [7, 4, 3]
+    for key in ("before", "after", "tokens"):
+        assert [two[key], three[key]] == pytest.approx([one[key]] * 2, rel=1e-5)
+    assert one["after"] < one["before"]
+
+
+def test_jobs_see_no_token_and_the_evidence_no_password(run):
+    log = (run / "out/cases/sequence-parallel/train/rank-0.log").read_text()
+    assert "SHOWN_TOKEN=***" in log
+    assert "HF_TOKEN" not in log
+    assert f"cwd={run}" not in log
+    for path in (run / "run.log", *(run / "out").rglob("*")):
+        assert not path.is_file() or PASSWORD.encode() not in path.read_bytes(), path
+
+
+def test_the_adapter_is_bit_identical_with_and_without_the_probe(run, tmp_path):
+    plan = read(run / "out/run.json")["cases"][0]
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    build_tiny_model("llama", tmp_path / "model")
+    (tmp_path / "rows.jsonl").write_text(as_json_lines(training_rows(4, 2, unmasked=False)))
+    BareStack(tmp_path / "bare").run(HERE / "unobserved.py", tmp_path, ranks=2)
+    observed = run / "out/cases/full/checkpoints/train/adapter_model.safetensors"
+    assert sha256_of(tmp_path / "saved/adapter_model.safetensors") == sha256_of(observed)

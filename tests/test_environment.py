@@ -1,0 +1,164 @@
+"""Installing, with the real uv and small real wheels."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from acceptance.contracts.config import Config, Environment
+from acceptance.contracts.run import EnvironmentRecord
+from acceptance.environment.archives import read_archive
+from acceptance.environment.installer import Installer
+from acceptance.environment.mounts import mount_links
+from acceptance.environment.preparation import Preparation
+from acceptance.environment.provenance import audit, site_packages
+from acceptance.environment.variables import job_variables
+from acceptance.errors import RunnerError, UsageError
+from acceptance.pipeline.sealing import Sealer
+from acceptance.planning.config_file import ConfigFile
+from benchmarks.stacks.wheels import small_wheel
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.delenv("UV_CACHE_DIR", raising=False)
+    small_wheel(tmp_path / "links", "upstream", {"upstream/__init__.py": "who = 'upstream'"})
+    small_wheel(
+        tmp_path / "links", "user", {"user.py": "import upstream"}, metadata="Requires-Dist: upstream\n"
+    )
+    return ConfigFile(tmp_path / "acceptance.yml", Config.model_construct(cases={}))
+
+
+def installer(config, environment, name="env"):
+    folder = config.path.parent
+    return Installer(environment, config, folder / "cache", folder / name, str, offline=True)
+
+
+def prepare(config, wheel, keys=None, extras=None, name="env"):
+    environment = Environment.model_validate({"find-links": ["links"], **(keys or {})})
+    record = EnvironmentRecord(python="3.11", wheels=[wheel.name])
+    preparation = Preparation(
+        environment, installer(config, environment, name), [read_archive(wheel)], extras or {}, record, str
+    )
+    preparation.import_timeout = 60
+    return preparation.prepare(lambda _stage: None), preparation
+
+
+def test_the_lock_records_every_package_with_its_hash(config, tmp_path):
+    metadata = "Provides-Extra: more\nRequires-Dist: user; extra == 'more'\n"
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": "import user"}, metadata=metadata)
+    ready, preparation = prepare(config, wheel, extras={"lib": {"more"}})
+    lock = {package.name: package.sha256 for package in preparation.record.installation.lock}
+    assert ready
+    assert lock == {
+        read_archive(p).candidate.name: read_archive(p).candidate.sha256 for p in tmp_path.glob("*.whl")
+    } | {read_archive(p).candidate.name: read_archive(p).candidate.sha256 for p in tmp_path.glob("links/*")}
+
+
+def test_an_extra_that_the_wheel_lacks_is_an_error(config, tmp_path):
+    _, preparation = prepare(config, small_wheel(tmp_path, "lib", {"lib.py": ""}), extras={"lib": {"sft"}})
+    assert "no extra 'sft'" in preparation.record.installation.error
+
+
+def test_a_fork_is_overlaid_unless_it_replaces_its_upstream(config, tmp_path):
+    fork = small_wheel(tmp_path, "upstream_kt", {"upstream/__init__.py": "who = 'fork'"})
+    ready, overlaid = prepare(config, fork, {"requirements": ["user"]})
+    assert not ready
+    assert "upstream installs 1 files of upstream-kt" in overlaid.record.before.overlays[0]
+    ready, replaced = prepare(
+        config, fork, {"requirements": ["user"], "replaces": {"upstream": "upstream-kt"}}, name="b"
+    )
+    assert ready
+    assert {package.name for package in replaced.record.installation.lock} == {"upstream-kt", "user"}
+
+
+def test_a_job_that_writes_to_its_environment_is_seen_and_reaches_no_later_run(config, tmp_path):
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": "x = 1"}, metadata="Requires-Dist: upstream\n")
+    _, first = prepare(config, wheel)
+    for name in ("lib.py", "upstream/__init__.py"):
+        with (site_packages(first.prefix) / name).open("a") as file:
+            file.write("\nraise SystemExit(1)")
+    assert audit(first.prefix, first.wheels).differing == ["lib.py (changed)"]
+    assert prepare(config, wheel, {"imports": ["upstream"]}, name="second")[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "error"),
+    [
+        ("import gone", "ModuleNotFoundError: No module named 'gone'"),
+        ("import os, signal; os.kill(os.getpid(), signal.SIGILL)", "the process died of SIGILL"),
+        ("import os; os._exit(0)", "the process exited with 0"),
+    ],
+)
+def test_a_broken_import_is_named_and_the_others_still_run(config, tmp_path, source, error):
+    ready, preparation = prepare(
+        config, small_wheel(tmp_path, "lib", {"a.py": "", "b.py": source, "c.py": ""})
+    )
+    assert not ready
+    assert {r.module: r.error for r in preparation.record.installation.imports} == {
+        "a": None,
+        "b": error,
+        "c": None,
+    }
+
+
+def test_as_user_finds_a_dependency_that_a_pin_was_hiding(config, tmp_path):
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": "import upstream"})
+    ready, preparation = prepare(config, wheel, {"requirements": ["upstream"], "as-user": True})
+    assert ready
+    assert "No module named 'upstream'" in preparation.record.as_user.imports[0].error
+
+
+def test_a_python_that_the_machine_lacks_is_the_runners_fault(config, tmp_path):
+    with pytest.raises(RunnerError, match=r"Python 3\.99"):
+        prepare(config, small_wheel(tmp_path, "lib", {"lib.py": ""}), {"python": "3.99"})
+
+
+BACKEND = """
+import shutil
+def build_wheel(folder, *_args, **_kwargs):
+    return shutil.copy("lib-1.0-py3-none-any.whl", folder).rpartition("/")[2]
+"""
+
+
+@pytest.mark.parametrize("builds", [True, False])
+def test_an_sdist_with_no_wheel_is_built(config, tmp_path, builds):
+    source = tmp_path / "lib-1.0"
+    small_wheel(source, "lib", {"lib.py": ""})
+    (source / "PKG-INFO").write_text("Metadata-Version: 2.1\nName: lib\nVersion: 1.0\n")
+    (source / "backend.py").write_text(BACKEND if builds else "raise ValueError('no compiler')")
+    (source / "pyproject.toml").write_text(
+        '[build-system]\nrequires=[]\nbuild-backend="backend"\nbackend-path=["."]'
+    )
+    with tarfile.open(tmp_path / "lib-1.0.tar.gz", "w:gz") as archive:
+        archive.add(source, source.name)
+    shutil.rmtree(source)
+    sealer = Sealer(tmp_path / "sealed", lambda environment: installer(config, environment))
+    sealer.add(tmp_path / "lib-1.0.tar.gz")
+    sealer.build_sdists([Environment()], lambda _stage: None)
+    sdist, *built = (entry.candidate for entry in sealer.sealed)
+    assert [wheel.built_from for wheel in built] == ["lib-1.0.tar.gz"] * builds
+    assert any("no compiler" in problem for problem in sdist.problems) is not builds
+
+
+def test_jobs_get_only_what_they_are_given(monkeypatch):
+    withheld = ["HF_TOKEN", "GITHUB_TOKEN", "PYTHONPATH", "PET_NNODES", "ACCELERATE_USE_FSDP", "HTTPS_PROXY"]
+    for name in (*withheld, "PIP_INDEX_URL", "NCCL_DEBUG", "RUNNER_TRACKING_ID"):
+        monkeypatch.setenv(name, "inherited")
+    environment = Environment.model_validate({"pass-env": ["NCCL_*"], "env": {"USE_KT": "1"}})
+    variables = job_variables(environment, Path("/venv"), Path("/empty"))
+    assert {name for name, value in variables.items() if value == "inherited"} == {
+        "NCCL_DEBUG",
+        "RUNNER_TRACKING_ID",
+    }
+    assert (variables["USE_KT"], variables["HOME"], variables["HF_HUB_OFFLINE"]) == ("1", "/empty", "1")
+
+
+def test_mounts_are_linked_or_refused(config, tmp_path):
+    assert mount_links(Environment(mounts=["links:weights:ro", str(tmp_path)]), config) == {
+        Path("weights"): tmp_path / "links"
+    }
+    for mount, message in (("gone", "does not exist"), ("links:/weights", "without a container")):
+        with pytest.raises(UsageError, match=message):
+            mount_links(Environment(mounts=[mount]), config)

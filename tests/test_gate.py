@@ -1,0 +1,214 @@
+"""The gate, on the evidence of a real run that passed."""
+
+import shutil
+
+import pytest
+import yaml
+
+from benchmarks.stacks.wheels import small_wheel
+from tests.conftest import edit
+from tests.index_server import closed_address, serving
+
+TRAIN = "out/cases/offload/train"
+
+
+@pytest.fixture
+def gate(cli, release):
+    def call(*evidence, index=None):
+        where = ["--index-url", f"http://me:s3cret-pass@{index}/simple/"] if index else ["--offline"]
+        return cli("gate", "--evidence", *(evidence or ["out"]), "--dist", "dist", *where)
+
+    return call
+
+
+def wheel(release):
+    return next((release / "dist").iterdir())
+
+
+def configure(release, **keys):
+    config = yaml.safe_load((release / "acceptance.yml").read_text())
+    config["cases"]["offload"] |= keys
+    (release / "acceptance.yml").write_text(yaml.safe_dump(config))
+
+
+def assert_refused(result, message):
+    assert result.code == 1, result.text
+    assert message in result.text
+
+
+def spoil(folder):
+    edit(f"{folder}/cases/offload/train/rank-1.json", lambda facts: facts["replay"][0].update(grad_error=0.9))
+
+
+def cancel(folder):
+    edit(f"{folder}/cases/offload/train/launch.json", lambda launch: launch.update(ending="cancelled"))
+
+
+def test_the_tested_bytes_pass(gate, release):
+    (release / "dist/.gitignore").write_text("*")
+    result = gate()
+    assert result.code == 0, result.text
+    assert "PASSED: 2 of 2 cases passed" in result.text
+
+
+def test_evidence_is_found_below_a_download_folder(gate, release):
+    shutil.move(release / "out", release / "artifacts/one")
+    assert gate("artifacts").code == 0
+
+
+def test_one_changed_byte(gate, release):
+    content = bytearray(wheel(release).read_bytes())
+    content[100] ^= 1
+    wheel(release).write_bytes(content)
+    assert_refused(gate(), "has changed")
+
+
+def test_an_extra_wheel(gate, release):
+    small_wheel(release / "dist", "other", {"other.py": ""})
+    assert_refused(gate(), "other-1.0-py3-none-any.whl is extra")
+
+
+def test_an_empty_dist(gate, release):
+    wheel(release).unlink()
+    assert_refused(gate(), "is empty")
+
+
+def test_a_sealed_sdist_must_be_there_too(gate):
+    sdist = {"filename": "offload_trainer-1.0.tar.gz", "kind": "sdist", "sha256": "0" * 64}
+    edit("out/run.json", lambda run: run["candidates"].append(run["candidates"][0] | sdist))
+    assert_refused(gate(), "offload_trainer-1.0.tar.gz was tested, and is missing")
+
+
+@pytest.mark.parametrize("phase", ["train", "resume-1"])
+def test_a_missing_rank_file_even_under_a_waiver(gate, release, phase):
+    configure(release, waive=dict.fromkeys(["resume.state", "resume.data", "resume.continuity"], "known"))
+    (release / f"out/cases/offload/{phase}/rank-1.json").unlink()
+    assert_refused(gate(), f"{phase}/rank-1.json is missing")
+
+
+@pytest.mark.parametrize(
+    ("source", "what"),
+    [
+        ("healthy/fsdp2/out/cases/fsdp2-gpt2/train/rank-1.json", "another run"),
+        ("healthy/offload/out/cases/offload-clipped/train/rank-1.json", "another training identity"),
+        ("healthy/offload/out/cases/offload/resume-2/rank-1.json", "another launch"),
+        ("healthy/offload/out/cases/offload/train/rank-0.json", "another rank"),
+    ],
+)
+def test_a_rank_file_from_elsewhere(gate, recorded, source, what):
+    shutil.copy(recorded / source, f"{TRAIN}/rank-1.json")
+    assert_refused(gate(), f"rank-1.json belongs to {what}")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1', "breaks its contract"),
+        ('{"format": 2}', "newer format"),
+        (" " * (2**25 + 1), "limit of 32 MiB"),
+    ],
+    ids=["cut", "newer", "huge"],
+)
+def test_an_unreadable_rank_file(gate, release, content, message):
+    (release / TRAIN / "rank-0.json").write_text(content)
+    assert_refused(gate(), message)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ranks": 4}, "ranks was 2, and is 4"),
+        ({"holdout": True}, "holdout was None"),
+        ({"args": {"bf16": True}}, "args.bf16 was None, and is True"),
+        ({"environment": {"as-user": True}}, "environment.as-user was False"),
+    ],
+)
+def test_evidence_made_with_looser_settings(gate, release, keys, message):
+    configure(release, **keys)
+    assert_refused(gate(), message)
+
+
+def test_a_changed_script_is_another_setting(gate, release):
+    (release / "offload_script.py").write_text("print()")
+    assert_refused(gate(), "files.script was")
+
+
+def test_settings_edited_into_the_evidence_break_its_identity(gate, release):
+    configure(release, unused=["x"])
+    edit("out/run.json", lambda run: run["cases"][0]["settings"].update(unused=["x"]))
+    assert_refused(gate(), "training identity")
+
+
+def test_a_case_with_no_evidence(gate):
+    edit("out/run.json", lambda run: run["cases"].pop())
+    assert_refused(gate(), "no evidence of case offload-clipped")
+
+
+def test_from_index_evidence(gate):
+    edit("out/run.json", lambda run: run.update(source="index"))
+    assert_refused(gate(), "--from-index")
+
+
+def test_a_verdict_edited_to_say_passed(gate, release):
+    spoil("out")
+    (release / "out/verdict.json").write_text('{"status": "passed", "checks": [], "cases": []}')
+    assert_refused(gate(), "FAILED grad.replay in offload, rank 1")
+
+
+def test_waivers_and_tolerances_come_from_the_config_alone(gate, release):
+    spoil("out")
+    edit("out/run.json", lambda run: run["cases"][0]["policy"].update(waive={"grad.replay": "trust me"}))
+    assert gate().code == 1
+    configure(release, tolerances={"grad.replay": 1.0})
+    assert gate().code == 0
+    configure(release, tolerances={}, waive={"grad.replay": "[red]known[/red]\n::error::upstream"})
+    result = gate()
+    assert (result.code, "1 waived" in result.text) == (0, True)
+    assert "[red]known[/red]\n: :error::upstream" in result.text
+
+
+def test_a_later_attempt_supersedes_an_inconclusive_one(gate):
+    shutil.copytree("out", "retry")
+    cancel("out")
+    assert gate().code == 3
+    assert gate("out", "retry").code == 0
+
+
+def test_a_rejection_of_the_same_bytes_stands_and_one_of_other_bytes_does_not(gate):
+    shutil.copytree("out", "retry")
+    edit("retry/run.json", lambda run: run.update(started="2099-01-01T00:00:00Z"))
+    spoil("out")
+    assert gate("out", "retry").code == 1
+    edit("out/run.json", lambda run: run["candidates"][0].update(sha256="0" * 64))
+    assert gate("out", "retry").code == 0
+
+
+def test_folders_that_hold_nothing(gate, release):
+    assert gate("gone").code == 2
+    (release / "empty").mkdir()
+    assert_refused(gate("empty"), "holds no run.json")
+
+
+def test_the_index_is_asked(gate, release):
+    name = "offload_trainer"
+    with serving(password="s3cret-pass") as address:
+        assert gate(index=address).code == 0
+    with serving([wheel(release)], uploaded="2001-01-01T00:00:00Z") as address:
+        assert gate(index=address).code == 0
+    with serving([small_wheel(release / "index", name, {})]) as address:
+        assert_refused(gate(index=address), "already on the index with other bytes")
+    with serving(
+        [small_wheel(release / "index", name, {}, tag="py2-none-any")], uploaded="2001-01-01T00:00:00Z"
+    ) as address:
+        assert_refused(gate(index=address), "more than 14 days old")
+
+
+def test_an_unreachable_index_is_inconclusive(gate):
+    result = gate(index=closed_address())
+    assert (result.code, "s3cret-pass" in result.text) == (3, False)
+
+
+def test_the_size_limit_is_the_configs(gate, release):
+    with (release / "acceptance.yml").open("a") as config:
+        config.write("publish: {max-file-size: 1KiB}\n")
+    assert_refused(gate(), "above max-file-size")

@@ -1,0 +1,184 @@
+"""The judge, on evidence recorded from real runs: as it is, and with single facts changed."""
+
+import math
+
+import pytest
+
+from acceptance.checks.judge import judge_run
+from acceptance.contracts import catalog
+from acceptance.contracts.config import Policy
+from acceptance.contracts.rank import Slope
+from acceptance.storage import read_evidence
+from benchmarks.faults.__main__ import caught
+from benchmarks.faults.catalog import FAULTS
+from benchmarks.healthy.catalog import STACKS
+
+
+class Case:
+    def __init__(self, folder, name):
+        self.evidence = read_evidence(folder / "out")
+        self.plan = next(plan for plan in self.evidence.run.cases if plan.name == name)
+        self.evidence.run.cases = [self.plan]
+        self.phases = self.evidence.cases[name]
+
+    def rank(self, number=0, phase="train"):
+        return self.phases[phase].ranks[number]
+
+    @property
+    def status(self):
+        return judge_run(self.evidence).status
+
+    def check(self, name):
+        verdict = judge_run(self.evidence)
+        return next(check for check in (*verdict.checks, *verdict.cases[0].checks) if check.id == name)
+
+
+@pytest.fixture
+def healthy(recorded):
+    return Case(recorded / "healthy/ddp", "llama-3")
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_no_false_alarm(recorded, stack):
+    verdict = judge_run(read_evidence(recorded / "healthy" / stack / "out"))
+    assert {case.name: case.status for case in verdict.cases} == dict.fromkeys(STACKS[stack].cases, "passed")
+    assert verdict.status == "passed"
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, fault in FAULTS.items() if fault.check != "wheel.publishable"]
+)
+def test_each_fault_is_caught_by_the_check_that_names_its_cause(recorded, name):
+    assert FAULTS[name].check in caught(FAULTS[name], recorded / "faults" / name)[-1]
+
+
+def test_every_check_is_tripped_by_a_real_fault(recorded):
+    tripped = {
+        check for name, fault in FAULTS.items() for check in caught(fault, recorded / "faults" / name)[-1]
+    }
+    assert tripped >= {*catalog.RUN_CHECKS, *catalog.CASE_CHECKS}
+
+
+def test_a_nan_names_its_rank_and_module_and_stops_all_ranks_before_the_update(recorded):
+    case = Case(recorded / "faults/nan-on-rank-1", "full")
+    check = case.check("loss.finite")
+    assert (check.ranks, math.isnan(check.observed)) == ([1], True)
+    assert "layers.0.self_attn.q_proj (forward)" in check.message
+    assert [(case.rank(n).state, case.rank(n).steps) for n in (0, 1)] == [("non-finite", [])] * 2
+    (dump,) = case.rank(1).non_finite.inputs
+    assert (dump.non_finite, len(dump.sample)) == (0, 64)
+
+
+def test_a_nan_in_backward_names_its_module(recorded):
+    assert (
+        "layers.1.mlp (backward)"
+        in Case(recorded / "faults/nan-in-backward", "full").check("grad.finite").message
+    )
+
+
+def test_a_crash_names_its_signal(recorded):
+    assert Case(recorded / "faults/illegal-instruction", "smoke").check("job.exit").observed == "SIGILL"
+
+
+def test_a_mean_of_means_is_told_its_name(recorded):
+    assert (
+        "objective: batch-mean"
+        in Case(recorded / "faults/mean-of-means", "full").check("loss.replay").message
+    )
+
+
+def test_external_tensors_are_judged_and_said_to_be_left_out_of_the_replay(recorded):
+    case = Case(recorded / "healthy/offload", "offload")
+    assert [case.rank(n).setup.external_tensors for n in (0, 1)] == [4, 0]
+    assert "autograd tensors only" in case.check("grad.replay").message
+    assert "fused_expert_lora.safetensors" in case.check("adapter.saved").message
+    assert "4 of unrouted experts" in case.check("grad.coverage").message
+
+
+@pytest.mark.parametrize(
+    "field", ["saved", "base", "sync", "rows", "coverage", "replay", "slope", "causal_error", "falls"]
+)
+def test_an_absent_fact_never_passes(healthy, field):
+    setattr(healthy.rank(1), field, None)
+    assert healthy.status == "inconclusive"
+
+
+@pytest.mark.parametrize("phase", ["train", "reload", "interrupt", "resume-1", "resume-2"])
+def test_an_absent_launch_never_passes(healthy, phase):
+    del healthy.phases[phase]
+    assert healthy.status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("grad.replay", lambda case: setattr(case.rank(2).replay[1], "grad_error", math.nan)),
+        ("grad.replay", lambda case: setattr(case.rank().replay[1].worst[0], "error", 0.5)),
+        ("grad.replay", lambda case: setattr(case.rank().steps[0], "reported_norm", 0.5)),
+        ("loss.replay", lambda case: setattr(case.rank().steps[2], "logged_loss", 0.0)),
+        ("loss.finite", lambda case: case.rank(1).steps[3].model_losses.append(math.inf)),
+        ("loss.finite", lambda case: setattr(case.plan, "policy", Policy(tolerances={"loss.finite": 2}))),
+        ("model.causal", lambda case: setattr(case.rank(), "causal_error", math.nan)),
+        ("steps.completed", lambda case: setattr(case.rank(1), "unstepped_batches", 1)),
+        ("steps.completed", lambda case: setattr(case.rank(1).trainer, "reported_steps", 7)),
+        ("setup.effective", lambda case: setattr(case.rank(1).setup, "dtype", "bf16")),
+        ("setup.effective", lambda case: setattr(case.rank().steps[0], "learning_rate", 1e-6)),
+        ("setup.effective", lambda case: setattr(case.rank().steps[0], "clip", None)),
+        ("ranks.in-sync", lambda case: setattr(case.rank(2).steps[1], "replicated_digest", "other")),
+        ("resume.state", lambda case: case.rank(1, "resume-2").resumed_state.parts.pop("scheduler")),
+        ("resume.continuity", lambda case: setattr(case.rank(0, "resume-2"), "final_distance", 0.4)),
+        ("resume.continuity", lambda case: case.rank(0, "resume-2").steps.clear()),
+        ("env.provenance", lambda case: case.rank().usage.origins.update(transformers="/checkout/x.py")),
+    ],
+)
+def test_one_wrong_fact_fails_its_check(healthy, name, change):
+    assert healthy.check(name).status == "passed"
+    change(healthy)
+    assert (healthy.check(name).status, healthy.status) == ("failed", "rejected")
+
+
+def test_the_final_distance_is_not_enforced_between_runs_that_already_differed(healthy):
+    healthy.rank(0, "resume-2").final_distance = 0.4
+    healthy.rank(0, "interrupt").saved_state.next_gradient = "other"
+    assert "differ by 0.4, not enforced" in healthy.check("resume.continuity").message
+    assert healthy.status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("errors", "status"),
+    [
+        ([0.50, 0.51, 0.50, 0.48], "failed"),
+        ([0.9, -0.3, 0.1, 0.05], "not-applicable"),
+        ([0.4, 0.16, 0.07, 0.03], "not-applicable"),
+        ([0.001, 0.5, 0.5, 0.5], "passed"),
+        ([], "not-applicable"),
+    ],
+)
+def test_only_step_sizes_that_agree_can_reject(healthy, errors, status):
+    healthy.rank().slope = [Slope(layer="layers.0", direction="gradient", errors=errors)]
+    assert healthy.check("grad.slope").status == status
+    healthy.plan.policy = Policy(require=["grad.slope"])
+    assert healthy.status == ("passed" if status == "passed" else "rejected")
+
+
+def test_a_full_disk_during_a_job_is_not_the_wheels_fault(recorded):
+    case = Case(recorded / "faults/illegal-instruction", "smoke")
+    case.phases["train"].launch.trouble = "The disk filled up."
+    assert case.status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("offer", "names"),
+    [
+        ("resume", ["resume.state", "resume.data", "resume.continuity"]),
+        ("peft", ["adapter.reload", "adapter.merge"]),
+        ("data", ["data.labels", "data.sharding", "data.coverage"]),
+        ("model", ["base.loaded", "model.reference"]),
+    ],
+)
+def test_checks_say_what_a_script_does_not_offer(recorded, offer, names):
+    case = Case(recorded / "healthy/fsdp2", "fsdp2-gpt2")
+    case.plan.settings.offers.remove(offer)
+    for check in map(case.check, names):
+        assert check.status == "not-applicable"
+        assert f"'{offer}' is not under 'offers'" in check.message

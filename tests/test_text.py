@@ -1,0 +1,22 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from acceptance.redaction import Redactor
+from acceptance.reporting.text import inert
+
+
+def test_credentials_are_masked_wherever_they_turn_up():
+    redact = Redactor(
+        {"HF_TOKEN": "hf_abcdefgh", "PIP_INDEX_URL": "https://me:p%40ssword@host/simple", "HOME": "/home/me"}
+    )
+    text = "hf_abcdefgh p@ssword http://a:b@other/x?token=xyz&n=1 /home/me"
+    assert redact(text) == "*** *** http://***@other/x?token=***&n=1 /home/me"
+
+
+@given(
+    st.lists(st.sampled_from(["::", ":", "##[", "#", "error", " ", "\n", "\r", "\x1b[2J", "\x1b", "\x07"]))
+)
+def test_no_text_becomes_a_workflow_command_or_a_terminal_escape(pieces):
+    text = inert("".join(pieces))
+    assert not any(word.startswith("::") for word in text.split())
+    assert not any(dangerous in text for dangerous in ("##[", "\x1b", "\r", "\x07"))
