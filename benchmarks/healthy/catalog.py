@@ -65,8 +65,10 @@ STACKS = {
         wheels.offload_trainer,
         wheels.TRAINER_STACK,
         {
-            "offload": case("llama", 2, OFFLOAD),
-            "offload-clipped": case("qwen3", 2, OFFLOAD, max_grad_norm=0.1),
+            "offload": case("llama", 2, OFFLOAD, max_grad_norm=0.1),
+            "offload-clipped": case(
+                "qwen3", 2, OFFLOAD | {"script": [*OFFLOAD["script"], "--clip-fused"]}, max_grad_norm=0.1
+            ),
         },
     ),
     "llamafactory": Stack(

@@ -8,7 +8,7 @@ import torch
 from ..encoding import IGNORED
 from ..observers.history import Snapshot
 from ..tensors import Values, is_sharded, norm, ratio, squared, whole
-from .replayer import OBJECTIVES, Replayer, count_targets, cross_entropy_sum
+from .replayer import OBJECTIVES, Clipping, Replayer, count_targets, cross_entropy_sum
 
 _WORST = 5
 # A tensor is measured against at least this share of an average tensor's gradient; below it is noise.
@@ -54,19 +54,20 @@ def _reference(replayer: Replayer, snapshot: Snapshot, weights: list[float]) -> 
     return _summed_over_ranks(replayer, parameters, snapshot.scale * replayer.job.world_size), sums
 
 
-def _clipping(limit: float | None, inside: float, outside: float, observed: float) -> tuple[float, float]:
-    """The factor that clipping applies, and the norm before it.
-
-    `inside` is the reference's norm. `outside` and `observed` are norms, after clipping, of the gradients
-    that autograd did not and did produce. Trainers differ in whether they count the former.
+def _clipping(step: dict[str, Any], inside: float, outside: float, observed: float) -> Clipping:
+    """`inside` is the reference's norm. `outside` and `observed` are norms, at the optimizer, of the
+    gradients that autograd did not and did produce. Trainers differ in whether they clip the former.
     """
+    limit, reported = step["clip"], step["reported_norm"]
     if not limit:
-        return 1.0, math.hypot(inside, outside)
-    options = [(min(1.0, limit / (inside + 1e-6)), inside)]
-    if outside:
-        factor = min(1.0, math.sqrt(max(limit**2 - outside**2, 0)) / (inside + 1e-6))
-        options.insert(0, (factor, math.hypot(inside, ratio(outside, factor))))
-    return min(options, key=lambda option: abs(option[0] * inside - observed))
+        return Clipping(1.0, 1.0, math.hypot(inside, outside))
+    options = [Clipping(min(1.0, limit / (inside + 1e-6)), 1.0, inside)]
+    if 0 < outside < limit:
+        factor = min(1.0, math.sqrt(limit**2 - outside**2) / (inside + 1e-6))
+        options.insert(0, Clipping(factor, factor, math.hypot(inside, outside / factor)))
+    if reported is not None:
+        return min(options, key=lambda option: abs(option.norm - reported))
+    return min(options, key=lambda option: abs(option.inside * inside - observed))
 
 
 def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
@@ -78,8 +79,8 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
     outside = math.sqrt(replayer.peers.total(norm(external) ** 2))
     seen = norm(gradient for name, gradient in observed.items() if name in reference)
     size = norm(reference.values())
-    factor, unclipped = _clipping(snapshot.facts["clip"], size, outside, seen)
-    replayer.clip_factors[snapshot.facts["number"]] = factor
+    clipping = _clipping(snapshot.facts, size, outside, seen)
+    replayer.clippings[snapshot.facts["number"]], factor = clipping, clipping.inside
     gaps = {
         name: squared(observed.get(name, torch.zeros(())).float() - factor * expected)
         for name, expected in reference.items()
@@ -94,7 +95,7 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
         },
         "tokens": int(replayer.peers.total(sum(map(count_targets, snapshot.batches)))),
         "grad_error": ratio(math.sqrt(sum(gaps.values())), factor * size),
-        "grad_norm": unclipped,
+        "grad_norm": clipping.norm,
         "worst": [
             {"name": name, "error": errors[name]}
             for name in sorted(errors, key=lambda n: -errors[n])[:_WORST]

@@ -5,7 +5,7 @@ Under FSDP2 a forward pass is a collective, so every analysis makes the same num
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,14 @@ def count_targets(batch: Batch) -> int:
     return int((batch.targets != IGNORED).sum())
 
 
+class Clipping(NamedTuple):
+    """What a step's clipping multiplied the autograd and the external gradients by, and the norm before."""
+
+    inside: float
+    outside: float
+    norm: float
+
+
 class Replayer:
     def __init__(self, job: Job, recorder: Recorder, peers: Peers, training: Training) -> None:
         self.job, self.recorder, self.peers, self.training = job, recorder, peers, training
@@ -43,8 +51,7 @@ class Replayer:
         self.snapshots = training.history.snapshots
         self.device = training.batches.device
         self.final = training.parameters.values()
-        self.clip_factors: dict[int, float] = {}
-        """What clipping multiplied each replayed step's gradient by."""
+        self.clippings: dict[int, Clipping] = {}
         peers.begin("placement")
         external = {
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external

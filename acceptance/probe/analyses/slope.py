@@ -52,8 +52,12 @@ class _Slopes:
     def __init__(self, replayer: Replayer, snapshot: Snapshot) -> None:
         self._replayer, self._batches = replayer, snapshot.batches
         self.values, observed = snapshot.load()
-        factor = replayer.clip_factors.get(snapshot.facts["number"]) or 1.0
-        self.gradients = {name: gradient.float() / factor for name, gradient in observed.items()}
+        clipping = replayer.clippings[snapshot.facts["number"]]
+        self.gradients = {
+            name: gradient.float()
+            / (clipping.outside if replayer.adapter[name].external else clipping.inside)
+            for name, gradient in observed.items()
+        }
         self._weights = replayer.weights(snapshot.batches)[replayer.job.objective]
         setup = replayer.recorder.facts["setup"]
         exact = setup["dtype"] == "fp32" and not setup["tf32"] and not setup["kt_layers"]

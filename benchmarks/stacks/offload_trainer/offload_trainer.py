@@ -7,6 +7,7 @@ written by hand, outside autograd, and it is saved to a second file.
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -96,6 +97,18 @@ class OffloadTrainer(Trainer):
         self.optimizer = torch.optim.AdamW(tensors, lr=self.args.learning_rate, weight_decay=0.0)
         self.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
         return self.optimizer
+
+    def _clip_grad_norm(self, model):
+        if "--clip-fused" not in sys.argv:
+            return super()._clip_grad_norm(model)
+        shared = [p.grad for p in model.parameters() if p.grad is not None]
+        fused = [tensor.grad for tensor in self.fused.values()]
+        squares = torch.tensor(float(sum(grad.float().square().sum() for grad in fused)))
+        dist.all_reduce(squares)
+        norm = (squares + sum(grad.square().sum() for grad in shared)).sqrt()
+        for grad in shared + fused:
+            grad.mul_(min(1.0, self.args.max_grad_norm / float(norm)))
+        return norm
 
     def _save(self, output_dir=None, state_dict=None):
         super()._save(output_dir, state_dict)
