@@ -1,5 +1,7 @@
 """Did every part of the adapter train, alike on all ranks, and get saved?"""
 
+import math
+
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import exceeds, finding, listing
 from acceptance.contracts.rank import Idle
@@ -8,6 +10,7 @@ from acceptance.contracts.verdict import CheckResult
 # An unrouted expert cannot change the loss at all, beyond the noise between two identical passes.
 _NOISE_FACTOR = 10
 _LEAST_INFLUENCE = {"fp32": 1e-6, "fp16": 1e-4, "bf16": 1e-3}
+_LEAST_UPDATE = 0.05
 
 
 def adapter_saved(case: CaseFacts) -> CheckResult:
@@ -78,6 +81,15 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
             if step.learning_rate > 0.01 * peak and not step.update_norm:
                 message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
                 return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
+        first = facts.steps[0]
+        # Adam's first update moves each element that has a gradient by the learning rate.
+        if case.plan.uses_adam and (expected := first.learning_rate * math.sqrt(first.nonzero_gradients)):
+            share = (first.update_norm or 0) / expected
+            if exceeds(_LEAST_UPDATE, share):
+                message = (
+                    f"The first update was {share:.2g} times the size that AdamW makes at its learning rate."
+                )
+                return finding("failed", message, observed=share, limit=_LEAST_UPDATE, ranks=[rank])
     return result
 
 

@@ -29,16 +29,24 @@ def _rows(case: CaseFacts) -> dict[int, Rows]:
 
 def data_labels(case: CaseFacts) -> CheckResult:
     args, rows = case.plan.args, _rows(case)
-    may_cut = any(args.get(key) for key in ("cutoff_len", "max_length", "packing"))
+    own_data = not case.plan.settings.data.startswith("builtin")
+    may_cut = own_data or any(args.get(key) for key in ("cutoff_len", "max_length", "packing"))
+    # Other templates may teach a lead-in such as an empty thought, or end an answer their own way.
+    recipe = case.plan.settings.recipe
+    own_template = recipe == "script" or args.get("template", "default") != "default"
     excused = {
         "supervised_prompts": args.get("train_on_prompt"),
+        "supervised_lead_ins": args.get("train_on_prompt") or own_template,
         "unsupervised_answers": args.get("mask_history"),
-        "truncated": may_cut or not case.plan.settings.data.startswith("builtin"),
+        "unterminated": own_template or may_cut,
+        "truncated": may_cut,
     }
     for key, what in (
         ("misaligned", "Labels are not the tokens that stand in their place"),
         ("supervised_padding", "Padding is supervised"),
         ("supervised_prompts", "Prompts are supervised"),
+        ("supervised_lead_ins", "The end of the prompt is supervised"),
+        ("unterminated", "Answers lack the token that ends them"),
         ("unsupervised_answers", "Answers are not supervised in full"),
         ("unsupervised_endings", "The token that ends an answer is not supervised"),
         ("truncated", "Short rows were cut or altered"),
@@ -62,7 +70,8 @@ def _epochs(case: CaseFacts) -> list[Epoch]:
     """Splits the stream of rounds where every row has been seen, or a full last batch no longer fits."""
     rows, data, trainer = _rows(case), case.plan.data, case.ranks()[0].trainer
     leaders = [rows[rank].batches for rank in range(0, len(rows), case.plan.settings.sequence_parallel)]
-    drops = trainer.drop_last if trainer else bool(case.plan.args.get("dataloader_drop_last"))
+    scripted = case.plan.settings.recipe == "script"
+    drops = trainer.drop_last if trainer and scripted else bool(case.plan.args.get("dataloader_drop_last"))
     epochs: list[Epoch] = []
     for batches in zip_longest(*leaders, fillvalue=list[int]()):
         if not epochs or epochs[-1].complete:

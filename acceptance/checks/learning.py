@@ -3,7 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.tolerances import FULL_LEARNING, LOSS_NOISE, REQUIRED_DROP
+from acceptance.checks.tolerances import LOSS_NOISE, REQUIRED_DROP, REQUIRED_SHARE
 from acceptance.contracts.plan import OVERFIT
 from acceptance.contracts.rank import Losses
 from acceptance.contracts.verdict import CheckResult
@@ -24,13 +24,15 @@ def loss_falls(case: CaseFacts) -> CheckResult:
     subject = "the first step's rows"
     if "loss.falls" in case.policy.tolerances:
         return _judge_drop(losses, case.policy.tolerances["loss.falls"], subject, ranks)
-    learning = sum(step.learning_rate for step in case.ranks()[0].steps)
-    required, noise = REQUIRED_DROP * min(1.0, learning / FULL_LEARNING), LOSS_NOISE[case.precision]
+    # No update can gain more than gradient · update, to first order. Small updates are asked for less.
+    possible = sum(step.grad_norm * (step.update_norm or 0) for step in case.ranks()[0].steps)
+    required = (
+        min(REQUIRED_DROP, REQUIRED_SHARE * possible / losses.before) if losses.before else REQUIRED_DROP
+    )
+    noise = LOSS_NOISE[case.precision]
     result = _judge_drop(losses, max(required, noise), subject, ranks)
     if result.status == "failed" and required < noise and losses.after <= losses.before * (1 + noise):
-        return finding(
-            "not-applicable", f"The learning rate is too low for a drop to show in {case.precision}."
-        )
+        return finding("not-applicable", f"The updates are too small for a drop to show in {case.precision}.")
     return result
 
 

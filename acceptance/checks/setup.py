@@ -65,6 +65,17 @@ def _planned_dtypes(plan: CasePlan) -> list[str]:
     return ["fp32"] if plan.settings.recipe == "trainer" else []
 
 
+def _planned_rate(plan: CasePlan, step: int, steps: int) -> float | None:
+    """For the common schedules, without warm-up or groups that have a rate of their own."""
+    special = ("warmup", "loraplus_lr_ratio", "lr_scheduler_kwargs", "optim_args")
+    if any(value and key.startswith(special) for key, value in plan.args.items()) or not plan.uses_adam:
+        return None
+    done = (step - 1) / max(steps, 1)
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    share = shares.get(str(plan.args["lr_scheduler_type"]))
+    return None if share is None else share * plan.number("learning_rate")
+
+
 def _step_mismatches(plan: CasePlan, facts: RankEvidence) -> Iterator[Mismatch]:
     """A script is held only to the arguments that its case states."""
     args = plan.settings.args if plan.settings.recipe == "script" else plan.args
@@ -83,11 +94,13 @@ def _step_mismatches(plan: CasePlan, facts: RankEvidence) -> Iterator[Mismatch]:
         accumulated > planned or (plenty and accumulated < planned)
     ):
         yield "the accumulation", accumulated, args["gradient_accumulation_steps"]
-    warms_up = any("warmup" in key and value for key, value in args.items())
-    if plan.settings.recipe != "script" and not warms_up and not args.get("loraplus_lr_ratio"):
-        first = facts.steps[0].learning_rate
-        if facts.steps[0] in steps and not math.isclose(first, plan.number("learning_rate"), rel_tol=1e-4):
-            yield "the first learning rate", first, args["learning_rate"]
+    # The schedule stands still on a skipped step, and runs out after surplus ones: steps.completed's matters.
+    if facts.trainer and len(steps) == len(facts.steps) == facts.trainer.planned_steps:
+        for step in steps:
+            rate = _planned_rate(plan, step.number, len(steps))
+            if rate is not None and not math.isclose(step.learning_rate, rate, rel_tol=1e-4):
+                yield f"the learning rate at step {step.number}", step.learning_rate, rate
+                return
 
 
 def _mismatches(plan: CasePlan, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:

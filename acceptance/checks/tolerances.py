@@ -20,9 +20,9 @@ SINGLE_TENSOR_FACTOR = 5
 # The relative change in a loss that rounding alone can cause.
 LOSS_NOISE: dict[Precision, float] = {"fp32": 1e-5, "fp16": 3e-4, "bf16": 2e-3}
 
-# loss.falls asks for this share of the loss when the steps' learning rates add up to this much or more.
+# loss.falls asks for the lesser of: a share of the loss, and a share of what the updates could gain.
 REQUIRED_DROP = 0.01
-FULL_LEARNING = 3e-3
+REQUIRED_SHARE = 0.03
 
 RESUMED_LOSS_MARGIN = 5e-3
 RESUMED_DISTANCE: dict[Precision, float] = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.2}

@@ -117,6 +117,18 @@ class CasePlan(Record):
         return float(value) if isinstance(value, int | float) else 0.0
 
     @property
+    def uses_adam(self) -> bool:
+        """Whether the optimizer is known to be plain AdamW. A script chooses its own."""
+        others = any(
+            self.args.get(key)
+            for key in ("use_adam_mini", "use_badam", "use_muon", "use_galore", "use_apollo")
+        )
+        chosen = str(self.args.get("optim", "adamw_torch"))
+        return (
+            self.settings.recipe != "script" and chosen in ("adamw_torch", "adamw_torch_fused") and not others
+        )
+
+    @property
     def epochs(self) -> float:
         return self.number("num_train_epochs")
 

@@ -77,6 +77,8 @@ class Step(Record):
     grad_norm: Number = 0
     layer_norms: dict[str, Number] = {}
     grad_digest: str = ""
+    nonzero_gradients: int = 0
+    """How many elements had one."""
     update_norm: Number | None = None
     replicated_digest: str | None = None
     """Of the adapter tensors in the module tree, after the update."""
@@ -192,6 +194,10 @@ class Rows(Record):
     unsupervised_answers: Names
     unsupervised_endings: Names
     truncated: Names
+    supervised_lead_ins: Names = Names()
+    """Rows in which the template's text just before an answer is supervised."""
+    unterminated: Names = Names()
+    """Rows whose last answer is not followed by the end token."""
 
 
 class Losses(Record):

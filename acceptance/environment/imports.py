@@ -6,7 +6,7 @@ from pathlib import Path
 
 from acceptance.contracts.run import ImportResult
 from acceptance.errors import RunnerError
-from acceptance.scheduling.processes import DISK_FULL, Outcome, last_lines, run_to_end, signal_name
+from acceptance.scheduling.processes import Outcome, last_lines, ran_out_of_disk, run_to_end, signal_name
 
 _PROGRAM = """
 import faulthandler, gc, importlib, json, sys
@@ -44,7 +44,7 @@ def try_imports(
         outcome = run_to_end([str(python), "-c", _PROGRAM, str(report), *pending], variables, folder, timeout)
         origins = [json.loads(line) for line in report.read_text().splitlines()]
         failed = bool(outcome.exit_code) or len(origins) < len(pending)
-        if failed and DISK_FULL.search(outcome.output):
+        if failed and ran_out_of_disk(outcome.output, folder):
             raise RunnerError("The disk filled up during the imports.", "Free some space, then run again.")
         if failed and len(origins) == len(pending):
             origins.pop()  # All imported, and then the process could not exit.

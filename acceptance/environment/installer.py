@@ -18,7 +18,7 @@ from acceptance.environment.candidates import best_fit, python_of
 from acceptance.environment.variables import installer_variables
 from acceptance.errors import RunnerError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.scheduling.processes import DISK_FULL, Outcome, run_to_end
+from acceptance.scheduling.processes import Outcome, ran_out_of_disk, run_to_end
 
 _OUT_OF_REACH = re.compile(
     r"Failed to fetch|Request failed after|error sending request|error decoding response|network timeout"
@@ -98,7 +98,7 @@ class Installer:
         outcome = self._run(*words)
         if not outcome.exit_code:
             return
-        if DISK_FULL.search(outcome.output):
+        if ran_out_of_disk(outcome.output, self.folder):
             raise RunnerError(
                 "The disk filled up during the install.", "Free space, or move TRAIN_ACCEPTANCE_CACHE."
             )

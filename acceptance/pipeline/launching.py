@@ -12,7 +12,7 @@ from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.launchers import Launcher
-from acceptance.scheduling.processes import DISK_FULL, last_lines, read_end, running
+from acceptance.scheduling.processes import last_lines, ran_out_of_disk, read_end, running
 from acceptance.scheduling.signals import shielded
 from acceptance.scheduling.supervisor import Supervisor
 from acceptance.storage import MAX_DOCUMENT_BYTES, read_phase, write_atomically, write_document
@@ -100,7 +100,9 @@ def launch(
             )
             if ending == "interrupted":
                 record.checkpoint_problem = why_not_resumable(saved, stamp["identity"])
-            elif record.exit_code and any(DISK_FULL.search(read_end(path)) for path in folder.glob("*.log")):
+            elif record.exit_code and any(
+                ran_out_of_disk(read_end(path), folder) for path in folder.glob("*.log")
+            ):
                 record.trouble = "The disk filled up during the job. Free some space, then run again."
             _publish(folder, site.evidence / stamp["phase"], site.redact)
             write_document(site.evidence / stamp["phase"] / "launch.json", record)

@@ -28,18 +28,16 @@ class Peers:
         self._sent: list[Path] = []
 
     def begin(self, topic: str) -> None:
-        """Starts a new series of exchanges, so that a failure in one series cannot shift the next."""
+        """Ends one series of exchanges and starts the next. A rank still waiting in the old one gives up."""
+        (self._folder / f"{self._topic}.ended-{self._job.rank}").touch()
         self._topic, self._round, self._sent = topic, 0, []
-
-    def abandon(self) -> None:
-        (self._folder / f"{self._topic}.abandoned-{self._job.rank}").touch()
 
     def batches_of(self, rank: int) -> int:
         return int(json.loads(self._job.rank_file("progress", rank).read_bytes())["batches"])
 
     def _receive(self, rank: int, give_up: Callable[[int], bool]) -> Any:
         message = self._folder / f"{self._topic}.{self._round}-{rank}"
-        endings = (self._job.rank_file("exit", rank), self._folder / f"{self._topic}.abandoned-{rank}")
+        endings = (self._job.rank_file("exit", rank), self._folder / f"{self._topic}.ended-{rank}")
         pause = 0.0002
         while not message.exists():
             if (any(path.exists() for path in endings) or give_up(rank)) and not message.exists():

@@ -39,7 +39,6 @@ def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -
         try:
             recorder.write(**{name: ANALYSES[name](replayer)})
         except Exception as error:
-            peers.abandon()
             traceback.print_exc()
             recorder.facts["errors"][name] = describe(error)
     # A rank that left now would look dead to one that is still reading its last message.

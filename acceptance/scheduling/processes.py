@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -17,8 +18,9 @@ import psutil
 from acceptance.scheduling.signals import shielded
 
 GRACE_SECONDS = 2.5
-DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_LEAST_FREE_BYTES = 8 * 2**20
 _PR_SET_CHILD_SUBREAPER = 36
 _READ_BYTES = 2**18
 _LINE_CHARACTERS = 400
@@ -29,6 +31,11 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def ran_out_of_disk(output: str, folder: Path) -> bool:
+    """For a process that failed. On a full disk it may not even have been able to say so."""
+    return bool(_DISK_FULL.search(output)) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
 
 
 def read_end(path: Path, limit: int = _READ_BYTES) -> str:

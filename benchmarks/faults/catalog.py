@@ -136,6 +136,12 @@ JOBS = [
     ),
     Fault("alpha-ignored", "setup.effective", PEFT, {LAYER: replace("lora_alpha / r", "1.0")}),
     Fault(
+        "schedule-stands-still",
+        "setup.effective",
+        TRANSFORMERS,
+        {"transformers/optimization.py": around("_get_linear_schedule_with_warmup_lr_lambda", "return 1.0")},
+    ),
+    Fault(
         "kt-silently-off",
         "setup.effective",
         LLAMAFACTORY,
@@ -408,6 +414,18 @@ DATA = [
         },
     ),
     Fault(
+        "prompt-mask-one-short",
+        "data.labels",
+        TRANSFORMERS,
+        {
+            COLLATOR: _after(
+                "DataCollatorForSeq2Seq.__call__",
+                "result['labels'] = result['input_ids'].where(result['labels'].roll(-1, 1) >= 0, "
+                "result['labels'])",
+            )
+        },
+    ),
+    Fault(
         "data-not-sharded",
         "data.sharding",
         ACCELERATE,
@@ -471,6 +489,7 @@ RELEASED = [
     _release("transformers-4.47.0", "grad.replay", "4.47.0", "1.1.1 0.14.0"),
     _release("transformers-4.46.3", "grad.replay", "4.46.3", "1.1.1 0.14.0", model="tiny:gpt2"),
     _release("transformers-4.56.2", "resume.data", "4.56.2", "1.12.0 0.17.1"),
+    _release("transformers-4.57.6", "resume.data", "4.57.6", "1.12.0 0.17.1"),
     _release("transformers-5.9.0", "grad.replay", "5.9.0", "1.14.0 0.19.1", data="builtin:unmasked"),
     Fault(
         "ktransformers-0.7.2",

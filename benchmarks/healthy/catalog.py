@@ -116,7 +116,7 @@ STACKS = {
     ),
     "transformers-4": Stack(
         _released("transformers==4.57.6"),
-        [wheels.TORCH, "accelerate==1.12.0", "peft==0.17.1"],
+        [wheels.TORCH, wheels.ACCELERATE, "peft==0.17.1"],
         {"moe-unfused": case("qwen3-moe", 1, gradient_accumulation_steps=1)},
     ),
 }

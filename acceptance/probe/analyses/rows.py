@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _PROBLEMS = (
     "unsupervised_answers",
     "unsupervised_endings",
     "truncated",
+    "supervised_lead_ins",
+    "unterminated",
 )
 # A token may straddle the border between a template's words and an answer.
 _STRADDLE = 1
@@ -80,20 +83,19 @@ class _Reader:
             self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    def _find(self, sequence: Sequence) -> tuple[list[Match], str, set[int]]:
-        """The rows, each character's mark, and the offsets at which an unsupervised end token stands."""
+    def _find(self, sequence: Sequence) -> tuple[list[Match], str, dict[int, bool]]:
+        """The rows, each character's mark, and for each offset with an end token whether it is supervised."""
         labels = sequence.labels or sequence.ids
         tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[2]]
         text = marks = ""
-        endings = set()
-        previous_id = None
-        for supervised, run in itertools.groupby(tokens, key=lambda token: token[1] != IGNORED):
-            ids = [token[0] for token in run]
-            if not supervised and ids[0] == self._eos and previous_id not in (None, self._eos):
-                endings.add(len(text))
-            piece = self._decode(ids)
+        endings: dict[int, bool] = {}
+        for (supervised, ends), run in itertools.groupby(
+            tokens, lambda t: (t[1] != IGNORED, t[0] == self._eos)
+        ):
+            if ends:
+                endings.setdefault(len(text), supervised)
+            piece = self._decode([token[0] for token in run])
             text, marks = text + piece, marks + str(int(supervised)) * len(piece)
-            previous_id = self._eos if self._eos in ids[-3:] else ids[-1]
         return self._finder.find(text, marks), marks, endings
 
     def holds_whole_rows(self, sequences: list[Sequence]) -> bool:
@@ -107,24 +109,32 @@ class _Reader:
         if any(not attended or token == self._pad != self._eos for token, _, attended in tokens):
             self.problems["supervised_padding"].append(place)
 
+    def _judge_row(self, match: Match, marks: str, endings: dict[int, bool]) -> Iterator[str]:
+        prompts = "".join(marks[start:end] for answer, start, end in match.spans if not answer)
+        answers = [(start, end) for answer, start, end in match.spans if answer]
+        if not self._rows[match.row].get("train_on_prompt"):
+            if prompts.count("1") > _STRADDLE:
+                yield "supervised_prompts"
+            if any(marks[start - 1 : start] == "1" for start, _ in answers):
+                yield "supervised_lead_ins"
+        if any("0" in marks[start:end] for start, end in answers):
+            yield "unsupervised_answers"
+        if not match.complete:
+            yield "truncated"
+        elif match.spans[-1][2] not in endings:
+            yield "unterminated"
+        elif not endings[match.spans[-1][2]]:
+            yield "unsupervised_endings"
+
     def read(self, sequence: Sequence, place: str) -> list[int]:
         matches, marks, endings = self._find(sequence)
         if not matches:
             self.problems["unrecognised"].append(place)
         if sequence.labels is not None:
             self._judge_tokens(sequence, sequence.labels, place)
-        for match in matches if sequence.labels is not None else ():
-            name = f"row {match.row + 1}"
-            prompts = "".join(marks[start:end] for answer, start, end in match.spans if not answer)
-            answers = [marks[start:end] for answer, start, end in match.spans if answer]
-            if prompts.count("1") > _STRADDLE and not self._rows[match.row].get("train_on_prompt"):
-                self.problems["supervised_prompts"].append(name)
-            if any("0" in answer for answer in answers):
-                self.problems["unsupervised_answers"].append(name)
-            if not match.complete:
-                self.problems["truncated"].append(name)
-            elif match.spans[-1][2] in endings:
-                self.problems["unsupervised_endings"].append(name)
+            for match in matches:
+                for problem in self._judge_row(match, marks, endings):
+                    self.problems[problem].append(f"row {match.row + 1}")
         return [match.row for match in matches]
 
 

@@ -229,6 +229,7 @@ class Training:
             "reported_norm": reported,
             "grad_norm": norm(gradients.values()),
             "grad_digest": digest(gradients.values()),
+            "nonzero_gradients": sum(int(gradient.count_nonzero()) for gradient in gradients.values()),
         }
 
     def _mind_checkpoint(self, values: Values, gradient: str) -> None:
