@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(wheels=(), *, password=None, status=200, uploaded=None):
+def serving(wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:00Z"):
     """Yields host:port. With `status`, every request gets that answer."""
     files = {wheel.name: wheel.read_bytes() for wheel in wheels}
     expected = password and "Basic " + base64.b64encode(f"me:{password}".encode()).decode()

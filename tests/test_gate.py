@@ -193,13 +193,11 @@ def test_the_index_is_asked(gate, release):
     name = "offload_trainer"
     with serving(password="s3cret-pass") as address:
         assert gate(index=address).code == 0
-    with serving([wheel(release)], uploaded="2001-01-01T00:00:00Z") as address:
+    with serving([wheel(release)]) as address:
         assert gate(index=address).code == 0
     with serving([small_wheel(release / "index", name, {})]) as address:
         assert_refused(gate(index=address), "already on the index with other bytes")
-    with serving(
-        [small_wheel(release / "index", name, {}, tag="py2-none-any")], uploaded="2001-01-01T00:00:00Z"
-    ) as address:
+    with serving([small_wheel(release / "index", name, {}, tag="py2-none-any")]) as address:
         assert_refused(gate(index=address), "more than 14 days old")
 
 

@@ -94,7 +94,9 @@ def test_an_unreachable_index_is_inconclusive(cli, tmp_path):
     assert_inconclusive(cli("run", "--wheel", "dist", "--output", "out"), tmp_path, "could not be fetched")
 
 
-@pytest.mark.parametrize("server", [{"password": "another"}, {"status": 503}], ids=["refused", "failing"])
+@pytest.mark.parametrize(
+    "server", [{"password": "another"}, {"status": 403}, {"status": 503}, {"status": 204}], ids=str
+)
 def test_an_index_that_does_not_serve_is_inconclusive(cli, tmp_path, monkeypatch, server):
     with serving(**server) as address:
         monkeypatch.setenv("PIP_INDEX_URL", f"http://me:{PASSWORD}@{address}/simple")
@@ -143,6 +145,7 @@ def test_from_index_seals_the_served_bytes_through_a_password(cli, tmp_path, mon
     with serving([project], password=PASSWORD) as address:
         monkeypatch.setenv("PIP_INDEX_URL", f"http://me:{PASSWORD}@{address}/simple")
         result = cli("run", "--from-index", "lib==1.0", "--output", "out")
+        assert result.code == 1, result.text
         assert cli("run", "--from-index", "lib==7", "--output", "other").code == 2
     verdict = read("out/verdict.json")
     assert verdict["candidates"] == [{"filename": project.name, "sha256": sha256_of(project)}]

@@ -18,13 +18,17 @@ from acceptance.environment.candidates import best_fit, python_of
 from acceptance.environment.variables import installer_variables
 from acceptance.errors import RunnerError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.scheduling.processes import Outcome, ran_out_of_disk, run_to_end
+from acceptance.scheduling.processes import Outcome, last_lines, ran_out_of_disk, run_to_end
 
 _OUT_OF_REACH = re.compile(
     r"Failed to fetch|Request failed after|error sending request|error decoding response|network timeout"
     r"|[Nn]etwork (was|connectivity is) disabled|could not be queried|HTTP status (client|server) error"
     r"|401 Unauthorized|403 Forbidden|Failed to read `--find-links`|Git operation failed|Hash mismatch"
     r"|Permission denied|Read-only file system"
+)
+_PACKAGES_AT_FAULT = re.compile(
+    r"No solution found|Failed to build|Failed to install|[Ii]nvalid (wheel|metadata)|wheel is invalid"
+    r"|conflicting URLs|URL dependencies must be|Failed to parse metadata"
 )
 
 
@@ -90,8 +94,9 @@ class Installer:
         return run_to_end([find_uv_bin(), *map(str, words)], self.variables, self.folder)
 
     def _summary(self, outcome: Outcome) -> str:
-        text = self._redact(outcome.output)
-        text = " ".join(text[max(text.find("error:"), 0) :].removeprefix("error:").split())
+        # A build's own last words come before uv's error.
+        build_log, _, error = f"\n{self._redact(outcome.output)}".partition("\nerror:")
+        text = " ".join(" ".join([error, *last_lines(build_log, 3)]).split())
         return text if len(text) < 1500 else f"{text[:700]} [...] {text[-700:]}"
 
     def _uv(self, *words: str | Path) -> None:
@@ -102,7 +107,9 @@ class Installer:
             raise RunnerError(
                 "The disk filled up during the install.", "Free space, or move TRAIN_ACCEPTANCE_CACHE."
             )
-        if outcome.exit_code < 0 or _OUT_OF_REACH.search(" ".join(outcome.output.split())):
+        # An index that refuses us also ends in "no solution". A failure of no known kind blames no wheel.
+        text = " ".join(outcome.output.split())
+        if _OUT_OF_REACH.search(text) or not _PACKAGES_AT_FAULT.search(text):
             raise RunnerError(
                 f"Packages could not be fetched: {self._summary(outcome)}",
                 "Check that each index is reachable and accepts the credentials, then run again.",

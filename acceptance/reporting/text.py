@@ -10,4 +10,4 @@ def inert(text: str) -> str:
     """No terminal escape survives, and nothing that GitHub would take for a workflow command."""
     text = _CONTROLS.sub(" ", _ESCAPES.sub("", text)).encode(errors="replace").decode()
     # Wrapping can bring any word to the start of a line, where "::" opens a command.
-    return re.sub(r"(?<!\S)::", ": :", text).replace("##[", "## [")
+    return re.sub(r"(?<!\S):{2,}", lambda colons: " ".join(colons[0]), text).replace("##[", "## [")

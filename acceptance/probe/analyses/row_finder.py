@@ -66,6 +66,12 @@ class RowFinder:
                 return Match(self._rows[turns], spans, False) if cut and spans else None
             spans.append((answer, at, at + len(wanted)))
             start = at + len(wanted)
+        # In a packed sequence, the first place of a prompt may belong to another row with that prompt.
+        for index in reversed(range(len(spans) - 1)):
+            answer, at, end = spans[index]
+            later = text.rfind(text[at:end], at, spans[index + 1][1])
+            if not answer and "1" in marks[end:later]:
+                spans[index] = (answer, later, later + end - at)
         return Match(self._rows[turns], spans, complete)
 
     def _whole_rows(self, text: str, marks: str, start: int, stop: int, pool: list[Turns]) -> list[Match]:
