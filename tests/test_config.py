@@ -120,6 +120,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("cases: {a: {model: m, ranks: 3, sequence-parallel: 2}}", "multiple of"),
         ("cases: {a: {model: m, data: 'builtin:unmask'}}", "Did you mean 'builtin:unmasked'?"),
         ("cases: {a: {model: m, args: {output_dir: x}}}", "cannot be set"),
+        ("cases: {a: {model: m, args: {bf16: 'false'}}}", "is not true or false"),
         ("cases: {a: {model: m, args: {learning_rate: fast}}}", "is not a number"),
         ("cases: {a: {model: m, accelerate: {distributed_type: FSDP}}}", "fsdp_version: 2"),
         ("environment: {container: {image: x}}\ncases: {a: {model: m}}", "containers are not supported"),

@@ -1,7 +1,9 @@
 """The commands, and the one place where an error becomes a message and an exit code."""
 
+import io
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import NoReturn
 
@@ -122,9 +124,15 @@ def invoke(arguments: list[str]) -> int:
         message, code = str(error), error.exit_code
     except OSError as error:
         message, code = describe_os_error(error), EXIT_CODES["inconclusive"]
+    except Exception:
+        # Python's own exit code, 1, would say that the wheel was rejected.
+        message = f"train-acceptance itself failed. Please report this:\n{traceback.format_exc()}"
+        code = EXIT_CODES["inconclusive"]
     click.echo(f"error: {inert(redact(message))}", err=True)
     return code
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A job's log may not fit the locale.
     sys.exit(invoke(sys.argv[1:]))

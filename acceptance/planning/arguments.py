@@ -11,6 +11,16 @@ _OWNED = {
     "model_name_or_path": "Name the model under 'model'.",
 }
 _COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "lora_rank")
+_FLAGS = (
+    "bf16",
+    "fp16",
+    "pure_bf16",
+    "use_kt",
+    "gradient_checkpointing",
+    "packing",
+    "use_dora",
+    "use_rslora",
+)
 _NUMBERS = ("learning_rate", "max_grad_norm", "num_train_epochs", "max_steps", "lora_alpha", "lora_dropout")
 
 
@@ -23,6 +33,10 @@ def _validate(name: str, case: Case) -> None:
         for key, value in values.items():
             if key in counts and (type(value) is not int or value < 1):
                 raise UsageError(f"{where}.{key}: {value!r} is not a count.", "Write a whole number above 0.")
+            if key in _FLAGS and not isinstance(value, bool):
+                raise UsageError(
+                    f"{where}.{key}: {value!r} is not true or false.", "Write it without quotes."
+                )
             if key in _NUMBERS and type(value) not in (int, float) and (key, value) != ("lora_alpha", None):
                 raise UsageError(f"{where}.{key}: {value!r} is not a number.", "Write it without quotes.")
     if case.args.get("deepspeed"):
