@@ -12,10 +12,8 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	rm -rf .demo/evidence
-	$(BIN)/pip download --quiet --no-deps --dest .demo/dist llamafactory==0.9.5
-	$(BIN)/train-acceptance run --config examples/demo/acceptance.yml --wheel .demo/dist --output .demo/evidence
-	$(BIN)/train-acceptance gate --config examples/demo/acceptance.yml --evidence .demo/evidence --dist .demo/dist
+	rm -rf .demo
+	$(BIN)/train-acceptance demo --output .demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)

@@ -80,6 +80,8 @@ def test_each_python_takes_the_wheel_that_fits_best(tmp_path, python, tag):
         ({"lib.py": "def version(): ..."}, "lib-kernel==1.0", True),
         ({"lib.py": "def train(): ..."}, "torch", False),
         ({"lib.py": "x = 1\n" * 1000}, "lib-kernel==1.0", False),
+        ({"lib/__init__.py": "", "lib/kernel.so": "ELF"}, "lib-base==1.0", False),
+        ({"lib.py": "", "payload/kernel.so": "ELF"}, "lib-kernel==1.0", True),
         ({}, None, False),
     ],
 )

@@ -64,7 +64,7 @@ def test_other_encodings_read_like_the_clean_file(tmp_path, content):
 
 
 def test_anchors_and_merge_keys_work(tmp_path):
-    cases = planned(tmp_path, "cases:\n  a: &a {model: 'tiny:llama', ranks: 2}\n  b: {<<: *a, ranks: 3}\n")
+    cases = planned(tmp_path, "cases:\n  env: &a {model: 'tiny:llama', ranks: 2}\n  b: {<<: *a, ranks: 3}\n")
     assert (cases["b"].case.model, cases["b"].case.ranks) == ("tiny:llama", 3)
 
 
@@ -107,6 +107,11 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("cases: {a: {model: m, ranks: 0}}", "cases.a.ranks"),
         ("cases: {a: {model: m, ranks: true}}", "cases.a.ranks"),
         ("cases: {a: {model: m, timeout: soon}}", "is not a duration"),
+        ("cases:\n  a:\n    model: m\n    timeout: 1:30", "is not a duration"),
+        ("cases: {a: {model: !!bool m, ranks: !!bool maybe}}", "not valid YAML"),
+        ("cases: {a: {model: m, data: ~nobody-at-all/x}}", "Cannot read the data file"),
+        ("environment: {install: ['a==1']}\ncases: {a: {model: m}}", "names and extras"),
+        ("cases: {a: {model: m, args: {fsdp: full_shard}}}", "FSDP1"),
         ("cases: {a: {model: m, depth: deep}}", "'smoke', 'standard' or 'full'"),
         ("cases: {a: {model: m, waive: {job.exit: why}}}", "cannot be waived"),
         ("cases: {a: {model: m, waive: {grad.slope: ' '}}}", "waive.grad.slope"),

@@ -42,7 +42,9 @@ def test_real_evidence_meets_the_schemas(recorded, run):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("examples/*/acceptance.yml")), ids=lambda path: path.parent.name
+    "path",
+    [*sorted(ROOT.glob("examples/*/acceptance.yml")), ROOT / "acceptance/pipeline/demo.yml"],
+    ids=lambda path: path.parent.name,
 )
 def test_examples_are_valid(path):
     validator("config").validate(read_yaml(path, "config"))

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import yaml
 
+from acceptance.storage import sha256_of
 from benchmarks.stacks.wheels import small_wheel
-from tests.conftest import edit
+from tests.conftest import edit, read
 from tests.index_server import closed_address, serving
 
 TRAIN = "out/cases/offload/train"
@@ -77,6 +78,24 @@ def test_a_sealed_sdist_must_be_there_too(gate):
     sdist = {"filename": "offload_trainer-1.0.tar.gz", "kind": "sdist", "sha256": "0" * 64}
     edit("out/run.json", lambda run: run["candidates"].append(run["candidates"][0] | sdist))
     assert_refused(gate(), "offload_trainer-1.0.tar.gz was tested, and is missing")
+
+
+def test_an_sdist_of_a_project_that_no_case_installed(gate, release):
+    sdist = release / "dist/other-1.0.tar.gz"
+    sdist.write_text("source")
+    facts = {"filename": sdist.name, "name": "other", "kind": "sdist", "sha256": sha256_of(sdist)}
+    edit("out/run.json", lambda run: run["candidates"].append(run["candidates"][0] | facts))
+    assert_refused(gate(), "other-1.0.tar.gz was sealed, but no case installed it")
+
+
+def test_a_run_in_which_the_candidate_was_idle_stands_against_a_later_pass(gate, release):
+    shutil.copytree("out", "idle")
+    old = read("out/run.json")["run_id"]
+    for path in (release / "idle").rglob("*.json"):
+        path.write_text(path.read_text().replace(old, "another"))
+    for path in (release / "idle").glob("cases/*/train/rank-*.json"):
+        edit(path, lambda facts: facts["usage"].update(ran={}))
+    assert_refused(gate("idle", "out"), "No job ran any code")
 
 
 @pytest.mark.parametrize("phase", ["train", "resume-1"])

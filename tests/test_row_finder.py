@@ -34,5 +34,11 @@ def test_a_row_that_was_cut_short_is_found_and_marked():
     assert (match.row, match.complete) == (3, False)
 
 
+def test_rows_that_cannot_be_told_apart_stand_for_each_other():
+    rows = RowFinder([((False, "Summarise:" + "text" * 20 + end), (True, "Done")) for end in "abc"])
+    (match,) = rows.find(*rendered("Summarise:" + "text" * 10, "Done"))
+    assert (match.row, match.alike) == (0, 3)
+
+
 def test_other_text_is_no_row():
     assert finder().find(*rendered("Something else", "entirely")) == []

@@ -37,6 +37,8 @@ def project(tmp_path, monkeypatch):
         (["--wheel", "dist", "--output", "acceptance.yml"], "is a file"),
         (["--from-index", "peft>=0.1"], "exact version"),
         (["--from-index", "peft==0.1", "peft==0.2"], "two versions"),
+        (["--wheel", ""], "is empty"),
+        (["--wheel", "dist", "--offline", "https://me:s3cret-pass@example.org"], "https://***@example.org"),
         (["--wheels", "dist"], "No such option"),
     ],
 )

@@ -1,7 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acceptance.redaction import Redactor
+from acceptance.redaction import Redactor, without_credentials
 from acceptance.reporting.text import inert
 
 
@@ -11,6 +12,23 @@ def test_credentials_are_masked_wherever_they_turn_up():
     )
     text = "hf_abcdefgh p@ssword http://a:b@other/x?token=xyz&n=1 /home/me"
     assert redact(text) == "*** *** http://***@other/x?token=***&n=1 /home/me"
+
+
+@pytest.mark.parametrize(
+    ("value", "masked"),
+    [
+        ("https://me:it's@host/simple", "https://***@host/simple"),
+        ("https://me:ab/cd+e=@host/simple", "https://***@host/simple"),
+        ("git+https://host:8080/repo@main", "git+https://host:8080/repo@main"),
+        (
+            ["a.py", "--hub_token", "x", "--api-key=y", "--seed", "1"],
+            ["a.py", "--hub_token", "***", "--api-key=***", "--seed", "1"],
+        ),
+        ({"PGPASSWORD": "x", "max_new_tokens": "8"}, {"PGPASSWORD": "***", "max_new_tokens": "8"}),
+    ],
+)
+def test_settings_are_masked_by_their_place(value, masked):
+    assert without_credentials(value) == masked
 
 
 @given(

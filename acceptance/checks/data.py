@@ -66,6 +66,13 @@ def data_labels(case: CaseFacts) -> CheckResult:
     )
 
 
+def _copies(case: CaseFacts) -> dict[int, int]:
+    """The rows that may be seen more than once in an epoch, and how often."""
+    return case.plan.data.copies | {
+        row: n for facts in _rows(case).values() for row, n in facts.alike.items()
+    }
+
+
 def _epochs(case: CaseFacts) -> list[Epoch]:
     """Splits the stream of rounds where every row has been seen, or a full last batch no longer fits."""
     rows, data, trainer = _rows(case), case.plan.data, case.ranks()[0].trainer
@@ -73,13 +80,14 @@ def _epochs(case: CaseFacts) -> list[Epoch]:
     scripted = case.plan.settings.recipe == "script"
     drops = trainer.drop_last if trainer and scripted else bool(case.plan.args.get("dataloader_drop_last"))
     epochs: list[Epoch] = []
+    copies = _copies(case)
     for batches in zip_longest(*leaders, fillvalue=list[int]()):
         if not epochs or epochs[-1].complete:
             epochs.append(Epoch())
         epoch = epochs[-1]
         epoch.rounds.append(batches)
         epoch.seen.update(row for batch in batches for row in batch)
-        covered = sum(min(count, data.copies.get(row, 1)) for row, count in epoch.seen.items())
+        covered = sum(min(count, copies.get(row, 1)) for row, count in epoch.seen.items())
         epoch.complete = data.rows - covered < (sum(map(len, batches)) if drops else 1)
     return epochs
 
@@ -87,11 +95,12 @@ def _epochs(case: CaseFacts) -> list[Epoch]:
 def _repeats(case: CaseFacts, epoch: Epoch) -> dict[int, list[int]]:
     """Rows seen too often, with the groups that saw them. An epoch's last round may repeat, to even out."""
     holders: dict[int, list[int]] = {}
+    copies = _copies(case)
     for batches in epoch.rounds[:-1] if epoch.complete else epoch.rounds:
         for group, batch in enumerate(batches):
             for row in batch:
                 holders.setdefault(row, []).append(group)
-    return {row: groups for row, groups in holders.items() if len(groups) > case.plan.data.copies.get(row, 1)}
+    return {row: groups for row, groups in holders.items() if len(groups) > copies.get(row, 1)}
 
 
 def data_sharding(case: CaseFacts) -> CheckResult:

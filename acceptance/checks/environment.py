@@ -156,7 +156,7 @@ def candidate_exercised(cases: list[Installed], candidates: list[Candidate], *, 
     idle = [wheel.filename for wheel in due if wheel.filename not in ran]
     if not cases or not all(installed.finished for installed in cases):
         return finding("not-run", "Not every job finished.")
-    if idle and not (partial and ran):
+    if idle and not partial:
         message = f"No job ran any code of {', '.join(idle)}. Being installed or imported does not count."
         return finding("failed", message, observed=len(due) - len(idle), limit=len(due))
     if idle:

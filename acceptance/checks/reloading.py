@@ -50,6 +50,10 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
         raise NotRunError(
             "No peft adapter was loaded. A script that saves none must leave 'peft' out of 'offers'."
         )
+    lora = case.setups[0].lora
+    if not merged and lora and facts.scalings not in (None, lora.scalings):
+        message = "The saved adapter_config.json gives another LoRA scaling than training used."
+        return finding("failed", message, observed=str(facts.scalings), limit=str(lora.scalings), ranks=[0])
     check = f"adapter.{stage}"
     # A quantised base is loaded plain here, and the adapter's effect on the two differs a little.
     limit = (
@@ -57,7 +61,7 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
         if case.plan.settings.quantised
         else case.tolerance(check)
     )
-    if exceeds(error, limit) or (effect < _LEAST_EFFECT * facts.effect and not merged):
+    if exceeds(error, limit) or effect < _LEAST_EFFECT * facts.effect:
         message = (
             f"{doing} the saved adapter does not give the trained logits. "
             f"Training moved them by {facts.effect:.3g}, and the saved adapter moves them by {effect:.3g}."

@@ -19,8 +19,8 @@ def is_metapackage(wheel: Candidate) -> bool:
     """It is there to install others: it has no code, or a stub and a pin to its own version."""
     requirements = [Requirement(line) for line in wheel.requires]
     pinned = any(str(requirement.specifier) == f"=={wheel.version}" for requirement in requirements)
-    empty = wheel.python_bytes == 0 and wheel.native_files == 0
-    return bool(requirements) and (empty or (pinned and wheel.python_bytes < _METAPACKAGE_PYTHON_BYTES))
+    stub = wheel.python_bytes < _METAPACKAGE_PYTHON_BYTES if pinned else wheel.python_bytes == 0
+    return bool(requirements) and stub and not wheel.native_files
 
 
 def wheel_valid(candidates: list[Candidate]) -> CheckResult:

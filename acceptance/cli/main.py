@@ -101,6 +101,27 @@ def gate(
 
 
 @commands.command()
+@click.option("--output", type=_PATH, default="acceptance-demo", show_default=True, help="A new folder.")
+@click.pass_context
+def demo(context: click.Context, output: Path) -> int:
+    """Run and gate the released llamafactory wheel, on two CPU ranks."""
+    from acceptance.pipeline.demo import set_up_demo
+
+    config, dist, evidence = set_up_demo(output, context.obj)
+    click.echo(inert(f"$ train-acceptance run --config {config} --wheel {dist} --output {evidence}"))
+    if code := context.invoke(
+        run, config=config, wheel=(str(dist),), from_index=(), case=(), output=evidence
+    ):
+        return int(code)
+    click.echo(
+        inert(f"$ train-acceptance gate --config {config} --evidence {evidence} --dist {dist} --offline")
+    )
+    return int(
+        context.invoke(gate, config=config, evidence=(evidence,), dist=dist, index_url=None, offline=True)
+    )
+
+
+@commands.command()
 @click.argument(
     "document", type=click.Choice(["config", "run", "launch", "rank", "verdict"]), default="config"
 )
@@ -118,7 +139,9 @@ def invoke(arguments: list[str]) -> int:
         with cancellable():
             return int(commands.main(arguments, "train-acceptance", standalone_mode=False, obj=redact))
     except click.ClickException as error:
-        error.show()
+        shown = io.StringIO()
+        error.show(shown)
+        click.echo(inert(redact(shown.getvalue())), err=True, nl=False)
         return UsageError.exit_code
     except (AcceptanceError, Cancelled) as error:
         message, code = str(error), error.exit_code

@@ -9,6 +9,9 @@ class ManyValues(click.Command):
         words: list[str] = []
         current = None
         for word in args:
+            if not word or (word.startswith("--") and word.endswith("=")):
+                # As a path it would mean the working directory.
+                raise click.UsageError("An argument is empty. Is a shell variable unset?", ctx)
             if word.startswith("-"):
                 name = word.partition("=")[0]
                 current = name if name in many else None

@@ -134,6 +134,12 @@ class Environment(Section):
             raise ValueError("containers are not supported yet. Remove 'container' to run plain processes.")
         if self.install == []:
             raise ValueError("'install' is empty. Name a candidate, or remove the key to install all.")
+        if any(
+            entry.specifier or entry.marker or entry.url for entry in map(Requirement, self.install or ())
+        ):
+            raise ValueError(
+                "'install' takes names and extras, like name[extra]. Put pins in 'requirements'."
+            )
         return self
 
 

@@ -185,6 +185,8 @@ class Rows(Record):
 
     batches: list[list[int]]
     """For each micro-batch, indexes into the data."""
+    alike: dict[int, int] = {}
+    """For a row that cannot be told from others, such as a repeated one: how many rows it stands for."""
     sequences: int
     unrecognised: Names
     unlabelled: int
@@ -233,6 +235,8 @@ class Reload(Record):
     reference_error: Number
     effect: Number
     """How far training moved the logits."""
+    scalings: list[Number] | None = None
+    """Those of the reloaded LoRA layers."""
     reloaded_effect: Number | None = None
     reload_error: Number | None = None
     merged_effect: Number | None = None

@@ -27,6 +27,7 @@ from packaging.utils import (
 
 from acceptance.contracts.run import Candidate
 from acceptance.errors import UsageError
+from acceptance.redaction import without_credentials
 from acceptance.storage import sha256_of
 
 MAX_UNPACKED_BYTES = 8 * 2**30
@@ -96,7 +97,9 @@ def _read_metadata(candidate: Candidate, metadata: Message, source: str) -> None
         candidate.problems.append(f"{source} says {name} {version}, and the file's name says otherwise")
     candidate.extras = [canonicalize_name(str(extra)) for extra in metadata.get_all("Provides-Extra", [])]
     try:
-        candidate.requires = [str(Requirement(str(line))) for line in metadata.get_all("Requires-Dist", [])]
+        candidate.requires = [
+            without_credentials(str(Requirement(str(line)))) for line in metadata.get_all("Requires-Dist", [])
+        ]
         candidate.requires_python = str(SpecifierSet(str(metadata.get("Requires-Python", "")))) or None
     except (InvalidRequirement, InvalidSpecifier) as error:
         candidate.problems.append(f"{source} has an invalid requirement: {str(error).splitlines()[0]}")
@@ -106,9 +109,10 @@ def _top_level_modules(paths: list[str], declared: list[str]) -> list[str]:
     python = {m[1] for path in paths if (m := re.fullmatch(r"(\w+)(/__init__)?\.py", path))}
     native = {m[1] for path in paths if (m := re.fullmatch(r"(\w+)(\.[\w-]+)?\.so", path))}
     folders = {m[1] for path in paths if (m := re.match(r"(\w+)/.*\.py$", path))}
-    # Extension modules beside Python ones are usually variants, of which the package picks one.
-    found = (python or folders or (native if len(native) == 1 else set())) - _NOT_LIBRARIES
-    return sorted(found & set(declared) or found)
+    python, folders = python - _NOT_LIBRARIES, folders - _NOT_LIBRARIES
+    # Several extension modules side by side are usually variants, of which the package picks one.
+    lone = native if len(native) == 1 else set()
+    return sorted((python | folders | lone) & set(declared) or python or folders or lone)
 
 
 def _verify_record(archive: zipfile.ZipFile, info: str, candidate: Candidate) -> dict[str, str]:
@@ -162,10 +166,15 @@ def _read_wheel(archive: zipfile.ZipFile, sealed: Sealed) -> None:
         if not installed.startswith((data, f"{info}/")):
             sealed.files[installed] = digest
             candidate.python_bytes += sizes[path] if path.endswith(".py") else 0
-            candidate.native_files += bool(_NATIVE.search(path))
     declared = f"{info}/top_level.txt"
     candidate.modules = _top_level_modules(
         list(sealed.files), archive.read(declared).decode().split() if declared in sizes else []
+    )
+
+    # A payload that the wheel only carries for another package is not its own code.
+    own = (path for path in sealed.files if "/" not in path or path.partition("/")[0] in candidate.modules)
+    candidate.native_files = sum(
+        bool(_NATIVE.search(path)) for path in (own if candidate.modules else sealed.files)
     )
 
 

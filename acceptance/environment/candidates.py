@@ -21,7 +21,7 @@ SUFFIXES = (".whl", ".tar.gz")
 
 
 def _expand(pattern: str) -> list[Path]:
-    given = Path(pattern).expanduser()
+    given = Path(pattern).expanduser() if pattern.startswith("~/") else Path(pattern)
     places = [given] if given.exists() else sorted(map(Path, glob.glob(str(given), recursive=True)))  # noqa: PTH207
     if not places:
         raise UsageError(
@@ -90,7 +90,10 @@ def _allows(wheel: Sealed, python: str) -> bool:
 def wanted_extras(environment: Environment) -> dict[str, set[str]] | None:
     if environment.install is None:
         return None
-    return {canonicalize_name(r.name): set(r.extras) for r in map(Requirement, environment.install)}
+    wanted: dict[str, set[str]] = {}
+    for requirement in map(Requirement, environment.install):
+        wanted.setdefault(canonicalize_name(requirement.name), set()).update(requirement.extras)
+    return wanted
 
 
 def choose_wheels(case: str, environment: Environment, sealed: list[Sealed]) -> list[Sealed]:

@@ -88,6 +88,7 @@ class CaseRun:
                 }
                 for wheel in self.preparation.wheels
             },
+            "saves_peft": settings.provides("peft"),
             "merge": self._needs("adapter.merge"),
             "save_step": None,
             "stop": False,

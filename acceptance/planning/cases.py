@@ -19,6 +19,9 @@ from acceptance.planning.yaml_file import read_text, read_yaml
 from acceptance.redaction import without_credentials
 
 _BUILTIN = ("builtin", "builtin:unmasked")
+_FULL_STATE = "FULL_STATE_DICT"
+# A tiny model has a token for each byte, and 2,048 positions. The rest is for the template.
+_TINY_ROW_BYTES = 1800
 
 
 @dataclass(frozen=True)
@@ -54,19 +57,42 @@ class PlannedCase:
         )
 
 
+def _ensure_fsdp2(place: str, case: Case, fsdp: Any) -> None:
+    """On a CPU, accelerate stays with DDP whatever is asked, and setup.effective reports that."""
+    keys = {key.removeprefix("fsdp_"): value for key, value in fsdp.items()} if isinstance(fsdp, dict) else {}
+    if case.device == "cuda" and str(keys.get("version")) != "2":
+        raise UsageError(
+            f"{place}: the probe cannot observe FSDP1.", "Put 'fsdp_version: 2' under fsdp_config."
+        )
+    if keys.get("state_dict_type", _FULL_STATE) != _FULL_STATE:
+        raise UsageError(
+            f"{place}: with a sharded state dict, Trainer saves no adapter.",
+            f"Set fsdp_state_dict_type to {_FULL_STATE}.",
+        )
+
+
 def _accelerate(name: str, case: Case, config: ConfigFile) -> dict[str, Any] | None:
     given = case.accelerate
     settings: Any = read_yaml(config.locate(given), "accelerate config") if isinstance(given, str) else given
     if settings is None:
         return None
-    kind, fsdp = settings.get("distributed_type"), settings.get("fsdp_config")
-    version = str(fsdp.get("fsdp_version")) if isinstance(fsdp, dict) else None
-    if kind not in (None, "NO", "MULTI_CPU", "MULTI_GPU", "FSDP") or (kind == "FSDP" and version != "2"):
+    kind = settings.get("distributed_type")
+    if kind not in (None, "NO", "MULTI_CPU", "MULTI_GPU", "FSDP"):
         raise UsageError(
-            f"cases.{name}.accelerate: the probe observes DDP and FSDP2 only.",
-            "Use distributed_type MULTI_GPU, or FSDP with 'fsdp_version: 2' under fsdp_config.",
+            f"cases.{name}.accelerate: the probe cannot observe {kind}.", "Use MULTI_GPU or FSDP."
         )
-    return dict(settings)
+    if kind != "FSDP":
+        return dict(settings)
+    given = settings.get("fsdp_config")
+    fsdp = {"fsdp_state_dict_type": _FULL_STATE} | (given if isinstance(given, dict) else {})
+    _ensure_fsdp2(f"cases.{name}.accelerate", case, fsdp)
+    return {**settings, "fsdp_config": fsdp}
+
+
+def _own_rows(case: Case, path: Path) -> list[Row]:
+    return read_rows(
+        path, _TINY_ROW_BYTES if case.model.startswith("tiny:") and "cutoff_len" not in case.args else None
+    )
 
 
 def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
@@ -76,17 +102,19 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
         return builtin_data.training_rows(batch, args["gradient_accumulation_steps"], unmasked=unmasked)
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
-    return read_rows(config.locate(case.data))
+    return _own_rows(case, config.locate(case.data))
 
 
 def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     args = trainer_arguments(name, case)
     accelerate = _accelerate(name, case, config)
+    if args.get("fsdp"):
+        _ensure_fsdp2(f"cases.{name}.args", case, args.get("fsdp_config"))
     rows = _training_rows(name, case, config, args)
     files = {} if case.data in _BUILTIN else {"data": digest_of(rows)}
     holdout: list[Row] = []
     if case.holdout and case.holdout.data:
-        holdout = read_rows(config.locate(case.holdout.data))
+        holdout = _own_rows(case, config.locate(case.holdout.data))
         files["holdout"] = digest_of(holdout)
     elif case.holdout:
         if case.data not in _BUILTIN:

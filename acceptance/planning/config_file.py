@@ -1,5 +1,6 @@
 """Loads acceptance.yml."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ class ConfigFile:
 
     def locate(self, name: str) -> Path:
         """Paths in a config are relative to the config."""
-        return self.path.absolute().parent / Path(name).expanduser()
+        return self.path.absolute().parent / os.path.expanduser(name)  # noqa: PTH111 - leaves an unknown ~name as it is
 
     def select(self, names: tuple[str, ...] = ()) -> dict[str, Case]:
         for name in names:

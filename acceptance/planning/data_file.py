@@ -95,13 +95,15 @@ def _row(value: Any) -> Row:
     return {"messages": [{"role": role, "content": content} for role, content in turns if content.strip()]}
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:
     text = read_text(path, "data file", MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     rows: list[Row] = []
     offset = 0
     try:
         for offset, value in _values(text):  # noqa: B007
             rows.append(_row(value))
+            if row_bytes and sum(len(turn["content"].encode()) for turn in rows[-1]["messages"]) > row_bytes:
+                raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
             if len(rows) > MAX_ROWS:
                 raise UsageError(f"{path} has more than {MAX_ROWS:,} rows.", "Use a sample of it.")
     except json.JSONDecodeError as error:

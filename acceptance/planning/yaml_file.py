@@ -15,7 +15,7 @@ MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 # Keys whose values are text even where they look like a number or a boolean: 3.10, no.
 _TEXT_KEY = re.compile(
-    r"python|model|script|env|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
+    r"python|model|script|env|timeout|stall|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
 )
 _NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
@@ -56,6 +56,10 @@ def _retag(root: yaml.Node, path: Path) -> None:
         if _TEXT_KEY.fullmatch(name) or node.tag == _TAG + "timestamp":
             _keep_as_text(node)
         elif isinstance(node, yaml.ScalarNode) and not node.style:
+            if re.fullmatch(r"[-+]?\.(inf|nan)", node.value, re.IGNORECASE):
+                raise UsageError(
+                    f"{path}, line {node.start_mark.line + 1}: {node.value} is not finite.", "Write a number."
+                )
             if _NUMBER_WITH_EXPONENT.fullmatch(node.value):
                 node.tag = _TAG + "float"
         elif isinstance(node, yaml.SequenceNode):
@@ -71,7 +75,7 @@ def _retag(root: yaml.Node, path: Path) -> None:
                         "Remove one of the two.",
                     )
                 lines[text] = line
-                pending.append((value, "env" if name == "env" else text))
+                pending.append((value, "env" if name == "env" else "" if name == "cases" else text))
     raise UsageError(f"{path} expands to more than {MAX_VALUES:,} values.", "Use fewer aliases.")
 
 
@@ -86,7 +90,7 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}: {error.problem}.", "Correct the YAML there.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, KeyError) as error:
         raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(data, dict):
         raise UsageError(f"The {what} {path} holds no keys.", "It must be a YAML mapping.")

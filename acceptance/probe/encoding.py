@@ -27,4 +27,6 @@ def encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
         tokens += [tokenizer.eos_token_id] if answer else []
         ids += tokens
         labels += tokens if answer or row.get("train_on_prompt") else [IGNORED] * len(tokens)
+    limit = min(tokenizer.model_max_length, len(ids))
+    ids, labels = ids[:limit], labels[:limit]
     return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}

@@ -32,6 +32,7 @@ class Job:
     freeze: list[str]
     exercises: list[str]
     candidates: dict[str, dict[str, Any]]
+    saves_peft: bool
     merge: bool
     save_step: int | None
     stop: bool

@@ -11,6 +11,15 @@ def layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module).__module__.startswith("kt_kernel.")]
 
 
+def adds(name: str) -> bool:
+    """KT's "LoRA experts": ordinary modules, but saved under keys of KT's own, which peft does not load."""
+    return ".lora_experts." in name
+
+
+def manages(name: str) -> bool:
+    return ".experts." in name and not adds(name)
+
+
 def fused_keys(model: Any) -> dict[int, str]:
     """For each fused expert tensor, by id: the key that KT's loader looks for."""
     return {

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from . import routing
 from .job import Job
+from .observers.setup import describe_lora
 from .recorder import Recorder, describe
 from .tensors import norm, ratio, relative_error
 
@@ -49,7 +50,7 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
     plain = logits(model, like="initial")
     # A trainer may pad the vocabulary.
     initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
-    facts = {
+    facts: dict[str, Any] = {
         "trainer_modules": [name for name in _TRAINERS if name in sys.modules],
         "reference_error": relative_error(initial, plain),
         "effect": relative_error(trained, initial),
@@ -69,6 +70,7 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
 
         recorder.beat("loading the adapter")
         model = PeftModel.from_pretrained(model, job.output).eval()
+        facts["scalings"] = (describe_lora(model) or {}).get("scalings")
         facts["reloaded_effect"], facts["reload_error"] = compare(logits(model))
         if job.merge:
             stage = "merge"

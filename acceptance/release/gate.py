@@ -12,7 +12,7 @@ from acceptance.contracts.config import Publish
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import Settings
 from acceptance.contracts.run import Candidate
-from acceptance.contracts.verdict import CaseVerdict, CheckResult, Verdict
+from acceptance.contracts.verdict import CaseVerdict, CheckResult, Verdict, status_of
 from acceptance.environment.candidates import wanted_extras
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.cases import PlannedCase, plan_case
@@ -33,14 +33,12 @@ class Attempt:
 
     @property
     def files(self) -> list[Candidate]:
-        """The wheels that the case installed, and the sdists; all files if it did not get that far."""
+        """The wheels that the case installed, with their sdists; all files if it did not get that far."""
         run = self.facts.run
         wheels = run.wheels_of(self.facts.plan.environment)
-        return (
-            [*wheels, *(file for file in run.candidates if file.kind == "sdist")]
-            if wheels
-            else run.candidates
-        )
+        projects = {wheel.name for wheel in wheels}
+        sdists = [file for file in run.candidates if file.kind == "sdist" and file.name in projects]
+        return [*wheels, *sdists] if wheels else run.candidates
 
     def is_about(self, dist: Dist) -> bool:
         """Whether it tested these bytes. A changed sdist does not wash away its wheel's rejection."""
@@ -90,8 +88,11 @@ def _difference(ran: Settings, configured: Settings) -> str:
     return "; ".join(differences) or "a key is set to null in one and absent from the other"
 
 
-def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> Attempt | str:
-    """The attempt that decides the case, or why there is none."""
+def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> list[Attempt] | str:
+    """The attempts that decide the case, or why there are none.
+
+    A case may have passed more than once with different wheels: one for each Python or platform.
+    """
     tries = [(run, plan) for run in runs for plan in run.run.cases if plan.name == planned.name]
     if not tries:
         return f"there is no evidence of case {planned.name}"
@@ -105,7 +106,22 @@ def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> Attempt |
     # With no attempt at these bytes, the latest is shown, and gate.dist names the files that differ.
     attempts.sort(key=lambda attempt: attempt.facts.run.started, reverse=True)
     relevant = [attempt for attempt in attempts if attempt.is_about(dist)] or attempts[:1]
-    return min(relevant, key=lambda attempt: _DECISIVE_FIRST.index(attempt.verdict.status))
+    status = min((attempt.verdict.status for attempt in relevant), key=_DECISIVE_FIRST.index)
+    return [attempt for attempt in relevant if attempt.verdict.status == status]
+
+
+def _shared_checks(attempts: list[Attempt], tested: list[Candidate], cases: int) -> list[CheckResult]:
+    """Over all attempts together, unless one run of the whole config was rejected by itself."""
+    for run in {attempt.facts.run.run_id for attempt in attempts}:
+        own = [attempt for attempt in attempts if attempt.facts.run.run_id == run]
+        if len({attempt.verdict.name for attempt in own}) == cases:
+            files = [file for attempt in own for file in attempt.files]
+            results = judge_shared([attempt.facts for attempt in own], files, partial_run=False)
+            if status_of(results) == "rejected":
+                return results
+    return (
+        judge_shared([attempt.facts for attempt in attempts], tested, partial_run=False) if attempts else []
+    )
 
 
 def _tested_apart(attempt: Attempt, tested: list[Candidate]) -> str | None:
@@ -130,7 +146,9 @@ def gate(
     dist = read_dist(dist_folder)
     runs, problems = _read_all(evidence)
     decisions = {case.name: _decide(case, runs, dist) for case in planned}
-    attempts = [decision for decision in decisions.values() if isinstance(decision, Attempt)]
+    attempts = [
+        attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
+    ]
     tested = list({(f.filename, f.sha256): f for attempt in attempts for f in attempt.files}.values())
     problems += [decision for decision in decisions.values() if isinstance(decision, str)]
     problems += [problem for attempt in attempts if (problem := _tested_apart(attempt, tested))]
@@ -156,12 +174,10 @@ def gate(
                 ),
             ),
         ]
-    checks += (
-        judge_shared([attempt.facts for attempt in attempts], tested, partial_run=False) if attempts else []
-    )
+    checks += _shared_checks(attempts, tested, len(planned))
     cases = [
-        decision.verdict
-        if isinstance(decision, Attempt)
+        decision[0].verdict
+        if isinstance(decision, list)
         else CaseVerdict(name=name, status="rejected", checks=[])
         for name, decision in decisions.items()
     ]

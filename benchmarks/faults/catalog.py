@@ -377,6 +377,18 @@ MODELS = [
         {LLAMA: replace("self.is_causal = True", "self.is_causal = False")},
     ),
     Fault(
+        "collator-mask-sees-the-future",
+        "model.causal",
+        TRANSFORMERS,
+        {
+            COLLATOR: _after(
+                "DataCollatorForSeq2Seq.__call__",
+                "mask = result['attention_mask'].bool()\n"
+                "result['attention_mask'] = mask[:, None, None].repeat(1, 1, mask.shape[1], 1)",
+            )
+        },
+    ),
+    Fault(
         "patches-the-rotary-base",
         "model.reference",
         ACCELERATE,

@@ -1,10 +1,13 @@
 """Analyses of the logits of a short, fixed input."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from .. import routing
+from .. import kt, routing
+from ..encoding import IGNORED
+from ..observers.batches import Batch
 from ..observers.setup import weights_dtype
 from ..tensors import Values, relative_error
 from .replayer import Replayer
@@ -27,22 +30,41 @@ def _logits(replayer: Replayer, sample: Values) -> torch.Tensor:
         return replayer.call(**sample).float().cpu()
 
 
+def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: torch.Tensor) -> float:
+    """How far the logits at the `compared` places move when the tokens at the `changed` ones do."""
+    ids = batch.ids
+    other = ids.where(~changed, torch.where(ids == ids.max(), ids.min(), ids.max()))
+    inputs = (
+        ((other, *batch.args[1:]), batch.kwargs) if batch.args else ((), batch.kwargs | {"input_ids": other})
+    )
+    with torch.no_grad():
+        with routing.recorded() as choices:
+            expected = replayer.logits(batch).cpu()[compared]
+        with routing.repeated(choices, routing.close_call(replayer.training.compute_dtype)):
+            found = replayer.logits(replace(batch, args=inputs[0], kwargs=inputs[1])).cpu()[compared]
+    return relative_error(found, expected)
+
+
 def measure_causality(replayer: Replayer) -> float:
     replayer.parameters.set_values(replayer.final)
     replayer.set_mode(training=True)
+    for module, _ in replayer.training.modes:
+        # Later tokens decide how many rows an expert gets, and with that its dropout mask.
+        module.training = module.training and not isinstance(module, torch.nn.Dropout)
+    real = replayer.snapshots[0].batches[0]
     errors = []
     for sample in _samples(replayer):
-        ids = sample["input_ids"]
+        batch = Batch(sample["input_ids"], None, (), sample, real.random_state)
         # An odd cut falls inside any block that a kernel works in.
         for cut in (3, _LENGTH // 2 + 1):
-            later = torch.where(ids[:, cut:] == ids.max(), ids.min(), ids.max())
-            changed = sample | {"input_ids": torch.cat([ids[:, :cut], later], dim=1)}
-            replayer.restore_randomness(replayer.snapshots[0].batches[0])
-            with routing.recorded() as choices:
-                expected = _logits(replayer, sample)
-            replayer.restore_randomness(replayer.snapshots[0].batches[0])
-            with routing.repeated(choices, routing.close_call(replayer.training.compute_dtype)):
-                errors.append(relative_error(_logits(replayer, changed)[:, :cut], expected[:, :cut]))
+            later = (torch.arange(_LENGTH) >= cut).expand_as(batch.ids)
+            errors.append(_leak(replayer, batch, later, ~later))
+    # A batch as the trainer made it, with its own mask and positions: its answers change.
+    if all(replayer.peers.gather(real.labels is not None or real.shifted is not None)):
+        predicting = real.targets != IGNORED
+        first = predicting & (predicting.cumsum(dim=1) == 1)
+        answers = torch.nn.functional.pad(predicting[:, :-1], (1, 0))
+        errors.append(_leak(replayer, real, answers, first))
     return float(torch.tensor(errors).max())
 
 
@@ -59,7 +81,11 @@ def keep_logits(replayer: Replayer) -> bool:
     repeatable = torch.equal(logits(replayer.final), logits(replayer.final))
     replayer.set_mode(training=all(replayer.peers.gather(repeatable)))
     # peft cannot load external tensors, so they are left as they began.
-    external = {name: replayer.initial[name] for name, entry in replayer.adapter.items() if entry.external}
+    external = {
+        name: replayer.initial[name]
+        for name, entry in replayer.adapter.items()
+        if entry.external or kt.adds(name)
+    }
     compute, autocast = replayer.training.compute_dtype, replayer.training.batches.autocast
     with routing.recorded() as initial_choices:
         initial = logits(replayer.initial)
@@ -72,7 +98,8 @@ def keep_logits(replayer: Replayer) -> bool:
         "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
-        "adapter": any(entry.key and not entry.external for entry in replayer.adapter.values()),
+        "adapter": replayer.job.saves_peft
+        and any(entry.key and not entry.external for entry in replayer.adapter.values()),
     }
     if replayer.job.rank == 0:
         torch.save(kept, Path(replayer.job.kept) / "logits.pt")

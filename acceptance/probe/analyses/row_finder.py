@@ -1,7 +1,8 @@
 """Finds the data's rows in decoded training sequences, whatever template the trainer wrapped them in."""
 
 import unicodedata
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 _SHORTEST_PREFIX = 4
 
@@ -20,6 +21,8 @@ class Match:
     spans: list[tuple[bool, int, int]]
     """For each turn that was found: whether it is an answer, its start and its end."""
     complete: bool
+    alike: int
+    """How many rows of the data the sequence could be. `row` is the first of them."""
 
     @property
     def length(self) -> int:
@@ -52,6 +55,7 @@ def _longest_prefix(text: str, part: str, start: int, stop: int) -> str:
 class RowFinder:
     def __init__(self, rows: list[Turns]) -> None:
         self._rows: dict[Turns, int] = {}
+        self._copies = Counter(rows)
         for index, turns in enumerate(rows):
             self._rows.setdefault(turns, index)
 
@@ -63,7 +67,7 @@ class RowFinder:
             at = _place(text, marks, wanted, start, stop, answer) if wanted or not part else -1
             complete = complete and wanted == part
             if at < 0:
-                return Match(self._rows[turns], spans, False) if cut and spans else None
+                return Match(self._rows[turns], spans, False, self._copies[turns]) if cut and spans else None
             spans.append((answer, at, at + len(wanted)))
             start = at + len(wanted)
         # In a packed sequence, the first place of a prompt may belong to another row with that prompt.
@@ -72,7 +76,7 @@ class RowFinder:
             later = text.rfind(text[at:end], at, spans[index + 1][1])
             if not answer and "1" in marks[end:later]:
                 spans[index] = (answer, later, later + end - at)
-        return Match(self._rows[turns], spans, complete)
+        return Match(self._rows[turns], spans, complete, self._copies[turns])
 
     def _whole_rows(self, text: str, marks: str, start: int, stop: int, pool: list[Turns]) -> list[Match]:
         """The best row, then those packed on either side of it."""
@@ -97,4 +101,6 @@ class RowFinder:
         pool = [turns for turns in self._rows if turns[0][1][:_SHORTEST_PREFIX] in text]
         cut = [match for turns in pool if (match := self._match(turns, text, marks, 0, len(text), True))]
         best = max(cut, key=lambda match: match.length, default=None)
-        return [best] if best and best.length > covered else whole
+        if best is None or best.length <= covered:
+            return whole
+        return [replace(best, alike=sum(match.alike for match in cut if match.length == best.length))]

@@ -63,6 +63,9 @@ class _Reader:
         self._rows = read_rows(replayer.job.data)
         self._eos = tokenizer.eos_token_id
         self._pad = tokenizer.pad_token_id
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self._special = {*tokenizer.all_special_ids, *(key for key, token in added.items() if token.special)}
+        self.alike: dict[int, int] = {}
         self.problems: dict[str, list[str]] = defaultdict(list)
 
         def as_decoded(text: str) -> str:
@@ -83,15 +86,18 @@ class _Reader:
             self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
+    def _kind(self, token: tuple[int, int, bool]) -> tuple[bool, bool]:
+        """Whether it is supervised, and whether it ends a turn. A template may use its own end token."""
+        supervised = token[1] != IGNORED
+        return supervised, token[0] == self._eos or (supervised and token[0] in self._special)
+
     def _find(self, sequence: Sequence) -> tuple[list[Match], str, dict[int, bool]]:
         """The rows, each character's mark, and for each offset with an end token whether it is supervised."""
         labels = sequence.labels or sequence.ids
         tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[2]]
         text = marks = ""
         endings: dict[int, bool] = {}
-        for (supervised, ends), run in itertools.groupby(
-            tokens, lambda t: (t[1] != IGNORED, t[0] == self._eos)
-        ):
+        for (supervised, ends), run in itertools.groupby(tokens, self._kind):
             if ends:
                 endings.setdefault(len(text), supervised)
             piece = self._decode([token[0] for token in run])
@@ -135,6 +141,7 @@ class _Reader:
             for match in matches:
                 for problem in self._judge_row(match, marks, endings):
                     self.problems[problem].append(f"row {match.row + 1}")
+        self.alike |= {match.row: match.alike for match in matches if match.alike > 1}
         return [match.row for match in matches]
 
 
@@ -163,6 +170,7 @@ def identify_rows(replayer: Replayer) -> dict[str, Any]:
         rows.append([row for sequence in sequences for row in reader.read(sequence, f"micro-batch {number}")])
     return {
         "batches": rows,
+        "alike": reader.alike,
         "sequences": sum(map(len, batches)),
         "unlabelled": sum(sequence.labels is None for sequences in batches for sequence in sequences),
     } | {problem: names(dict.fromkeys(reader.problems[problem])) for problem in _PROBLEMS}

@@ -50,7 +50,7 @@ def compare_saved(replayer: Replayer) -> dict[str, Any]:
     missing, misshapen, different, nameless = list(replayer.parameters.trained_base), [], [], []
     for name, entry in trained.items():
         value = replayer.final[name]
-        if entry.key is None:
+        if entry.key is None or not (entry.external or replayer.job.saves_peft):
             nameless.append(name)
         elif (stored := peft.get(entry.key) or (others.get(entry.key) if entry.external else None)) is None:
             missing.append(entry.key)

@@ -38,7 +38,10 @@ class Optimizers:
             before(torch.amp.GradScaler, "scale", self._note_scale),
             wrap(torch.amp.GradScaler, "step", self._scaler_step),
             wrap(torch.nn.utils, "clip_grad_norm_", self._clip),
+            wrap(torch.nn.utils.clip_grad, "clip_grad_norm_", self._clip),
         ]
+        if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
+            self._undo.append(before(torch.nn.utils, "clip_grads_with_norm_", self._note_clip))
 
     @staticmethod
     def _collector(references: list[weakref.ref[Any]]) -> Callable[..., None]:
@@ -81,8 +84,13 @@ class Optimizers:
 
     def _clip(self, clip: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         total = clip(parameters, max_norm, *args, **kwargs)
-        self._on_clip(float(max_norm), float(whole(total)))
+        self._note_clip(parameters, max_norm, total)
         return total
+
+    def _note_clip(
+        self, parameters: Any, max_norm: float, total_norm: Any, *_args: Any, **_kwargs: Any
+    ) -> None:
+        self._on_clip(float(max_norm), float(whole(total_norm)))
 
     def state_digests(self, optimizers: list[Any]) -> dict[str, str]:
         """All of the optimizers' and schedulers' state that decides the next update."""

@@ -57,8 +57,9 @@ def _peft_key(name: str, adapters: Iterable[str]) -> str:
 
 
 class Parameters:
-    def __init__(self, model: Any, optimizers: list[Any], files: ModelFiles) -> None:
+    def __init__(self, model: Any, optimizers: list[Any], files: ModelFiles, rank: int) -> None:
         self.model = model
+        self._first_rank = rank == 0
         self.adapter: dict[str, Trained] = {}
         self.base: Values = {}
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
@@ -74,8 +75,7 @@ class Parameters:
             # Without a name, a tensor that starts nonzero is taken for an A matrix.
             waits = bool(_WAITS.search(key)) if key else bool(parameter.detach().any())
             self.adapter[name] = Trained(parameter, True, True, key, experts, False, waits)
-        self.trained_base = [name for name, tensor in self.base.items() if id(tensor) in optimized]
-        self.trained_base = [name for name in self.trained_base if self.base[name].requires_grad]
+        self.trained_base = [name for name, t in self.base.items() if t.requires_grad and id(t) in optimized]
 
     def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
         configs = getattr(self.model, "peft_config", None) or {}
@@ -85,11 +85,12 @@ class Parameters:
         for wrapped_name, parameter in self.model.named_parameters():
             name = plain_name(wrapped_name)
             in_optimizer = id(parameter) in optimized
-            managed = under_kt and ".experts." in name
+            managed = under_kt and kt.manages(name)
             added = parameter.requires_grad and not files.find(name, tuple(parameter.shape))
-            if managed and not in_optimizer:
-                continue  # KT holds these weights in its own memory, and leaves placeholders here.
-            if not (_ADAPTER_NAME.search(name) or added or (trains_bias and name.endswith(".bias"))):
+            if managed and not (in_optimizer and self._first_rank):
+                continue  # KT computes experts on rank 0, from its own memory. What is left is placeholders.
+            bias = trains_bias and name.endswith(".bias") and parameter.requires_grad
+            if not (_ADAPTER_NAME.search(name) or added or bias):
                 self.base[name] = parameter
                 continue
             # peft packs the factors of fused experts into one matrix: by rows in A, interleaved in B.
@@ -100,7 +101,9 @@ class Parameters:
                 parameter,
                 external=managed,
                 optimized=in_optimizer,
-                key=_peft_key(name, configs) if configs and _ADAPTER_NAME.search(name) else None,
+                key=_peft_key(name, configs)
+                if configs and _ADAPTER_NAME.search(name) and not kt.adds(name)
+                else None,
                 experts=packed or stacked or int(bool(_ONE_EXPERT.search(name))),
                 experts_last=bool(packed) and ".lora_B." in name,
                 waits=bool(_WAITS.search(name)),

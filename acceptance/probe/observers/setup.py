@@ -20,7 +20,7 @@ def weights_dtype(parameters: Parameters) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
-def _lora(model: Any) -> dict[str, Any] | None:
+def describe_lora(model: Any) -> dict[str, Any] | None:
     layers = [m for m in model.modules() if hasattr(m, "lora_A") and isinstance(getattr(m, "r", None), dict)]
     if not layers:
         return None
@@ -75,7 +75,7 @@ def describe_setup(
             getattr(module, "gradient_checkpointing", False) is True or "Checkpoint" in type(module).__name__
             for module in model.modules()
         ),
-        "lora": _lora(model),
+        "lora": describe_lora(model),
         # In a compiled model no calls are seen.
         "kt_layers": sum(id(layer) in called or not called for layer in kt.layers(model)),
         "kt_variant": kt.cpu_variant(),

@@ -171,7 +171,7 @@ class Training:
         self._active = self._optimizers.beside(optimizer)
         self.modes = [(module, module.training) for module in model.modules()]
         self.files = ModelFiles(Path(self._job.model))
-        self.parameters = Parameters(model, self._active, self.files)
+        self.parameters = Parameters(model, self._active, self.files, self._job.rank)
         self.history = History(self.parameters, self._job.rank_file("history"))
         setup = describe_setup(
             self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
@@ -186,7 +186,10 @@ class Training:
             chosen = [entry for name, entry in self.parameters.adapter.items() if matches(name, pattern)]
             self.frozen[pattern] = len(chosen)
             for entry in chosen:
-                entry.parameter.grad = None
+                if not entry.external:
+                    entry.parameter.grad = None
+                elif entry.parameter.grad is not None:
+                    entry.parameter.grad.zero_()  # KT owns the buffer, and refuses to find it gone.
 
     def _gradients(self, optimizer: Any) -> Values:
         gradients = self.parameters.gradients()
@@ -221,7 +224,9 @@ class Training:
         self._append(facts)
 
     def _update_facts(self, optimizer: Any, gradients: Values) -> dict[str, Any]:
-        limit, reported = (self._trainer.clip, None) if self._trainer.report else self._clip or (None, None)
+        # A script that clips by hand is taken at its case's word, and grad.replay holds it to that.
+        stated = (self._job.args.get("max_grad_norm"), None)
+        limit, reported = (self._trainer.clip, None) if self._trainer.report else self._clip or stated
         self._clip = None
         return {
             "learning_rate": max(float(group.get("lr") or 0) for group in optimizer.param_groups),

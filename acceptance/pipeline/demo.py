@@ -1,0 +1,30 @@
+"""Lays out what a project would have before a release: a config, and a wheel in dist/."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from acceptance.environment.from_index import fetch_pins, parse_pins
+from acceptance.environment.installer import Installer
+from acceptance.errors import UsageError
+from acceptance.pipeline.workspace import cache_folder, workspace
+from acceptance.planning.config_file import load_config
+
+_CONFIG = Path(__file__).with_suffix(".yml")
+_WHEEL = "llamafactory==0.9.5"
+
+
+def set_up_demo(folder: Path, redact: Callable[[str], str]) -> tuple[Path, Path, Path]:
+    """The config, the folder with the wheel, and the place for the evidence."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not empty, and was left as it is.", "Give --output a new folder.")
+    config = load_config(_CONFIG)
+    with workspace(secrets.token_hex(8)) as scratch:
+        installer = Installer(
+            config.config.environment, config, cache_folder(), scratch, redact, offline=False
+        )
+        (wheel,) = fetch_pins(installer, parse_pins([_WHEEL]).values(), cache_folder())
+    (folder / "dist").mkdir(parents=True)
+    shutil.copy(wheel, folder / "dist")
+    return Path(shutil.copy(_CONFIG, folder / "acceptance.yml")), folder / "dist", folder / "evidence"
