@@ -62,8 +62,13 @@ def _clipping(step: dict[str, Any], inside: float, outside: float, observed: flo
     if not limit:
         return Clipping(1.0, 1.0, math.hypot(inside, outside))
     options = [Clipping(min(1.0, limit / (inside + 1e-6)), 1.0, inside)]
-    if 0 < outside < limit:
-        factor = min(1.0, math.sqrt(limit**2 - outside**2) / (inside + 1e-6))
+    if outside:
+        # The external gradients were seen only after clipping, so the factor comes from the trainer's
+        # norm, which is then held against the one that follows from it. Failing that, from the result.
+        reached = math.isclose(math.hypot(observed, outside), limit, rel_tol=1e-2)
+        factor = (
+            min(1.0, limit / reported if reported else ratio(observed, inside) if reached else 1.0) or 1.0
+        )
         options.insert(0, Clipping(factor, factor, math.hypot(inside, outside / factor)))
     if reported is not None:
         return min(options, key=lambda option: abs(option.norm - reported))

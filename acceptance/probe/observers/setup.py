@@ -1,5 +1,6 @@
 """The settings that are really in effect, read off the model and the process."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from .. import kt
 from ..tensors import dtype_name, is_sharded, plain_name
 from .parameters import Parameters
+
+_WRAPPED = re.compile(r"lora_|base_layer|modules_to_save|original_module")
 
 
 def weights_dtype(parameters: Parameters) -> torch.dtype:
@@ -37,9 +40,7 @@ def describe_lora(model: Any) -> dict[str, Any] | None:
         "ranks": sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
         "scalings": sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
         "dropouts": sorted({float(getattr(dropout, "p", 0.0)) for dropout in dropouts})[:32],
-        "untargeted": sorted(
-            {name.rpartition(".")[2] for name in bare if "lora_" not in name and "base_layer" not in name}
-        )[:32],
+        "untargeted": sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
     }
 
 
