@@ -23,6 +23,12 @@ class CaseFacts:
     phases: dict[str, Phase]
     identity: str
 
+    @property
+    def trouble(self) -> str | None:
+        """The fault of the runner that kept the case from running, if there was one."""
+        environment = self.run.environments.get(self.plan.environment)
+        return self.plan.trouble or (environment.trouble if environment else None) or self.run.trouble
+
     def world_size(self, phase: str) -> int:
         return 1 if phase == RELOAD else self.plan.settings.ranks
 

@@ -25,11 +25,11 @@ class Installed:
     def record(self) -> EnvironmentRecord:
         record = self.case.run.environments.get(self.case.plan.environment)
         if record is None:
-            raise NotRunError(self.case.run.trouble or "Nothing was installed.")
+            raise self.lacking("Nothing was installed.")
         return record
 
     def lacking(self, what: str) -> NotRunError:
-        return NotRunError(self.record.trouble or self.case.run.trouble or self.case.plan.trouble or what)
+        return NotRunError(self.case.trouble or what)
 
     @property
     def installation(self) -> Installation:
@@ -155,7 +155,8 @@ def candidate_exercised(cases: list[Installed], candidates: list[Candidate], *, 
     due = [w for w in wheels if not is_metapackage(w) and (w.filename in placed or w.name not in projects)]
     idle = [wheel.filename for wheel in due if wheel.filename not in ran]
     if not cases or not all(installed.finished for installed in cases):
-        return finding("not-run", "Not every job finished.")
+        troubles = (installed.case.trouble for installed in cases)
+        return finding("not-run", next(filter(None, troubles), "Not every job finished."))
     if idle and not partial:
         message = f"No job ran any code of {', '.join(idle)}. Being installed or imported does not count."
         return finding("failed", message, observed=len(due) - len(idle), limit=len(due))

@@ -71,8 +71,7 @@ def _with_policy(name: str, case: CaseFacts) -> CheckResult:
     if reason := why_not_applicable(name, case.plan):
         result = named(name, finding("not-applicable", reason))
     elif TRAIN not in case.phases:
-        trouble = case.plan.trouble or case.run.trouble or "No job was started."
-        return named(name, finding("not-run", trouble))
+        return named(name, finding("not-run", case.trouble or "No job was started."))
     else:
         result = _attempt(name, partial(CHECKS[name], case))
     if name in case.policy.waive:

@@ -56,11 +56,9 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
         return finding("failed", message, observed=str(facts.scalings), limit=str(lora.scalings), ranks=[0])
     check = f"adapter.{stage}"
     # A quantised base is loaded plain here, and the adapter's effect on the two differs a little.
-    limit = (
-        case.policy.tolerances.get(check, 2 * TOLERANCES[check]["bf16"])
-        if case.plan.settings.quantised
-        else case.tolerance(check)
-    )
+    limit = case.tolerance(check)
+    if case.plan.settings.quantised and check not in case.policy.tolerances:
+        limit = 2 * TOLERANCES[check]["bf16"]
     if exceeds(error, limit) or effect < _LEAST_EFFECT * facts.effect:
         message = (
             f"{doing} the saved adapter does not give the trained logits. "

@@ -109,10 +109,8 @@ class Run:
         return Installer(environment, config, cache_folder(), folder, self._redact, offline=offline)
 
     def _seal(self) -> bool:
-        sealer, environments = (
-            Sealer(self._scratch / "sealed", self._installer),
-            list(self._environments.values()),
-        )
+        sealer = Sealer(self._scratch / "sealed", self._installer)
+        environments = list(self._environments.values())
         self._progress.stage("candidates", "sealing")
         try:
             for path in self._files:
@@ -138,13 +136,12 @@ class Run:
             self._progress.warn(f"wheel.publishable: {problem}. The gate will refuse it.")
         return True
 
-    def _attempt(self, subject: CasePlan | EnvironmentRecord, action: Callable[[], object]) -> object:
+    def _attempt(self, subject: CasePlan | EnvironmentRecord, action: Callable[[], None]) -> None:
         """A fault of the runner ends one case or one environment, and the others go on."""
         try:
-            return action()
+            action()
         except RunnerError as error:
             subject.trouble = self._redact(str(error))
-            return None
         finally:
             self._output.save_run(self._record)
 
