@@ -9,7 +9,7 @@ import pytest
 from acceptance.pipeline import run as pipeline
 from acceptance.storage import sha256_of
 from benchmarks.stacks.cases import write_config
-from benchmarks.stacks.wheels import small_wheel
+from benchmarks.stacks.wheels import COMMAND, small_wheel
 from tests.conftest import checks_of, failed, read
 from tests.index_server import closed_address, serving
 
@@ -158,6 +158,13 @@ def test_from_index_seals_the_served_bytes_through_a_password(cli, tmp_path, mon
 def test_run_warns_at_once_about_a_wheel_that_pypi_would_refuse(cli, tmp_path):
     small_wheel(tmp_path / "local", "lib", {"lib.py": ""}, version="1.0+cu128")
     assert "warning: wheel.publishable" in cli("run", "--wheel", "local", "--offline").text
+
+
+def test_a_reader_that_leaves_changes_neither_the_verdict_nor_the_exit_code(tmp_path):
+    words = [*COMMAND, "run", "--wheel", "dist", "--output", "out", "--offline"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        run.stdout.close()
+    assert (run.returncode, read(tmp_path / "out/verdict.json")["status"]) == (3, "inconclusive")
 
 
 def test_the_controller_never_imports_torch_and_help_imports_little():

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NoReturn
 
 import click
-from rich.console import Console
 
 from acceptance.cli.options import ManyValues
 from acceptance.errors import EXIT_CODES, AcceptanceError, Cancelled, UsageError, describe_os_error
 from acceptance.redaction import Redactor
+from acceptance.reporting.console import LastingConsole
 from acceptance.reporting.text import inert
 from acceptance.scheduling.signals import cancellable
 
@@ -63,10 +63,10 @@ def run(
     loaded = load_config(config)
     redact.learn(loaded.config.model_dump(mode="json"))
     request = Request(loaded, wheel, from_index, case, output, offline, keep_checkpoints)
-    with Progress(Console(stderr=True)) as progress:
+    with Progress(LastingConsole(stderr=True)) as progress:
         verdict, code = Run(request, redact, progress).execute()
-    show_verdict(Console(), verdict, redact)
-    click.echo(f"Evidence: {inert(str(output))}")
+    show_verdict(LastingConsole(), verdict, redact)
+    LastingConsole().out(f"Evidence: {inert(str(output))}", highlight=False)
     return code
 
 
@@ -96,7 +96,7 @@ def gate(
         raise UsageError("--index-url and --offline exclude each other.", "Give one of them.")
     redact.learn(index_url)
     verdict = release.gate(load_config(config), evidence, dist, index_url=index_url, offline=offline)
-    show_verdict(Console(), verdict, redact)
+    show_verdict(LastingConsole(), verdict, redact)
     return EXIT_CODES[verdict.status]
 
 

@@ -152,7 +152,9 @@ class Run:
         folder = self._scratch / "cases" / plan.name
         folder.mkdir(parents=True)
         source = self._sources[plan.name]
-        self._models[plan.name], plan.model = provide_model(source, folder, offline=self._request.offline)
+        self._models[plan.name], plan.model = provide_model(
+            source, plan.settings, folder, offline=self._request.offline
+        )
 
     def _run_case(self, plan: CasePlan, preparation: Preparation) -> None:
         planned, folder = self._planned[plan.name], self._scratch / "cases" / plan.name

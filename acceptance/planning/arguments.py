@@ -79,6 +79,8 @@ def trainer_arguments(name: str, case: Case) -> dict[str, Any]:
             "lora_dropout": 0.0,
             "template": "default",
         }
+        if case.model == "tiny:gpt2":
+            args["lora_target"] = "c_attn,c_proj,c_fc"  # Its "all" does not find GPT-2's Conv1D layers.
         if case.data == "builtin:unmasked":
             args["train_on_prompt"] = True
     return args | case.args

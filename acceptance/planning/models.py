@@ -10,7 +10,7 @@ from typing import Literal
 
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.config import unknown_name
-from acceptance.contracts.plan import Dtype, ModelFacts
+from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.tiny import FAMILIES, build_tiny_model
@@ -83,11 +83,15 @@ def _listing_digest(folder: Path) -> str:
     return digest_of({p.name: sha256_of(p) if size <= _HASHED_WHOLE else size for p, size in sizes.items()})
 
 
-def provide_model(source: ModelSource, scratch: Path, *, offline: bool) -> tuple[Path, ModelFacts]:
+def provide_model(
+    source: ModelSource, settings: Settings, scratch: Path, *, offline: bool
+) -> tuple[Path, ModelFacts]:
     """The model's folder, ready for a job with no network. `scratch` must be the case's own."""
     if source.kind == "tiny":
         folder = scratch / f"tiny-{source.name}"
-        build_tiny_model(source.name, folder)
+        # accelerate has no fp16 autocast on a CPU, so LLaMA-Factory computes in the stored dtype.
+        half = (settings.recipe, settings.device, settings.planned_dtype) == ("llamafactory", "cpu", "fp16")
+        build_tiny_model(source.name, folder, half=half)
     else:
         folder = _fetch(source.name, scratch, offline) if source.kind == "hub" else Path(source.name)
     config = json.loads((folder / "config.json").read_bytes())

@@ -98,7 +98,7 @@ def _llama_like(family: str) -> tuple[dict[str, Any], Shapes]:
     return config, shapes
 
 
-def _safetensors(shapes: Shapes) -> bytes:
+def _safetensors(shapes: Shapes, half: bool) -> bytes:
     generator = random.Random(0)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     body = bytearray()
@@ -107,8 +107,10 @@ def _safetensors(shapes: Shapes) -> bytes:
         centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0
         # Far wider than the usual 0.02, at which attention is flat and a fault in it barely shows.
         values = [centre + 0.4 * (generator.random() - 0.5) for _ in range(count)]
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(body), len(body) + 4 * count]}
-        body += struct.pack(f"<{count}f", *values)
+        data = struct.pack(f"<{count}{'e' if half else 'f'}", *values)
+        offsets = [len(body), len(body) + len(data)]
+        header[name] = {"dtype": "F16" if half else "F32", "shape": shape, "data_offsets": offsets}
+        body += data
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text + body
@@ -129,10 +131,12 @@ def _tokenizer() -> dict[str, Any]:
     }
 
 
-def build_tiny_model(family: str, folder: Path) -> None:
+def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
     config, shapes = _gpt2() if family == "gpt2" else _llama_like(family)
     documents = {
-        "config.json": config | _TOKEN_IDS | {"vocab_size": _VOCABULARY, "torch_dtype": "float32"},
+        "config.json": config
+        | _TOKEN_IDS
+        | {"vocab_size": _VOCABULARY, "torch_dtype": "float16" if half else "float32"},
         "tokenizer.json": _tokenizer(),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -147,4 +151,4 @@ def build_tiny_model(family: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document), encoding="utf-8")
-    (folder / "model.safetensors").write_bytes(_safetensors(shapes))
+    (folder / "model.safetensors").write_bytes(_safetensors(shapes, half))

@@ -155,7 +155,7 @@ JOBS = [
         PEFT,
         {
             PEFT_MODEL: _after(
-                "PeftModelForCausalLM.forward",
+                "PeftModel.forward",
                 "self.calls = vars(self).get('calls', 0) + 1\n"
                 "if self.calls == 3 and result.loss is not None:\n"
                 "    result.loss.register_hook(lambda gradient: gradient * 1e9)",

@@ -56,9 +56,6 @@ STACKS = {
                 "llama", 1, {"accelerate": {}}, bf16=True, per_device_train_batch_size=3
             ),
             "moe-fp16": case("qwen3-moe", 1, fp16=True),
-            "llama-saved-head": case(
-                "llama", 1, {"lora": {"modules_to_save": ["lm_head"], "use_rslora": True}}
-            ),
         },
     ),
     "offload": Stack(
@@ -78,8 +75,6 @@ STACKS = {
             "factory-qwen3": case("qwen3", 2, FACTORY | OPT_INS),
             "factory-llama-bf16": case("llama", 2, FACTORY, bf16=True, **CLIPPED),
             "factory-moe": case("qwen3-moe", 1, FACTORY, disable_gradient_checkpointing=True),
-            "factory-gpt2-packed": case("gpt2", 1, FACTORY, packing=True, cutoff_len=192),
-            "factory-qwen2-fp16": case("qwen2", 1, FACTORY, fp16=True),
             "factory-smol": case(SMOL, 1, FACTORY, template="smollm2"),
         },
     ),
@@ -118,5 +113,22 @@ STACKS = {
         _released("transformers==4.57.6"),
         [wheels.TORCH, wheels.ACCELERATE, "peft==0.17.1"],
         {"moe-unfused": case("qwen3-moe", 1, gradient_accumulation_steps=1)},
+    ),
+    "saved-head": Stack(
+        _released(wheels.ACCELERATE),
+        wheels.TRAINER_STACK,
+        {
+            "llama-saved-head": case(
+                "llama", 1, {"lora": {"modules_to_save": ["lm_head"], "use_rslora": True}}
+            ),
+        },
+    ),
+    "llamafactory-variants": Stack(
+        _released(wheels.LLAMAFACTORY),
+        wheels.LLAMAFACTORY_STACK,
+        {
+            "factory-gpt2-packed": case("gpt2", 1, FACTORY, packing=True, cutoff_len=192),
+            "factory-qwen2-fp16": case("qwen2", 1, FACTORY, fp16=True),
+        },
     ),
 }
