@@ -7,7 +7,7 @@ from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.tolerances import RESUMED_DISTANCE, RESUMED_LOSS_MARGIN
 from acceptance.contracts.plan import INTERRUPT, RESUMES, resume_stops
-from acceptance.contracts.rank import RankEvidence, Step
+from acceptance.contracts.rank import Step
 from acceptance.contracts.verdict import CheckResult
 
 
@@ -73,15 +73,14 @@ def _pairs(case: CaseFacts, phases: list[str], rank: int) -> list[tuple[Step, St
     return [(step, expected.get(step.number)) for phase in phases for step in case.ranks(phase)[rank].steps]
 
 
-def _last_step(stop: int, facts: RankEvidence) -> int:
-    made = stop + len(facts.steps)
-    return facts.trainer.reported_steps if facts.trainer and facts.trainer.reported_steps != made else made
-
-
 def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
     for rank, facts in case.ranks(legs[-1].resumed).items():
-        last, expected = _last_step(legs[-1].stop, facts), len(case.ranks()[rank].steps)
-        if last != expected:
+        expected = len(case.ranks()[rank].steps)
+        made, reported = (
+            legs[-1].stop + len(facts.steps),
+            facts.trainer.reported_steps if facts.trainer else expected,
+        )
+        if (last := made if made != expected else reported) != expected:
             message = (
                 f"Resumed from step {legs[-1].stop}, training ended at step {last} instead of {expected}."
             )
