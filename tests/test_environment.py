@@ -18,6 +18,7 @@ from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.sealing import Sealer
 from acceptance.planning.config_file import ConfigFile
 from benchmarks.stacks.wheels import small_wheel
+from tests.index_server import serving
 
 
 @pytest.fixture
@@ -54,6 +55,16 @@ def test_the_lock_records_every_package_with_its_hash(config, tmp_path):
     assert lock == {
         read_archive(p).candidate.name: read_archive(p).candidate.sha256 for p in tmp_path.glob("*.whl")
     } | {read_archive(p).candidate.name: read_archive(p).candidate.sha256 for p in tmp_path.glob("links/*")}
+
+
+def test_a_second_install_adds_no_copy_of_a_dependency_to_the_cache(config, tmp_path):
+    with serving(list((tmp_path / "links").iterdir())) as address:
+        environment = Environment(indexes=[f"http://{address}/simple"])
+        for name in ("first", "second"):
+            uv = Installer(environment, config, tmp_path / "cache", tmp_path / name, str, offline=False)
+            python = uv.create(uv.folder / "venv")
+            uv.install(python, uv.resolve(python, ["upstream"]))
+    assert len(list((tmp_path / "cache").glob("uv/archive-*/*/upstream"))) == 1
 
 
 def test_an_extra_that_the_wheel_lacks_is_an_error(config, tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import tomli
 from uv import find_uv_bin
@@ -40,6 +40,20 @@ class InstallError(Exception):
 class Locked:
     package: LockedPackage
     url: str | None
+    pin: str
+    """The line of a requirements file that installs exactly this."""
+
+
+def _pin(entry: dict[str, Any], package: LockedPackage) -> str:
+    hashed = f" --hash=sha256:{package.sha256}" if package.sha256 else ""
+    source = entry.get("vcs") or entry.get("archive") or entry.get("directory")
+    if source is None:
+        return f"{package.name}=={package.version}{hashed}"
+    place = source.get("url") or f"file://{quote(source['path'])}"
+    if "vcs" in entry:
+        place = f"{source['type']}+{place}@{source['commit-id']}"
+    inner = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+    return f"{package.name} @ {place}{inner}{hashed}"
 
 
 def _locked(entry: dict[str, Any], python: str) -> Locked:
@@ -56,7 +70,7 @@ def _locked(entry: dict[str, Any], python: str) -> Locked:
         filename=filename(file) if file else None,
         sha256=file.get("hashes", {}).get("sha256") if file else None,
     )
-    return Locked(package, (file.get("url") or file.get("path")) if file else None)
+    return Locked(package, (file.get("url") or file.get("path")) if file else None, _pin(entry, package))
 
 
 class Installer:
@@ -160,11 +174,12 @@ class Installer:
         entries = tomli.loads(lock.read_text(encoding="utf-8")).get("packages", [])
         return [_locked(entry, self.python) for entry in entries]
 
-    def install_resolved(self, python: Path) -> None:
+    def install(self, python: Path, locked: Sequence[Locked]) -> None:
+        # By name, not from the lock file: uv takes the lock's URLs for direct ones, which it downloads
+        # and stores anew on every run if the index sends no cache headers.
+        pins = self._list("pins.txt", [entry.pin for entry in locked])
         # Copies, not uv's usual hard links: a job that writes to its environment must not reach the cache.
-        self._uv(
-            "pip", "sync", "--quiet", "--link-mode", "copy", "--python", python, self.folder / "pylock.toml"
-        )
+        self._uv("pip", "sync", "--quiet", "--link-mode", "copy", "--python", python, pins)
 
     def build_wheel(self, python: Path, sdist: Path) -> Path:
         folder = self.folder / "built" / sdist.name

@@ -70,7 +70,7 @@ class Preparation:
     ) -> Installation:
         try:
             locked = self.installer.resolve(python, requirements, excluded)
-            self.installer.install_resolved(python)
+            self.installer.install(python, locked)
         except InstallError as error:
             return Installation(error=str(error))
         return Installation(error=self._unknown_extra(), lock=[entry.package for entry in locked])
