@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/lint-imports
 
 schemas: install
-	for name in config run launch rank verdict; do \
+	for name in config host run launch rank verdict; do \
 		$(BIN)/train-acceptance schema $$name > contracts/$$name.schema.json || exit; \
 	done
 

@@ -13,6 +13,7 @@ class AcceptanceError(Exception):
 
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(f"{problem} {fix}".strip())
+        self.problem, self.fix = problem, fix
 
 
 class UsageError(AcceptanceError):

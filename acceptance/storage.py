@@ -1,10 +1,13 @@
 """Reads and writes an output folder."""
 
+import errno
 import hashlib
+import os
 import re
+import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -26,6 +29,22 @@ class UnreadableError(Exception):
     """A file of the evidence is not the document that it should be."""
 
 
+def open_regular(path: Path) -> BinaryIO:
+    """For a file that a job may have made: a link could lead out of its sandbox, and a pipe would block."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
+    return os.fdopen(descriptor, "rb")
+
+
+def read_regular(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    with open_regular(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > limit:
+            raise OSError(errno.EFBIG, f"above the limit of {limit >> 20} MiB", str(path))
+        return file.read(size)
+
+
 def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
@@ -38,7 +57,9 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.unlink(missing_ok=True)  # It could be a link.
+        with partial.open("x", encoding="utf-8", errors="replace") as file:
+            file.write(text)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -50,13 +71,12 @@ def write_document(path: Path, document: BaseModel) -> None:
 
 def read_document(path: Path, model: type[Document]) -> Document:
     try:
-        if not path.is_file():
-            raise UnreadableError(f"{path.name} is missing")
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise UnreadableError(f"{path.name} is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
-        return model.model_validate_json(path.read_bytes())
+        return model.model_validate_json(read_regular(path))
+    except FileNotFoundError:
+        raise UnreadableError(f"{path.name} is missing") from None
     except OSError as error:
-        raise UnreadableError(f"{path.name} cannot be read ({error.strerror})") from None
+        why = "not a regular file" if error.errno == errno.ELOOP else error.strerror
+        raise UnreadableError(f"{path.name} cannot be read ({why})") from None
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",) and first["type"] == "literal_error":

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import tarfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,15 @@ from acceptance.cli.main import invoke
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def outside_any_workflow():
+    """The tests themselves may run in a GitHub job."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GITHUB_")]:
+            patch.delenv(name)
+        yield
 
 
 @dataclass
@@ -50,6 +61,15 @@ def release(recorded, tmp_path):
     """The test's folder holds a passed run in out/, with its config and its wheel in dist/."""
     shutil.copytree(recorded / "healthy/offload", tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+def eventually(condition, seconds=180):
+    """Waits for something that must happen. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
 
 
 def read(path):

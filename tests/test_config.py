@@ -128,7 +128,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("cases: {a: {model: m, args: {bf16: 'false'}}}", "is not true or false"),
         ("cases: {a: {model: m, args: {learning_rate: fast}}}", "is not a number"),
         ("cases: {a: {model: m, accelerate: {distributed_type: FSDP}}}", "fsdp_version: 2"),
-        ("environment: {container: {image: x}}\ncases: {a: {model: m}}", "containers are not supported"),
+        ("environment: {container: {image: x}}\ncases: {a: {model: m}}", "is not pinned"),
         ("environment: {python: 3.9}\ncases: {a: {model: m}}", "3.10 or later"),
         ("environment: {requirements: ['--pre']}\ncases: {a: {model: m}}", "is not a requirement"),
         (BOMB, "more than 100,000 values"),

@@ -10,13 +10,14 @@ from acceptance.contracts.config import Config, Environment
 from acceptance.contracts.run import EnvironmentRecord
 from acceptance.environment.archives import read_archive
 from acceptance.environment.installer import Installer
-from acceptance.environment.mounts import mount_links
+from acceptance.environment.mounts import Mount, config_mounts
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.provenance import audit, site_packages
 from acceptance.environment.variables import job_variables
 from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.sealing import Sealer
 from acceptance.planning.config_file import ConfigFile
+from acceptance.scheduling.leases import Lease
 from benchmarks.stacks.wheels import small_wheel
 from tests.index_server import serving
 
@@ -43,7 +44,7 @@ def prepare(config, wheel, keys=None, extras=None, name="env"):
         environment, installer(config, environment, name), [read_archive(wheel)], extras or {}, record, str
     )
     preparation.import_timeout = 60
-    return preparation.prepare(lambda _stage: None), preparation
+    return preparation.install() and preparation.check_imports(Lease()), preparation
 
 
 def test_the_lock_records_every_package_with_its_hash(config, tmp_path):
@@ -167,9 +168,12 @@ def test_jobs_get_only_what_they_are_given(monkeypatch):
 
 
 def test_mounts_are_linked_or_refused(config, tmp_path):
-    assert mount_links(Environment(mounts=["links:weights:ro", str(tmp_path)]), config) == {
+    assert config_mounts(Environment(mounts=["links:weights:ro", str(tmp_path)]), config)[1] == {
         Path("weights"): tmp_path / "links"
     }
     for mount, message in (("gone", "does not exist"), ("links:/weights", "without a container")):
         with pytest.raises(UsageError, match=message):
-            mount_links(Environment(mounts=[mount]), config)
+            config_mounts(Environment(mounts=[mount]), config)
+    contained = Environment(mounts=["links:/weights", "links:out:rw"], container={"image": "0" * 64})
+    links = tmp_path / "links"
+    assert config_mounts(contained, config)[0] == [Mount(links, Path("/weights")), Mount(links, links, True)]

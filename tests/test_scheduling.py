@@ -1,23 +1,24 @@
 import os
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
-from acceptance.scheduling.processes import running
+from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.supervisor import Supervisor
-from benchmarks.stacks.nvml import stand_in_gpus
+from tests.conftest import eventually
 
 # A grandchild in a session of its own, with no parent and no environment, that ignores SIGTERM.
 DAEMON = """
 import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.fork():
+    time.sleep(120)
 if os.fork():
     os._exit(0)
 os.setsid()
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
 print(os.getpid(), flush=True)
 time.sleep(120)
 """
@@ -26,9 +27,8 @@ time.sleep(120)
 def test_every_descendant_is_ended_and_no_stranger_is(tmp_path):
     log = tmp_path / "log"
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
-        with running([sys.executable, "-c", DAEMON], {}, tmp_path, log):
-            while not log.read_text().endswith("\n"):
-                time.sleep(0.01)
+        with running(Invocation([sys.executable, "-c", DAEMON], {}, tmp_path), log):
+            eventually(lambda: log.read_text().endswith("\n"))
         assert not psutil.pid_exists(int(log.read_text()))
         assert stranger.poll() is None
         stranger.communicate(b"\n")
@@ -48,7 +48,7 @@ for n in range(2000):
     print(n, flush=True)
     time.sleep(0.05)
 """
-    with running([sys.executable, "-c", program], {}, tmp_path, tmp_path / "rank-0.log") as tree:
+    with running(Invocation([sys.executable, "-c", program], {}, tmp_path), tmp_path / "rank-0.log") as tree:
         assert Supervisor(tmp_path, 1, timeout, stall).watch(tree, lambda _stage: None) == ending
 
 
@@ -63,25 +63,31 @@ def test_only_a_complete_checkpoint_of_the_same_identity_is_resumed(tmp_path):
     assert "changed after it was complete: optimizer.pt" in why_not_resumable(tmp_path, "identity")
 
 
-LEASES = """
-from acceptance.scheduling.gpus import lease
-def give_up(stage):
-    raise SystemExit(print(stage))
-with lease(1, give_up) as first, lease(1, give_up) as second:
-    print(*first, *second)
+HOLDER = """
+import sys, time
+from pathlib import Path
+from acceptance.scheduling.processes import Invocation, running
+with running(Invocation([sys.executable, "-c", sys.argv[1]], {}, Path()), Path("log")):
+    time.sleep(120)
 """
 
 
-@pytest.mark.parametrize(
-    ("states", "visible", "expected"),
-    [
-        ("pmxii", None, "GPU-stand-in-3 GPU-stand-in-4"),
-        ("iii", "2,GPU-stand-in-1", "GPU-stand-in-1 GPU-stand-in-2"),
-        ("ipm", None, "waiting for 1 free GPU(s)"),
-    ],
-)
-def test_leases_take_idle_gpus_that_no_one_holds(tmp_path, states, visible, expected):
-    variables = os.environ | stand_in_gpus(tmp_path, states) | {"CUDA_VISIBLE_DEVICES": visible}
-    variables = {name: value for name, value in variables.items() if value is not None}
-    result = subprocess.run([sys.executable, "-c", LEASES], env=variables, capture_output=True, text=True)
-    assert result.stdout.strip() == expected, result.stderr
+def test_descendants_end_when_the_controller_is_killed(tmp_path):
+    log = tmp_path / "log"
+    with subprocess.Popen([sys.executable, "-c", HOLDER, DAEMON], cwd=tmp_path) as controller:
+        eventually(lambda: log.exists() and log.read_text().endswith("\n"))
+        controller.kill()
+    eventually(lambda: not psutil.pid_exists(int(log.read_text())))
+
+
+def test_what_a_job_leaves_is_read_only_as_a_regular_file(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    (tmp_path / "rank-0.log").symlink_to("secret")
+    os.mkfifo(tmp_path / "rank-1.log")
+    (tmp_path / "rank-0.progress").write_text("[1]")
+    os.mkfifo(tmp_path / "rank-1.exit")
+    exits = Supervisor(tmp_path, 2, 1, 1).exits(str)
+    assert [(rank.log_tail, rank.stage, rank.exit_code) for rank in exits] == [([], None, None)] * 2
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/link").symlink_to("../secret")
+    assert mark_complete(tmp_path / "saved", "identity", 1) is None

@@ -79,7 +79,9 @@ def ranks_devices(case: CaseFacts) -> CheckResult:
         if device.type != planned:
             message = f"Rank {rank} trained on {device.type}, not on {planned}."
             return finding("failed", message, observed=device.type, limit=planned, ranks=[rank])
-        if planned == "cuda" and (launch is None or device.uuid not in launch.lease):
+        # CUDA may name a MIG instance by its parent. It was the one device that the rank could see.
+        instance = launch is not None and len(launch.lease) == 1 and launch.lease[0].startswith("MIG-")
+        if planned == "cuda" and not instance and (launch is None or device.uuid not in launch.lease):
             return finding("failed", f"Rank {rank} used {device.uuid}, which was not leased.", ranks=[rank])
         if planned == "cuda" and (first := holders.setdefault(device.uuid, rank)) != rank:
             return finding("failed", f"Ranks {first} and {rank} shared {device.uuid}.", ranks=[first, rank])

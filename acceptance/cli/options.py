@@ -1,9 +1,31 @@
-"""Options that take several values, as a shell's `--wheel dist/*.whl` gives them."""
+"""Kinds of option that several commands share."""
+
+from pathlib import Path
+from typing import Any
 
 import click
 
+PATH = click.Path(path_type=Path)
+config_option = click.option(
+    "--config", type=PATH, default="acceptance.yml", show_default=True, help="The cases."
+)
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        from acceptance.contracts.config import seconds_of
+
+        try:
+            return float(seconds_of(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
 
 class ManyValues(click.Command):
+    """Lets options take several values, as a shell's `--wheel dist/*.whl` gives them."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         many = {name for option in self.params if option.multiple for name in option.opts}
         words: list[str] = []

@@ -38,7 +38,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}. {hint}"
 
 
-def _seconds(value: Any) -> Any:
+def seconds_of(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     part = r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*"
@@ -68,6 +68,14 @@ def _case_name(text: str) -> str:
     return text
 
 
+def _image(text: str) -> str:
+    if not re.fullmatch(r"(\w[\w.:/-]*@sha256:|sha256:)?[0-9a-f]{64}", text):
+        raise ValueError(
+            f"{text!r} is not pinned, so it could change. Write name@sha256:DIGEST, or the image's full id."
+        )
+    return text
+
+
 def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -81,7 +89,7 @@ def _switch(value: Any) -> Any:
 
 
 Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds, json_schema_input_type=str | float)
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_of, json_schema_input_type=str | float)
 ]
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00\n]*$")]
@@ -90,6 +98,7 @@ Names = Annotated[list[Name], _ONE_OR_MANY]
 Requirements = Annotated[list[Annotated[Name, AfterValidator(_requirement)]], _ONE_OR_MANY]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words, str | list[str])]
+Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]
 Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
@@ -111,6 +120,13 @@ class Section(BaseModel):
         return data
 
 
+class Container(Section):
+    """The image in which the install, the imports and the jobs run."""
+
+    image: Annotated[str, AfterValidator(_image)]
+    shm_size: Annotated[ByteSize, Field(ge=2**20)] = ByteSize(16 * 2**30)
+
+
 class Environment(Section):
     """What is installed beside the candidates, and what jobs may see."""
 
@@ -126,12 +142,10 @@ class Environment(Section):
     pass_env: Names = []
     mounts: Names = []
     as_user: bool = False
-    container: dict[str, JsonValue] | None = None
+    container: Container | None = None
 
     @model_validator(mode="after")
     def _supported(self) -> "Environment":
-        if self.container is not None:
-            raise ValueError("containers are not supported yet. Remove 'container' to run plain processes.")
         if self.install == []:
             raise ValueError("'install' is empty. Name a candidate, or remove the key to install all.")
         if any(
@@ -211,12 +225,22 @@ class Training(Section):
     environment: Environment = Environment()
 
 
+class Needs(Section):
+    """The least that a case needs of the machine."""
+
+    gpu_memory: ByteSize = ByteSize(0)
+    host_memory: ByteSize = ByteSize(0)
+    disk: ByteSize = ByteSize(0)
+
+
 class Case(Training, Policy):
     """One model, trained one way."""
 
     timeout: Duration = 1800
     stall: Duration = 600
     runs_on: Names = []
+    needs: Needs = Needs()
+    exclusive: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> "Case":
@@ -227,6 +251,8 @@ class Case(Training, Policy):
                 raise ValueError(f"{key!r} belongs to the script recipe. Add 'recipe: script', or remove it.")
         if self.lora and self.recipe != "trainer":
             raise ValueError("'lora' belongs to the trainer recipe. Put this trainer's settings in 'args'.")
+        if self.needs.gpu_memory and self.device == "cpu":
+            raise ValueError("'needs' asks for GPU memory, and the device is cpu. Remove one of the two.")
         if self.ranks % self.sequence_parallel:
             raise ValueError("'ranks' must be a multiple of 'sequence-parallel'.")
         for name in self.require:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import AwareDatetime
+
 from acceptance.contracts.base import FormatVersion, Record
 
 Ending = Literal["exited", "timeout", "stalled", "interrupted", "cancelled"]
@@ -27,6 +29,16 @@ class Checkpoint(Record):
     files: dict[str, str]
 
 
+class Stranger(Record):
+    """A process that was on a leased GPU, and not of the job."""
+
+    gpu: str
+    pid: int
+    process: str | None = None
+    """Its name and user; absent if the controller cannot see it."""
+    memory: int | None = None
+
+
 class Launch(Record):
     format: FormatVersion
     run_id: str
@@ -35,6 +47,8 @@ class Launch(Record):
     command: list[str]
     lease: list[str]
     """UUIDs of the leased GPUs."""
+    strangers: list[Stranger] = []
+    started: AwareDatetime | None = None
     timeout: float
     stall: float
     seconds: float

@@ -8,6 +8,8 @@ from acceptance.contracts.base import FormatVersion, Record, digest_of
 from acceptance.contracts.config import Publish
 from acceptance.contracts.plan import CasePlan
 
+Activity = Literal["seal", "model", "install", "wait", "import"]
+
 
 class Candidate(Record):
     """A sealed wheel or sdist."""
@@ -65,11 +67,30 @@ class EnvironmentRecord(Record):
     wheels: list[str]
     """File names of the candidates installed here."""
     prefix: str | None = None
+    image: str | None = None
+    """The id of the container image."""
     installation: Installation | None = None
     before: FileAudit | None = None
     after: FileAudit | None = None
     as_user: Installation | None = None
     trouble: str | None = None
+
+
+class Origin(Record):
+    """The GitHub job that made the evidence."""
+
+    repository: str
+    commit: str
+    url: str | None = None
+
+
+class Span(Record):
+    """A stretch of the run, outside its launches."""
+
+    subject: str
+    activity: Activity
+    started: AwareDatetime
+    seconds: float
 
 
 class RunRecord(Record):
@@ -78,6 +99,7 @@ class RunRecord(Record):
     tool_version: str
     probe_sha256: str
     started: AwareDatetime
+    origin: Origin | None = None
     source: Literal["files", "index"]
     partial: bool
     """Whether --case left some of the config's cases out."""
@@ -85,6 +107,7 @@ class RunRecord(Record):
     candidates: list[Candidate] = []
     environments: dict[str, EnvironmentRecord] = {}
     cases: list[CasePlan] = []
+    timeline: list[Span] = []
     trouble: str | None = None
     """Why the run as a whole ended early."""
 

@@ -5,6 +5,7 @@ import json
 from pydantic import BaseModel
 
 from acceptance.contracts.config import Config
+from acceptance.contracts.host import Host
 from acceptance.contracts.launch import Launch
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
@@ -12,6 +13,7 @@ from acceptance.contracts.verdict import Verdict
 
 DOCUMENTS: dict[str, type[BaseModel]] = {
     "config": Config,
+    "host": Host,
     "run": RunRecord,
     "launch": Launch,
     "rank": RankEvidence,

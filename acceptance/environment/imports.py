@@ -1,12 +1,14 @@
 """Imports modules in a child process, where a crash can be survived and named."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from acceptance.contracts.run import ImportResult
 from acceptance.errors import RunnerError
-from acceptance.scheduling.processes import Outcome, last_lines, ran_out_of_disk, run_to_end, signal_name
+from acceptance.scheduling.logs import last_lines, ran_out_of_disk, signal_name
+from acceptance.scheduling.processes import Outcome
+from acceptance.storage import read_regular, write_atomically
 
 _PROGRAM = """
 import faulthandler, gc, importlib, json, sys
@@ -24,15 +26,15 @@ _TAIL_LINES = 12
 def _failure(outcome: Outcome, lines: list[str], timeout: float) -> str:
     if outcome.timed_out:
         return f"it hung for {timeout:g} s"
-    if outcome.exit_code < 0:
-        return f"the process died of {signal_name(-outcome.exit_code)}"
+    # A container's init reports a signal as 128 plus its number.
+    if outcome.exit_code < 0 or 128 < outcome.exit_code < 160:
+        return f"the process died of {signal_name(abs(outcome.exit_code) % 128)}"
     return lines[-1] if lines and outcome.exit_code else f"the process exited with {outcome.exit_code}"
 
 
 def try_imports(
-    python: Path,
+    python: Callable[[list[str]], Outcome],
     modules: list[str],
-    variables: Mapping[str, str],
     folder: Path,
     timeout: float,
     redact: Callable[[str], str],
@@ -40,9 +42,9 @@ def try_imports(
     results: list[ImportResult] = []
     report = folder / "imports.jsonl"
     while pending := modules[len(results) :]:
-        report.write_text("")
-        outcome = run_to_end([str(python), "-c", _PROGRAM, str(report), *pending], variables, folder, timeout)
-        origins = [json.loads(line) for line in report.read_text().splitlines()]
+        write_atomically(report, "")
+        outcome = python(["-c", _PROGRAM, str(report), *pending])
+        origins = [json.loads(line) for line in read_regular(report).splitlines()]
         failed = bool(outcome.exit_code) or len(origins) < len(pending)
         if failed and ran_out_of_disk(outcome.output, folder):
             raise RunnerError("The disk filled up during the imports.", "Free some space, then run again.")

@@ -15,10 +15,14 @@ from uv import find_uv_bin
 from acceptance.contracts.config import Environment
 from acceptance.contracts.run import LockedPackage
 from acceptance.environment.candidates import best_fit, python_of
+from acceptance.environment.container import image_cache
+from acceptance.environment.sandbox import Access, Sandbox, readable, writable
 from acceptance.environment.variables import installer_variables
 from acceptance.errors import RunnerError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.scheduling.processes import Outcome, last_lines, ran_out_of_disk, run_to_end
+from acceptance.scheduling.logs import last_lines, ran_out_of_disk
+from acceptance.scheduling.processes import Outcome, run_to_end
+from acceptance.storage import read_regular, write_atomically
 
 _OUT_OF_REACH = re.compile(
     r"Failed to fetch|Request failed after|error sending request|error decoding response|network timeout"
@@ -30,6 +34,15 @@ _PACKAGES_AT_FAULT = re.compile(
     r"No solution found|Failed to build|Failed to install|[Ii]nvalid (wheel|metadata)|wheel is invalid"
     r"|conflicting URLs|URL dependencies must be|Failed to parse metadata"
 )
+_NAME_FILES = (
+    *("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "SSL_CLIENT_CERT", "GIT_SSL_CAINFO", "NETRC"),
+)
+
+
+def _local_paths(text: str) -> list[Path]:
+    """The files among these words, which uv must be able to see from a container."""
+    return [Path(unquote(urlsplit(word).path)) for word in text.split() if word.startswith(("/", "file://"))]
 
 
 class InstallError(Exception):
@@ -85,12 +98,15 @@ class Installer:
         redact: Callable[[str], str],
         *,
         offline: bool,
+        sandbox: Sandbox | None = None,
     ) -> None:
         self.python = python_of(environment)
         self.folder = folder
         self._environment, self._redact, self.offline = environment, redact, offline
+        self.sandbox = sandbox or Sandbox()
+        self._cache = image_cache(cache, self.sandbox.image) if self.sandbox.image else cache
         # Index URLs travel in variables: a command line is open to every user of the host.
-        self.variables = installer_variables(cache)
+        self.variables = installer_variables(self._cache, contained=bool(self.sandbox.image))
         for name, separator, places in (
             ("UV_INDEX", " ", environment.indexes),
             ("UV_FIND_LINKS", ",", environment.find_links),
@@ -103,9 +119,18 @@ class Installer:
         if environment.torch_backend:
             self.variables["UV_TORCH_BACKEND"] = environment.torch_backend
         folder.mkdir(parents=True, exist_ok=True)
+        self._uv_binary = Path(find_uv_bin())
+        named = " ".join(self.variables.get(name, "") for name in _NAME_FILES)
+        self._reads = {self._uv_binary, *_local_paths(named.replace(",", " "))}
 
     def _run(self, *words: str | Path) -> Outcome:
-        return run_to_end([find_uv_bin(), *map(str, words)], self.variables, self.folder)
+        own = [self._cache, self._cache / "python"] if self.sandbox.image else []
+        for folder in own:
+            folder.mkdir(parents=True, exist_ok=True)
+        access = Access([*readable(self._reads), *writable(self.folder, *own)], network=not self.offline)
+        return run_to_end(
+            self.sandbox.invocation([self._uv_binary, *words], self.variables, self.folder, access)
+        )
 
     def _summary(self, outcome: Outcome) -> str:
         # A build's own last words come before uv's error.
@@ -131,6 +156,8 @@ class Installer:
         raise InstallError(self._summary(outcome))
 
     def _interpreters(self) -> list[str]:
+        if self.sandbox.image:
+            return [self.python]
         own = ".".join(map(str, sys.version_info[:3]))
         # A pyenv shim fails unless its version is active, and uv gives up on meeting one.
         versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
@@ -153,11 +180,12 @@ class Installer:
                 return prefix / "bin" / "python"
         raise RunnerError(
             f"No environment with Python {self.python} could be made: {self._summary(outcome)}",
-            "Install that Python on this machine, or change 'python'.",
+            "Install that Python, in the image if there is one, or change 'python'.",
         )
 
     def _list(self, name: str, lines: Sequence[str]) -> Path:
-        (self.folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        write_atomically(self.folder / name, "".join(f"{line}\n" for line in lines))
+        self._reads.update(_local_paths(" ".join(lines)))
         return self.folder / name
 
     def resolve(
@@ -171,7 +199,7 @@ class Installer:
             *(() if deps else ("--no-deps",)),
             self._list("requirements.txt", requirements),
         )
-        entries = tomli.loads(lock.read_text(encoding="utf-8")).get("packages", [])
+        entries = tomli.loads(read_regular(lock).decode()).get("packages", [])
         return [_locked(entry, self.python) for entry in entries]
 
     def install(self, python: Path, locked: Sequence[Locked]) -> None:
@@ -183,5 +211,9 @@ class Installer:
 
     def build_wheel(self, python: Path, sdist: Path) -> Path:
         folder = self.folder / "built" / sdist.name
+        self._reads.add(sdist)
         self._uv("build", "--wheel", "--python", python, "--out-dir", folder, sdist)
-        return next(folder.glob("*.whl"))
+        wheel = next(folder.glob("*.whl"))
+        if wheel.resolve() != wheel:
+            raise InstallError("the build left a link in place of the wheel")
+        return wheel

@@ -12,8 +12,12 @@ from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installati
 from acceptance.environment.archives import Sealed
 from acceptance.environment.imports import try_imports
 from acceptance.environment.installer import Installer, InstallError
+from acceptance.environment.mounts import Mount
 from acceptance.environment.provenance import audit, site_packages
-from acceptance.environment.variables import job_variables
+from acceptance.environment.sandbox import Access, writable
+from acceptance.environment.variables import job_variables, lease_variables
+from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.processes import Outcome, run_to_end
 
 # Each name is both a distribution and the module that it installs.
 _NEEDS: dict[Recipe, tuple[str, ...]] = {
@@ -43,10 +47,16 @@ class Preparation:
     redact: Callable[[str], str]
     recipes: list[Recipe] = field(default_factory=list)
     import_timeout: float = 0
+    mounts: list[Mount] = field(default_factory=list)
+    links: dict[Path, Path] = field(default_factory=dict)
 
     @property
     def prefix(self) -> Path:
         return self.installer.folder / "venv"
+
+    @property
+    def _user_prefix(self) -> Path:
+        return self.installer.folder / "as-user"
 
     def _candidates(self) -> list[str]:
         lines = []
@@ -75,26 +85,30 @@ class Preparation:
             return Installation(error=str(error))
         return Installation(error=self._unknown_extra(), lock=[entry.package for entry in locked])
 
-    def _import(self, prefix: Path, *, only_present: bool) -> list[ImportResult]:
+    def _import(self, prefix: Path, lease: Lease, *, only_present: bool) -> list[ImportResult]:
         others = [
             *self.environment.imports,
             *(name for recipe in self.recipes for name in _ENTRY_MODULES[recipe]),
         ]
         modules = [name for wheel in self.wheels for name in wheel.candidate.modules]
         modules += [name for name in others if not only_present or _provides(prefix, name)]
-        home = prefix.with_name(f"{prefix.name}-home")
+        home = self.installer.folder / f"{prefix.name}-home"
         home.mkdir()
-        variables = job_variables(self.environment, prefix, home)
-        python = prefix / "bin" / "python"
-        return try_imports(
-            python, list(dict.fromkeys(modules)), variables, home, self.import_timeout, self.redact
-        )
+        variables = job_variables(self.environment, prefix, home) | lease_variables(lease)
+        access = Access([*self.mounts, *writable(prefix, home)], lease.gpus)
 
-    def prepare(self, on_stage: Callable[[str], None]) -> bool:
-        """Fills in the record. True if jobs can run."""
-        on_stage("installing")
+        def python(words: list[str]) -> Outcome:
+            start = self.installer.sandbox.invocation(
+                [prefix / "bin/python", *words], variables, home, access
+            )
+            return run_to_end(start, self.import_timeout, lease.holds)
+
+        return try_imports(python, list(dict.fromkeys(modules)), home, self.import_timeout, self.redact)
+
+    def install(self) -> bool:
+        """True if there is something to import."""
         python = self.installer.create(self.prefix)
-        self.record.prefix = str(self.prefix)
+        self.record.prefix, self.record.image = str(self.prefix), self.installer.sandbox.image
         candidates = {wheel.candidate.name for wheel in self.wheels}
         forks = [
             f
@@ -114,17 +128,17 @@ class Preparation:
         if installation.error:
             return False
         self.record.before = audit(self.prefix, self.wheels)
-        on_stage("importing")
-        installation.imports = self._import(self.prefix, only_present=False)
         if self.environment.as_user:
-            on_stage("installing without the config's pins")
-            self._prepare_as_user()
-        damaged = self.record.before.differing or self.record.before.overlays
-        return not damaged and not any(result.error for result in installation.imports)
+            self.record.as_user = self._install(self.installer.create(self._user_prefix), self._candidates())
+        return True
 
-    def _prepare_as_user(self) -> None:
-        prefix = self.installer.folder / "as-user"
-        installation = self._install(self.installer.create(prefix), self._candidates())
-        if not installation.error:
-            installation.imports = self._import(prefix, only_present=True)
-        self.record.as_user = installation
+    def check_imports(self, lease: Lease) -> bool:
+        """True if jobs can run. A native module may open a GPU as it is imported, hence the lease."""
+        record = self.record
+        if not (record.installation and record.before):
+            return False
+        record.installation.imports = self._import(self.prefix, lease, only_present=False)
+        if record.as_user and not record.as_user.error:
+            record.as_user.imports = self._import(self._user_prefix, lease, only_present=True)
+        damaged = record.before.differing or record.before.overlays
+        return not damaged and not any(result.error for result in record.installation.imports)

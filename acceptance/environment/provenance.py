@@ -6,6 +6,8 @@ from packaging.utils import canonicalize_name
 
 from acceptance.contracts.run import FileAudit
 from acceptance.environment.archives import Sealed, parse_record, record_hash
+from acceptance.scheduling.signals import raise_if_cancelled
+from acceptance.storage import open_regular, read_regular
 
 _LISTED = 10
 
@@ -15,8 +17,9 @@ def site_packages(prefix: Path) -> Path:
 
 
 def _difference(path: Path, expected: str) -> str | None:
+    raise_if_cancelled()
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             return None if record_hash(file, expected.partition("=")[0]) == expected else "changed"
     except OSError:
         return "missing"
@@ -34,7 +37,7 @@ def audit(prefix: Path, wheels: list[Sealed]) -> FileAudit:
     overlays = []
     for record in sorted(site.glob("*.dist-info/RECORD")):
         other = canonicalize_name(record.parent.name.partition("-")[0])
-        theirs = parse_record(record.read_text(encoding="utf-8", errors="replace"))
+        theirs = parse_record(read_regular(record).decode(errors="replace"))
         for wheel in (wheel for wheel in wheels if wheel.candidate.name != other):
             if clashes := [path for path, ours in wheel.files.items() if theirs.get(path, ours) != ours]:
                 overlays.append(

@@ -7,15 +7,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
+from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.lookout import MARK
 
-# The Actions runner finds what a job left behind by RUNNER_TRACKING_ID.
-_MACHINE = ("LANG", "LC_*", "TZ", "USER", "LOGNAME", "TMPDIR", "RUNNER_TRACKING_ID")
-_TOOLCHAIN = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OPENBLAS_*")
+_MACHINE = ("LANG", "LC_*", "TZ", "USER", "LOGNAME")
+# An image has its own. The Actions runner finds what a job left behind by RUNNER_TRACKING_ID.
+_OUTSIDE_CONTAINERS = (
+    *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OPENBLAS_*"),
+    *("TMPDIR", "RUNNER_TRACKING_ID"),
+)
 _NETWORK = ("*_PROXY", "*_proxy", "SSL_CERT_*", "SSL_CLIENT_CERT", "NETRC", "GIT_SSL_CAINFO")
 _INSTALLER = (
-    *("HOME", "XDG_*", "PYENV_*", "UV_CACHE_DIR", "UV_CONFIG_FILE", "UV_NO_CONFIG", "UV_OFFLINE"),
-    *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_CONCURRENT_*", "UV_KEYRING_PROVIDER"),
-    *("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST", "UV_PYTHON_*"),
+    *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_CONCURRENT_*", "UV_OFFLINE", "UV_INSECURE_HOST"),
+    *("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_PYTHON_DOWNLOADS", "UV_PYTHON_INSTALL_MIRROR"),
+)
+_INSTALLER_OUTSIDE_CONTAINERS = (
+    *("HOME", "XDG_*", "PYENV_*", "UV_CACHE_DIR", "UV_CONFIG_FILE", "UV_NO_CONFIG"),
+    *("UV_KEYRING_PROVIDER", "UV_PYTHON_*"),
 )
 _FROM_PIP = {
     "index-url": "UV_DEFAULT_INDEX",
@@ -45,7 +53,7 @@ def _pip_settings() -> dict[str, str]:
     return {key: value for key in _FROM_PIP if (value := given[key] or stored.get(key))}
 
 
-def installer_variables(cache: Path) -> dict[str, str]:
+def installer_variables(cache: Path, *, contained: bool) -> dict[str, str]:
     """uv ignores pip's settings, so those that say where packages come from are translated."""
     translated = {_FROM_PIP[key]: value for key, value in _pip_settings().items()}
     if links := translated.get("UV_FIND_LINKS"):
@@ -60,14 +68,23 @@ def installer_variables(cache: Path) -> dict[str, str]:
         "UV_NO_PROGRESS": "1",
         "NO_COLOR": "1",
     }
-    return defaults | translated | _inherit((*_MACHINE, *_TOOLCHAIN, *_NETWORK, *_INSTALLER))
+    own = (
+        {"HOME": "/tmp", "UV_PYTHON_INSTALL_DIR": str(cache / "python")}
+        if contained
+        else _inherit((*_OUTSIDE_CONTAINERS, *_INSTALLER_OUTSIDE_CONTAINERS))
+    )
+    return defaults | translated | _inherit((*_MACHINE, *_NETWORK, *_INSTALLER)) | own
 
 
 def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[str, str]:
     """An empty home as well: the real one holds hub tokens and accelerate's default config."""
-    variables = _inherit((*_MACHINE, *_TOOLCHAIN))
+    # torch asks for the user's name, which an image's /etc/passwd does not have.
+    outside = (
+        {"USER": "job"} if environment.container else {"PATH": os.defpath} | _inherit(_OUTSIDE_CONTAINERS)
+    )
+    variables = outside | _inherit(_MACHINE)
     variables |= {
-        "PATH": os.pathsep.join([str(prefix / "bin"), variables.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join(filter(None, [str(prefix / "bin"), variables.get("PATH")])),
         "VIRTUAL_ENV": str(prefix),
         "HOME": str(home),
         "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
@@ -82,11 +99,13 @@ def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[st
     return variables | _inherit(environment.pass_env) | environment.env
 
 
-def device_variables(lease: list[str], ranks: int, *, tiny: bool = False) -> dict[str, str]:
-    if lease:
-        return {"CUDA_VISIBLE_DEVICES": ",".join(lease)}
+def lease_variables(lease: Lease) -> dict[str, str]:
+    """These go over the config's own."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(lease.gpus)} | ({MARK: lease.id} if lease.gpus else {})
+
+
+def cpu_variables(ranks: int, *, tiny: bool) -> dict[str, str]:
     return {
-        "CUDA_VISIBLE_DEVICES": "",
         # Without it, several CPU ranks load a checkpoint onto the device "cpu:0", and crash.
         "ACCELERATE_TORCH_DEVICE": "cpu",
         # A tiny model gains nothing from threads, and on a busy machine they spin waiting for each other.

@@ -1,8 +1,7 @@
 """The launches that one case needs, in order."""
 
+import json
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,15 @@ from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import INTERRUPT, OVERFIT, RELOAD, RESUMES, TRAIN, CasePlan, resume_stops
 from acceptance.environment.preparation import Preparation
-from acceptance.environment.variables import device_variables, job_variables
+from acceptance.environment.sandbox import Access, readable, writable
+from acceptance.environment.variables import cpu_variables, job_variables, lease_variables
+from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
+from acceptance.pipeline.workspace import install_probe
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
+from acceptance.scheduling.leases import Lease
 
 # The probe's analyses, in the order that they run, each with the checks that read it.
 _ANALYSES = {
@@ -33,20 +36,34 @@ _ANALYSES = {
     "holdout": ("loss.holdout",),
     "logits_kept": ("model.reference", "adapter.reload"),
 }
+_WRITABLE = ("cwd", "home", "kept", "saved")
 _THIN_PYTHON_BYTES = 1024
 _OVERFIT_RATE = 5e-3
 
 
-@dataclass
 class CaseRun:
-    run_id: str
-    planned: PlannedCase
-    plan: CasePlan
-    preparation: Preparation
-    model: Path
-    folder: Path
-    site: Site
-    on_stage: Callable[[str], None]
+    """Making one lays out the case's folder, so that the launch can follow the lease at once."""
+
+    _site: Site
+
+    def __init__(
+        self,
+        planned: PlannedCase,
+        plan: CasePlan,
+        preparation: Preparation,
+        model: Path,
+        folder: Path,
+        journal: Journal,
+    ) -> None:
+        self.planned, self.plan, self.preparation = planned, plan, preparation
+        self.model, self.folder, self._journal = model, folder, journal
+        self._evidence = journal.output.case(plan.name)
+        self._entry = install_probe(folder / "probe")
+        for name in _WRITABLE:
+            (folder / name).mkdir()
+        for target, source in preparation.links.items():
+            (folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "cwd" / target).symlink_to(source)
 
     def _needs(self, *checks: str) -> bool:
         return any(applies(check, self.plan) for check in checks)
@@ -59,7 +76,12 @@ class CaseRun:
     def _job(self, phase: str) -> dict[str, Any]:
         planned, settings = self.planned, self.plan.settings
         ranks = 1 if phase == RELOAD else settings.ranks
-        stamp = {"format": 1, "run_id": self.run_id, "identity": self.plan.identity, "case": planned.name}
+        stamp = {
+            "format": 1,
+            "run_id": self._journal.record.run_id,
+            "identity": self.plan.identity,
+            "case": planned.name,
+        }
         return {
             "stamp": stamp | {"phase": phase, "world_size": ranks},
             "recipe": settings.recipe,
@@ -72,7 +94,8 @@ class CaseRun:
             "holdout": self._data("holdout", planned.holdout),
             "output": str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
             "folder": str(self.folder / phase),
-            "kept": str(self.folder),
+            "kept": str(self.folder / "kept"),
+            "holds": [str(path) for path in self._site.lease.files],
             "analyses": [],
             "objective": settings.planned_objective,
             "sequence_parallel": settings.sequence_parallel,
@@ -96,22 +119,35 @@ class CaseRun:
             "resume_from": None,
         }
 
+    def _access(self, phase: str) -> Access:
+        """A job can write inside its folders, and cannot put a link in the place of one."""
+        lease, script = self._site.lease, self.planned.script
+        # The files of a hub snapshot are links.
+        blobs = {path.resolve().parent for path in self.model.iterdir() if path.is_symlink()}
+        reads = [*([script.parent] if script else []), self.folder, self.model, *sorted(blobs), *lease.files]
+        writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
+        return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
+
     def _launch(self, phase: str, **changes: Any) -> Phase:
-        job = self._job(phase) | changes
+        job, folder, preparation = self._job(phase) | changes, self.folder / phase, self.preparation
+        folder.mkdir()
+        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
         launcher: Launcher = (
-            Torchrun() if self.planned.accelerate is None else Accelerate(self.planned.accelerate)
+            Direct() if phase == RELOAD else Torchrun() if accelerate is None else Accelerate(accelerate)
         )
-        home = self.folder / "home"
-        home.mkdir(exist_ok=True)
-        devices = device_variables(self.site.lease, job["stamp"]["world_size"], tiny=self.plan.settings.tiny)
-        variables = devices | job_variables(self.preparation.environment, self.preparation.prefix, home)
-        variables["CUDA_VISIBLE_DEVICES"] = devices["CUDA_VISIBLE_DEVICES"]
+        start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
+        variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
+        variables |= job_variables(preparation.environment, preparation.prefix, self.folder / "home")
+        invocation = preparation.installer.sandbox.invocation(
+            [*start, self._entry, folder / "job.json"],
+            variables | lease_variables(lease),
+            self.folder / "cwd",
+            self._access(phase),
+        )
+        progress = self._journal.progress
         return launch(
-            self.site,
-            job,
-            Direct() if phase == RELOAD else launcher,
-            variables,
-            lambda stage: self.on_stage(f"{phase}: {stage}"),
+            self._site, job, invocation, lambda stage: progress.stage(self.plan.name, f"{phase}: {stage}")
         )
 
     def _interrupt_and_resume(self, train: Phase) -> None:
@@ -149,7 +185,9 @@ class CaseRun:
         data = self._data("overfit", rows)
         self._launch(OVERFIT, args=args, data=data, freeze=overfit.freeze, analyses=["overfit"])
 
-    def run(self) -> None:
+    def run(self, lease: Lease) -> None:
+        case = self.planned.case
+        self._site = Site(lease, case.timeout, case.stall, self._evidence, self._journal.redact)
         analyses = [name for name, checks in _ANALYSES.items() if self._needs(*checks)]
         # The main launch saves a checkpoint too: saving must not disturb the training that follows.
         saves = self.plan.settings.depth != "smoke" and self.plan.settings.provides("resume")
@@ -163,5 +201,9 @@ class CaseRun:
         self._overfit()
 
     def keep_checkpoints(self) -> None:
-        if (self.folder / "saved").is_dir():
-            shutil.move(self.folder / "saved", self.site.evidence / "checkpoints")
+        saved = self.folder / "saved"
+        for path in list(saved.rglob("*")):
+            # Whoever uploads the evidence would follow a link.
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                path.unlink(missing_ok=True)
+        shutil.move(saved, self._evidence / "checkpoints")

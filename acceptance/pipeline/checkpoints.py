@@ -9,7 +9,8 @@ _MARK = "train-acceptance-complete.json"
 
 
 def _files(folder: Path) -> dict[str, str]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _MARK)
+    # A link could lead out of the job's sandbox.
+    paths = sorted(p for p in folder.rglob("*") if p.is_file() and p.resolve() == p and p.name != _MARK)
     return {str(path.relative_to(folder)): sha256_of(path) for path in paths}
 
 

@@ -5,29 +5,30 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
-from acceptance.scheduling.launchers import Launcher
-from acceptance.scheduling.processes import last_lines, ran_out_of_disk, read_end, running
+from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
+from acceptance.scheduling.lookout import Lookout
+from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.signals import shielded
 from acceptance.scheduling.supervisor import Supervisor
-from acceptance.storage import MAX_DOCUMENT_BYTES, read_phase, write_atomically, write_document
+from acceptance.storage import read_phase, read_regular, write_atomically, write_document
 
 _LOG_BYTES = 4 * 2**20
+_MOST_FILES = 256
 
 
 @dataclass(frozen=True)
 class Site:
     """What all launches of a case share."""
 
-    python: Path
-    entry: Path
-    cwd: Path
-    lease: list[str]
+    lease: Lease
     timeout: float
     stall: float
     evidence: Path
@@ -35,10 +36,10 @@ class Site:
 
 
 def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str]) -> None:
-    if source.stat().st_size > MAX_DOCUMENT_BYTES:
-        write_atomically(target, json.dumps(f"withheld: above {MAX_DOCUMENT_BYTES >> 20} MiB"))
-        return
-    text = source.read_text(encoding="utf-8", errors="replace")
+    try:
+        text = read_regular(source).decode(errors="replace")
+    except OSError as error:
+        text = json.dumps(f"withheld: {error.strerror}")
     with suppress(ValueError, KeyError, TypeError, AttributeError):  # The judge reports a broken file.
         facts = json.loads(text)
         facts["errors"] = {name: redact(error) for name, error in facts["errors"].items()}
@@ -49,35 +50,50 @@ def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str])
 
 def _publish(folder: Path, target: Path, redact: Callable[[str], str]) -> None:
     """Ranks write to scratch, so that what they print is masked before it reaches the output."""
-    for source in folder.glob("rank-*.json"):
+    for source in sorted(folder.glob("rank-*.json"))[:_MOST_FILES]:
         _publish_rank_file(source, target / source.name, redact)
-    for source in (*folder.glob("*.log"), *folder.glob("rank-*.stack")):
-        if source.suffix == ".log" or source.stat().st_size:
-            write_atomically(target / source.name, redact(read_end(source, _LOG_BYTES)))
+    logs = (folder / "launcher.log", *folder.glob("rank-*.log"), *folder.glob("rank-*.stack"))
+    for source in logs[:_MOST_FILES]:
+        if (text := read_end(source, _LOG_BYTES)) or source.suffix == ".log":
+            write_atomically(target / source.name, redact(text))
 
 
-def launch(
-    site: Site,
-    job: dict[str, Any],
-    launcher: Launcher,
-    variables: dict[str, str],
-    on_stage: Callable[[str], None],
-) -> Phase:
+def _trouble(record: Launch, invocation: Invocation, folder: Path, lost: str | None) -> str | None:
+    """For a launch that failed: the fault of the runner that explains it."""
+    logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
+    if ran_out_of_disk(logs, folder):
+        return "The disk filled up during the job. Free some space, then run again."
+    if lost:
+        return f"{lost} was lost during the job. Reset it or reboot, then run again."
+    if record.strangers and ran_out_of_gpu_memory(logs):
+        first = record.strangers[0]
+        who = first.process or f"pid {first.pid}"
+        return f"The job ran out of GPU memory while {who} was on the leased {first.gpu}. Run again."
+    return (
+        invocation.trouble(record.exit_code, "\n".join(record.log_tail))
+        if record.ending == "exited"
+        else None
+    )
+
+
+def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Callable[[str], None]) -> Phase:
     folder, stamp = Path(job["folder"]), job["stamp"]
-    folder.mkdir()
-    (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-    command = [
-        *launcher.command(site.python, stamp["world_size"], folder),
-        str(site.entry),
-        str(folder / "job.json"),
-    ]
-    supervisor = Supervisor(folder, stamp["world_size"], site.timeout, site.stall)
+    supervisor, lookout = (
+        Supervisor(folder, stamp["world_size"], site.timeout, site.stall),
+        Lookout(site.lease),
+    )
     saved, log = Path(job["output"], f"checkpoint-{job['save_step']}"), folder / "launcher.log"
+
+    def on_tick(stage: str) -> None:
+        on_stage(stage)
+        lookout.look()
+
     ending: Ending = "cancelled"
-    started, tree, mark = time.monotonic(), None, None
+    now, started, tree, mark = datetime.now(timezone.utc), time.monotonic(), None, None
     try:
-        with running(command, variables, site.cwd, log) as tree:
-            ending = supervisor.watch(tree, on_stage)
+        with running(invocation, log, site.lease.holds) as tree:
+            ending = supervisor.watch(tree, on_tick)
+            lookout.look(now=True)
             if ending == "interrupted":
                 mark = mark_complete(saved, stamp["identity"], job["save_step"])
     finally:
@@ -87,23 +103,23 @@ def launch(
                 run_id=stamp["run_id"],
                 identity=stamp["identity"],
                 phase=stamp["phase"],
-                command=command,
-                lease=site.lease,
+                command=[site.redact(word) for word in invocation.words],
+                lease=site.lease.gpus,
+                strangers=lookout.strangers,
+                started=now,
                 timeout=site.timeout,
                 stall=site.stall,
                 seconds=round(time.monotonic() - started, 1),
                 ending=ending,
-                exit_code=tree.process.returncode if tree else None,
+                exit_code=tree.exit_code if tree else None,
                 ranks=supervisor.exits(site.redact),
                 log_tail=last_lines(site.redact(read_end(log)), 15),
                 checkpoint=mark,
             )
             if ending == "interrupted":
                 record.checkpoint_problem = why_not_resumable(saved, stamp["identity"])
-            elif record.exit_code and any(
-                ran_out_of_disk(read_end(path), folder) for path in folder.glob("*.log")
-            ):
-                record.trouble = "The disk filled up during the job. Free some space, then run again."
+            elif ending != "cancelled" and (record.exit_code != 0 or ending != "exited"):
+                record.trouble = _trouble(record, invocation, folder, lookout.lost)
             _publish(folder, site.evidence / stamp["phase"], site.redact)
             write_document(site.evidence / stamp["phase"] / "launch.json", record)
     return read_phase(site.evidence / stamp["phase"])

@@ -2,13 +2,9 @@
 
 import itertools
 import secrets
-import shlex
-import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
 from datetime import datetime, timezone
-from functools import partial
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,43 +14,29 @@ from acceptance.contracts.config import Environment
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord, RunRecord
 from acceptance.contracts.verdict import Verdict
+from acceptance.environment.archives import Sealed
 from acceptance.environment.candidates import choose_wheels, find_files, python_of, wanted_extras
+from acceptance.environment.container import ContainerSandbox
+from acceptance.environment.engine import Engine, find_engine
 from acceptance.environment.from_index import parse_pins
 from acceptance.environment.installer import Installer
-from acceptance.environment.mounts import mount_links
+from acceptance.environment.mounts import config_mounts
 from acceptance.environment.preparation import Preparation
-from acceptance.environment.provenance import audit
-from acceptance.errors import EXIT_CODES, Cancelled, RunnerError, UsageError, describe_os_error
-from acceptance.pipeline.case import CaseRun
-from acceptance.pipeline.launching import Site
+from acceptance.errors import EXIT_CODES, Cancelled, UsageError
+from acceptance.pipeline.dispatch import Dispatcher, ReadyCase
+from acceptance.pipeline.journal import Journal
+from acceptance.pipeline.request import Request
 from acceptance.pipeline.sealing import Sealer
-from acceptance.pipeline.workspace import cache_folder, install_probe, probe_digest, remove, workspace
+from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dead_containers, workspace
 from acceptance.planning.cases import plan_case
-from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.models import model_source, provide_model
+from acceptance.planning.workflow import current_origin
 from acceptance.redaction import Redactor, without_credentials
 from acceptance.reporting.progress import Progress
-from acceptance.scheduling import gpus
+from acceptance.scheduling.leases import Applicant
+from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible
 from acceptance.scheduling.signals import shielded
 from acceptance.storage import Output, read_evidence
-
-
-@dataclass(frozen=True)
-class Request:
-    config: ConfigFile
-    wheels: tuple[str, ...]
-    pins: tuple[str, ...]
-    cases: tuple[str, ...]
-    output: Path
-    offline: bool
-    keep_checkpoints: bool
-
-    def rerun(self, case: str) -> str:
-        words = ["train-acceptance", "run", "--config", str(self.config.path)]
-        words += [word for wheel in self.wheels for word in ("--wheel", wheel)]
-        words += [word for pin in self.pins for word in ("--from-index", pin)]
-        words += ["--case", case, "--output", f"{self.output}-{case}", *["--offline"] * self.offline]
-        return shlex.join(words)
 
 
 class Run:
@@ -63,17 +45,14 @@ class Run:
     _scratch: Path
 
     def __init__(self, request: Request, redact: Redactor, progress: Progress) -> None:
-        self._request, self._redact, self._progress = request, redact, progress
-        config = request.config
+        self._request, config = request, request.config
         cases = config.select(request.cases)
         self._planned = {name: plan_case(name, case, config) for name, case in cases.items()}
-        self._sources = {name: model_source(name, case.model, config) for name, case in cases.items()}
-        self._mounts = {name: mount_links(case.environment, config) for name, case in cases.items()}
+        self._sources = {
+            name: model_source(name, case.model, config, request.host.models) for name, case in cases.items()
+        }
         self._files, self._pins = find_files(request.wheels), parse_pins(request.pins)
-        self._output = Output(request.output)
         self._environments: dict[str, Environment] = {}
-        self._preparations: dict[str, Preparation] = {}
-        self._models: dict[str, Path] = {}
         self._serial = itertools.count(1)
         self._record = RunRecord(
             format=1,
@@ -81,11 +60,14 @@ class Run:
             tool_version=version("train-acceptance"),
             probe_sha256=probe_digest(),
             started=datetime.now(timezone.utc),
+            origin=current_origin(),
             source="index" if request.pins else "files",
             partial=len(cases) < len(config.config.cases),
             publish=config.config.publish,
             cases=[self._plan(name) for name in cases],
         )
+        self._mounts = {key: config_mounts(entry, config) for key, entry in self._environments.items()}
+        self._journal = Journal(self._record, Output(request.output), redact, progress)
 
     def _plan(self, name: str) -> CasePlan:
         planned = self._planned[name]
@@ -103,145 +85,98 @@ class Run:
             rerun=self._request.rerun(name),
         )
 
-    def _installer(self, environment: Environment) -> Installer:
-        folder = self._scratch / f"env-{next(self._serial)}"
-        config, offline = self._request.config, self._request.offline
-        return Installer(environment, config, cache_folder(), folder, self._redact, offline=offline)
+    @cached_property
+    def _engine(self) -> Engine:
+        engine = find_engine(self._request.host.containers, cache_folder())
+        remove_dead_containers(engine)
+        return engine
 
-    def _seal(self) -> bool:
+    def _installer(self, environment: Environment) -> Installer:
+        folder, offline, sandbox = self._scratch / f"env-{next(self._serial)}", self._request.offline, None
+        if container := environment.container:
+            sandbox = ContainerSandbox(
+                self._engine, container, self._record.run_id, self._scratch, pull=not offline
+            )
+        config, redact = self._request.config, self._journal.redact
+        return Installer(
+            environment, config, cache_folder(), folder, redact, offline=offline, sandbox=sandbox
+        )
+
+    def _seal(self) -> list[Sealed]:
         sealer = Sealer(self._scratch / "sealed", self._installer)
-        environments = list(self._environments.values())
-        self._progress.stage("candidates", "sealing")
-        try:
-            for path in self._files:
-                sealer.add(path)
-            sealer.add_pins(self._pins, environments)
-            sealer.build_sdists(environments, lambda stage: self._progress.stage("candidates", stage))
-        finally:
-            self._record.candidates = [entry.candidate for entry in sealer.sealed]
-        if any(candidate.problems for candidate in self._record.candidates):
-            return False
+        environments, progress = list(self._environments.values()), self._journal.progress
+        with self._journal.span("candidates", "seal", "sealing"):
+            try:
+                for path in self._files:
+                    sealer.add(path)
+                sealer.add_pins(self._pins, environments)
+                sealer.build_sdists(environments, lambda stage: progress.stage("candidates", stage))
+            finally:
+                self._record.candidates = [entry.candidate for entry in sealer.sealed]
+        return sealer.sealed
+
+    def _preparations(self, sealed: list[Sealed]) -> dict[str, Preparation]:
+        chosen = {key: choose_wheels(key, entry, sealed) for key, entry in self._environments.items()}
+        for problem in unpublishable(self._record.candidates, self._record.publish) if self._files else ():
+            self._journal.progress.warn(f"wheel.publishable: {problem}. The gate will refuse it.")
+        preparations = {}
         for key, environment in self._environments.items():
-            wheels = choose_wheels(key, environment, sealer.sealed)
-            record = EnvironmentRecord(
-                python=python_of(environment), wheels=[w.candidate.filename for w in wheels]
+            names = [wheel.candidate.filename for wheel in chosen[key]]
+            record = self._record.environments[key] = EnvironmentRecord(
+                python=python_of(environment), wheels=names
             )
             wanted = wanted_extras(environment) or {}
             extras = wanted | {name: pin.extras | wanted.get(name, set()) for name, pin in self._pins.items()}
-            self._record.environments[key] = record
-            self._preparations[key] = Preparation(
-                environment, self._installer(environment), wheels, extras, record, self._redact
-            )
-        for problem in unpublishable(self._record.candidates, self._record.publish) if self._files else ():
-            self._progress.warn(f"wheel.publishable: {problem}. The gate will refuse it.")
-        return True
+            with self._journal.attempt(record):
+                installer = self._installer(environment)
+                preparation = Preparation(
+                    environment, installer, chosen[key], extras, record, self._journal.redact
+                )
+                preparation.mounts, preparation.links = self._mounts[key]
+                preparations[key] = preparation
+        return preparations
 
-    def _attempt(self, subject: CasePlan | EnvironmentRecord, action: Callable[[], None]) -> None:
-        """A fault of the runner ends one case or one environment, and the others go on."""
-        try:
-            action()
-        except RunnerError as error:
-            subject.trouble = self._redact(str(error))
-        finally:
-            self._output.save_run(self._record)
-
-    def _fetch_model(self, plan: CasePlan) -> None:
-        if plan.settings.device == "cuda":
-            gpus.ensure_gpus(plan.settings.ranks)
-        self._progress.stage(plan.name, f"preparing the model {plan.settings.model}")
-        folder = self._scratch / "cases" / plan.name
-        folder.mkdir(parents=True)
-        source = self._sources[plan.name]
-        self._models[plan.name], plan.model = provide_model(
-            source, plan.settings, folder, offline=self._request.offline
-        )
-
-    def _run_case(self, plan: CasePlan, preparation: Preparation) -> None:
+    def _make_ready(self, plan: CasePlan) -> ReadyCase:
         planned, folder = self._planned[plan.name], self._scratch / "cases" / plan.name
-        plan.identity = self._record.identity_of(plan)
-        self._output.save_run(self._record)
-        cwd = folder / "cwd"
-        cwd.mkdir()
-        for target, source in self._mounts[plan.name].items():
-            (cwd / target).parent.mkdir(parents=True, exist_ok=True)
-            (cwd / target).symlink_to(source)
-
-        def on_stage(stage: str) -> None:
-            self._progress.stage(plan.name, stage)
-
-        on_gpus = plan.settings.device == "cuda"
-        with gpus.lease(plan.settings.ranks, on_stage) if on_gpus else nullcontext(list[str]()) as lease:
-            site = Site(
-                python=preparation.prefix / "bin" / "python",
-                entry=install_probe(folder / "probe"),
-                cwd=cwd,
-                lease=lease,
-                timeout=planned.case.timeout,
-                stall=planned.case.stall,
-                evidence=self._output.case(plan.name),
-                redact=self._redact,
-            )
-            case = CaseRun(
-                self._record.run_id,
-                planned,
-                plan,
-                preparation,
-                self._models[plan.name],
-                folder,
-                site,
-                on_stage,
-            )
-            case.run()
-        if self._request.keep_checkpoints:
-            case.keep_checkpoints()
-        remove(folder)
-
-    def _run_environment(self, key: str, preparation: Preparation) -> None:
-        plans = [plan for plan in self._record.cases if plan.environment == key and not plan.trouble]
-        if not plans:
-            return
-        preparation.recipes = [plan.settings.recipe for plan in plans]
-        preparation.import_timeout = max(300, *(self._planned[plan.name].case.stall for plan in plans))
-        if preparation.prepare(lambda stage: self._progress.stage(f"environment of {key}", stage)):
-            for plan in plans:
-                self._attempt(plan, partial(self._run_case, plan, preparation))
-        if preparation.record.before:
-            preparation.record.after = audit(preparation.prefix, preparation.wheels)
-        remove(preparation.installer.folder)
+        ensure_possible(Want.of(planned.case), self._request.host.gpus)
+        ensure_disk(planned.case.needs.disk, self._scratch)
+        folder.mkdir(parents=True)
+        with self._journal.span(plan.name, "model", f"preparing the model {plan.settings.model}"):
+            source = self._sources[plan.name]
+            model, plan.model = provide_model(source, plan.settings, folder, offline=self._request.offline)
+        return ReadyCase(planned, plan, model, folder)
 
     def _stages(self) -> None:
-        if not self._seal():
+        sealed = self._seal()
+        if any(entry.candidate.problems for entry in sealed):
             return
-        for plan in self._record.cases:
-            self._attempt(plan, partial(self._fetch_model, plan))
-        for key, preparation in self._preparations.items():
-            self._attempt(preparation.record, partial(self._run_environment, key, preparation))
+        preparations, ready = self._preparations(sealed), []
+        for plan in (plan for plan in self._record.cases if plan.environment in preparations):
+            with self._journal.attempt(plan):
+                ready.append(self._make_ready(plan))
+        origin, request = self._record.origin, self._request
+        applicant = Applicant(
+            self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
+        )
+        Dispatcher(request, self._journal, applicant).run(preparations, ready)
 
     def execute(self) -> tuple[Verdict, int]:
         """The verdict, which is written on every ending but a usage error, and the exit code."""
-        cancelled = None
+        cancelled, output = None, self._journal.output
         with ExitStack() as cleanup:
-            self._output.claim()
+            output.claim()
             try:
                 self._scratch = cleanup.enter_context(workspace(self._record.run_id))
                 self._stages()
             except UsageError:
-                self._output.abandon()
+                output.abandon()
                 raise
-            except Cancelled as error:
-                self._record.trouble, cancelled = str(error), error
-            except RunnerError as error:
-                self._record.trouble = self._redact(str(error))
-            except OSError as error:
-                self._record.trouble = self._redact(describe_os_error(error))
-            except Exception as error:
-                self._record.trouble = self._redact(
-                    f"train-acceptance itself failed: {error!r}. Please report it."
-                )
-                self._progress.warn(self._redact(traceback.format_exc()))
+            except (Cancelled, Exception) as error:
+                self._journal.note_trouble(self._record, error)
+                cancelled = error if isinstance(error, Cancelled) else None
             with shielded():
-                self._output.release()
-                self._output.save_run(self._record)
-                verdict = judge_run(read_evidence(self._output.folder, self._record))
-                self._output.save_verdict(verdict)
+                output.release()
+                self._journal.save()
+                verdict = judge_run(read_evidence(output.folder, self._record))
+                output.save_verdict(verdict)
         return verdict, cancelled.exit_code if cancelled else EXIT_CODES[verdict.status]

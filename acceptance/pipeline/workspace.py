@@ -1,5 +1,6 @@
 """A run's scratch folder, inside the cache and so outside the checkout."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -10,6 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from acceptance.environment.engine import Engine
+from acceptance.scheduling.lock_folder import is_locked
+from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.scheduling.signals import was_cancelled
 
 _PROBE = Path(__file__).parent.parent / "probe"
@@ -46,17 +50,42 @@ def remove(folder: Path) -> None:
         shutil.rmtree(parent, ignore_errors=True)
 
 
+def remove_dead_runs() -> None:
+    """A folder whose lock is free belongs to a run that was killed."""
+    for folder in (path for path in cache_folder().glob("runs/*") if path.is_dir()):
+        with suppress(Timeout, PermissionError), FileLock(f"{folder}.lock", timeout=0):
+            remove(folder)
+            Path(f"{folder}.lock").unlink(missing_ok=True)
+
+
+def remove_dead_containers(engine: Engine) -> list[str]:
+    """Those that a run from this cache folder started, and was killed before it could remove."""
+    runs = cache_folder() / "runs"
+    dead = [name for name, run in engine.own_containers().items() if not is_locked(runs / f"{run}.lock")]
+    for name in dead:
+        run_to_end(Invocation(engine.removal(name), os.environ, engine.cache), timeout=60)
+    return dead
+
+
+@contextmanager
+def using_cache(*, alone: bool = False) -> Iterator[bool]:
+    """Runs share the cache. One who would delete from it gets False unless it is alone."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with (cache_folder() / "in-use.lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+            granted = True
+        except BlockingIOError:
+            granted = False
+        yield granted
+
+
 @contextmanager
 def workspace(run_id: str) -> Iterator[Path]:
-    runs = cache_folder() / "runs"
-    runs.mkdir(parents=True, exist_ok=True)
-    folder = runs / run_id
-    with FileLock(f"{folder}.lock"):
-        # A folder whose lock is free belongs to a run that was killed.
-        for other in (path for path in runs.iterdir() if path.is_dir()):
-            with suppress(Timeout, PermissionError), FileLock(f"{other}.lock", timeout=0):
-                remove(other)
-                Path(f"{other}.lock").unlink(missing_ok=True)
+    folder = cache_folder() / "runs" / run_id
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with using_cache(), FileLock(f"{folder}.lock"):
+        remove_dead_runs()
         folder.mkdir(mode=0o700)
         try:
             yield folder

@@ -28,7 +28,7 @@ class ConfigFile:
         return {name: case for name, case in self.config.cases.items() if not names or name in names}
 
 
-def _describe(error: ValidationError) -> str:
+def describe_invalid(error: ValidationError) -> str:
     first = error.errors()[0]
     place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
     if first["type"] == "value_error":
@@ -60,6 +60,6 @@ def load_config(path: Path) -> ConfigFile:
     try:
         config = Config.model_validate(read_yaml(path, "config"))
     except ValidationError as error:
-        raise UsageError(f"{path}: {_describe(error)}") from None
+        raise UsageError(f"{path}: {describe_invalid(error)}") from None
     config.cases = {name: _completed(case, config.environment) for name, case in config.cases.items()}
     return ConfigFile(path, config)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,7 @@ from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.tiny import FAMILIES, build_tiny_model
-from acceptance.scheduling.processes import run_to_end
+from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
@@ -24,7 +25,7 @@ _HASHED_WHOLE = 64 * 2**20
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: Literal["tiny", "folder", "hub"]
+    kind: Literal["tiny", "folder", "alias", "hub"]
     name: str
 
 
@@ -39,13 +40,15 @@ def _lacking(folder: Path) -> str | None:
     return None
 
 
-def model_source(case: str, model: str, config: ConfigFile) -> ModelSource:
+def model_source(case: str, model: str, config: ConfigFile, aliases: Mapping[str, str]) -> ModelSource:
     place = f"cases.{case}.model"
     if model.startswith("tiny:"):
         known = [f"tiny:{family}" for family in FAMILIES]
         if model not in known:
             raise UsageError(f"{place}: {unknown_name('model', model, known)}")
         return ModelSource("tiny", model.removeprefix("tiny:"))
+    if model in aliases:
+        return ModelSource("alias", aliases[model])
     folder = config.locate(model)
     if folder.is_dir():
         if lacking := _lacking(folder):
@@ -65,7 +68,7 @@ def _fetch(name: str, scratch: Path, offline: bool) -> Path:
     if offline:
         variables["HF_HUB_OFFLINE"] = "1"
     command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result)]
-    outcome = run_to_end(command, variables, scratch)
+    outcome = run_to_end(Invocation(command, variables, scratch))
     if outcome.exit_code:
         raise RunnerError(
             f"Could not fetch the model {name}: {' '.join(outcome.tail(1))}",
@@ -94,8 +97,13 @@ def provide_model(
         build_tiny_model(source.name, folder, half=half)
     else:
         folder = _fetch(source.name, scratch, offline) if source.kind == "hub" else Path(source.name)
+    if source.kind == "alias" and (lacking := _lacking(folder)):
+        raise RunnerError(
+            f"The host maps {settings.model} to {folder}, which lacks {lacking}.",
+            "Correct 'models' in the host settings.",
+        )
     config = json.loads((folder / "config.json").read_bytes())
-    return folder, ModelFacts(
+    return folder.resolve(), ModelFacts(
         revision=folder.name if source.kind == "hub" else _listing_digest(folder),
         config_sha256=sha256_of(folder / "config.json"),
         stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),

@@ -25,6 +25,8 @@ class Job:
     """This launch's own files: evidence, logs and what ranks tell each other."""
     kept: str
     """Files that a later launch of the case reads."""
+    holds: list[str]
+    """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
     analyses: list[str]
     objective: str
     sequence_parallel: int

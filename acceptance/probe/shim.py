@@ -5,11 +5,15 @@ for every rank, and a rank that crashes cannot report it itself.
 """
 
 import faulthandler
+import fcntl
 import json
 import os
 import signal
 import sys
+import threading
+import time
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 
 from .job import Job, replace_file
@@ -24,6 +28,14 @@ def _redirect_output(job: Job) -> None:
     os.close(log)
 
 
+def _relay_stack_request(job: Job, child: int) -> None:
+    """The supervisor asks through a file: in a container, process ids mean nothing to it."""
+    while not Path(job.folder, "stacks-wanted").exists():
+        time.sleep(0.1)
+    with suppress(ProcessLookupError):
+        os.kill(child, signal.SIGUSR1)
+
+
 def _watch(job: Job, child: int) -> int:
     stopped = False
 
@@ -35,6 +47,7 @@ def _watch(job: Job, child: int) -> int:
 
     for number in _STOPS:
         signal.signal(number, forward)
+    threading.Thread(target=_relay_stack_request, args=(job, child), daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     replace_file(job.rank_file("exit"), json.dumps({"code": code, "stopped": stopped}).encode())
@@ -44,15 +57,16 @@ def _watch(job: Job, child: int) -> int:
 def main() -> None:
     job = Job.read(sys.argv[1])
     _redirect_output(job)
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    if child := os.fork():
-        os._exit(_watch(job, child))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    for path in job.holds:
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
     faulthandler.enable()
     # A bare descriptor outlives the interpreter's shutdown, where hangs also happen.
     stacks = os.open(job.rank_file("stack"), os.O_WRONLY | os.O_CREAT, 0o644)
     faulthandler.register(signal.SIGUSR1, file=stacks, all_threads=True)
-    replace_file(job.rank_file("pid"), str(os.getpid()).encode())
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    if child := os.fork():
+        os._exit(_watch(job, child))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
 
     from .session import run_rank
 

@@ -4,6 +4,8 @@ import re
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# GitHub finds mentions, emoji and bare links after it has read the escapes. A comment splits them.
+_AUTOLINKED = re.compile(r"@|://|(?<=www)\.|:(?=[\w+-]+:)")
 
 
 def inert(text: str) -> str:
@@ -11,3 +13,10 @@ def inert(text: str) -> str:
     text = _CONTROLS.sub(" ", _ESCAPES.sub("", text)).encode(errors="replace").decode()
     # Wrapping can bring any word to the start of a line, where "::" opens a command.
     return re.sub(r"(?<!\S):{2,}", lambda colons: " ".join(colons[0]), text).replace("##[", "## [")
+
+
+def markdown(text: str) -> str:
+    """One line, fit for a table's cell, in which nothing is a link, a mention, a tag or emphasis."""
+    flat = " ".join(inert(text).split())
+    escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", flat)
+    return _AUTOLINKED.sub(r"<!---->\g<0><!---->", escaped)

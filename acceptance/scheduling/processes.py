@@ -1,11 +1,10 @@
 """Child processes that leave nothing behind."""
 
-import ctypes
-import os
-import re
-import shutil
-import signal
+import json
+import math
+import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,111 +12,89 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from acceptance.errors import RunnerError
+from acceptance.scheduling.logs import last_lines, read_end
+from acceptance.scheduling.signals import checkpoint, shielded
 
-from acceptance.scheduling.signals import shielded
-
-GRACE_SECONDS = 2.5
-
-_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
-_LEAST_FREE_BYTES = 8 * 2**20
-_PR_SET_CHILD_SUBREAPER = 36
-_READ_BYTES = 2**18
-_LINE_CHARACTERS = 400
+_KEEPER = Path(__file__).with_name("keeper.py")
+_GRACE_SECONDS = 2.5
+_ENDING_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+_ENGINE_FAILURES = (125, 126, 127)
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+@dataclass(frozen=True)
+class Invocation:
+    words: Sequence[str]
+    variables: Mapping[str, str]
+    cwd: Path
+    cleanup: Sequence[str] = ()
+    """For a container: the command that removes it."""
 
-
-def ran_out_of_disk(output: str, folder: Path) -> bool:
-    """For a process that failed. On a full disk it may not even have been able to say so."""
-    return bool(_DISK_FULL.search(output)) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
-
-
-def read_end(path: Path, limit: int = _READ_BYTES) -> str:
-    try:
-        with path.open("rb") as file:
-            skipped = max(file.seek(0, os.SEEK_END) - limit, 0)
-            file.seek(skipped)
-            if skipped:
-                file.readline()  # Half a line could hold half a credential, which no mask would match.
-            return file.read(limit).decode(errors="replace")
-    except FileNotFoundError:
-        return ""
-
-
-def last_lines(text: str, count: int) -> list[str]:
-    return [line.rstrip()[:_LINE_CHARACTERS] for line in text.splitlines() if line.strip()][-count:]
+    def trouble(self, exit_code: int | None, output: str) -> str | None:
+        """Why the exit code is not the command's own, and so says nothing about the wheel."""
+        if exit_code is None:
+            return "A process was killed from outside the run, or could not be ended. Run again."
+        if self.cleanup and (exit_code in _ENGINE_FAILURES or exit_code < 0):
+            said = " ".join(last_lines(output, 3)) or f"exit code {exit_code}"
+            return f"The container engine failed: {said}."
+        return None
 
 
 class Tree:
-    """A command and all that descends from it.
+    """A command and all that descends from it, in the care of a keeper process."""
 
-    torchrun gives each worker a session of its own, so a process group would miss them. This process
-    adopts orphans instead: whatever descends from it, and did not before, belongs to the command.
-    """
-
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str], cwd: Path, log: Path) -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self._strangers = set(psutil.Process().children())
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                command,
-                env=variables,
-                cwd=cwd,
+    def __init__(self, invocation: Invocation, log: Path, holds: Sequence[int]) -> None:
+        self.exit_code: int | None = None
+        self._line, theirs = socket.socketpair()
+        settings = [str(theirs.fileno()), str(_GRACE_SECONDS), json.dumps(invocation.cleanup)]
+        with theirs, log.open("ab") as output:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, *settings, *invocation.words],
+                env=invocation.variables,
+                cwd=invocation.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                pass_fds=[theirs.fileno(), *holds],
             )
 
-    def members(self) -> list[psutil.Process]:
-        found = []
-        for child in set(psutil.Process().children()) - self._strangers:
-            with suppress(psutil.NoSuchProcess):
-                found += [child, *child.children(recursive=True)]
-        return found
-
-    def send(self, number: int, only: set[int] | None = None) -> None:
-        for member in self.members():
-            if only is None or member.pid in only:
-                with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                    member.send_signal(number)
-
-    def _gone(self) -> bool:
-        self.process.poll()
-        for member in self.members():
-            if member.pid != self.process.pid:
-                with suppress(ChildProcessError):
-                    os.waitpid(member.pid, os.WNOHANG)
-        return not self.members()
+    def _listen(self, seconds: float) -> bool:
+        self._line.settimeout(seconds)
+        try:
+            said = self._line.recv(16)
+        except TimeoutError:
+            return False
+        self.exit_code = int(said) if said else self.exit_code
+        return True
 
     def wait(self, seconds: float | None) -> bool:
         """Whether the command itself has ended."""
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
-        return self.process.returncode is not None
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while self.exit_code is None and not self._listen(_POLL_SECONDS):
+            checkpoint()
+            if time.monotonic() >= deadline:
+                return False
+        return True
 
     def end(self) -> None:
-        """SIGTERM, and after a short grace SIGKILL, again and again for what was forked meanwhile."""
-        started = time.monotonic()
-        self.send(signal.SIGTERM)
-        while not self._gone() and time.monotonic() < started + 2 * GRACE_SECONDS:
-            if time.monotonic() > started + GRACE_SECONDS:
-                self.send(signal.SIGKILL)
-            time.sleep(0.02)
+        """A rank that is stuck in the driver outlasts this. Its keeper stays, and holds the lease."""
+        with self._line:
+            self._line.shutdown(socket.SHUT_WR)
+            with suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(_ENDING_SECONDS)
+            self._listen(0.001)
 
 
 @contextmanager
-def running(command: Sequence[str], variables: Mapping[str, str], cwd: Path, log: Path) -> Iterator[Tree]:
+def running(invocation: Invocation, log: Path, holds: Sequence[int] = ()) -> Iterator[Tree]:
+    """`holds` are descriptors that stay open until every descendant is gone, even if this process is not."""
+    checkpoint()
     tree = None
     try:
         with shielded():
-            tree = Tree(command, variables, cwd, log)
+            tree = Tree(invocation, log, holds)
         yield tree
     finally:
         if tree:
@@ -135,11 +112,11 @@ class Outcome:
         return last_lines(self.output, count)
 
 
-def run_to_end(
-    command: Sequence[str], variables: Mapping[str, str], cwd: Path, timeout: float | None = None
-) -> Outcome:
-    with tempfile.NamedTemporaryFile(dir=cwd, suffix=".log") as log:
-        with running(command, variables, cwd, Path(log.name)) as tree:
+def run_to_end(invocation: Invocation, timeout: float | None = None, holds: Sequence[int] = ()) -> Outcome:
+    with tempfile.NamedTemporaryFile(dir=invocation.cwd, suffix=".log") as log:
+        with running(invocation, Path(log.name), holds) as tree:
             timed_out = not tree.wait(timeout)
-        code = tree.process.returncode
-        return Outcome(-signal.SIGKILL if code is None else code, read_end(Path(log.name)), timed_out)
+        output = read_end(Path(log.name))
+    if not timed_out and (trouble := invocation.trouble(tree.exit_code, output)):
+        raise RunnerError(trouble, "'train-acceptance doctor' checks this machine.")
+    return Outcome((tree.exit_code or 1) if timed_out else tree.exit_code or 0, output, timed_out)

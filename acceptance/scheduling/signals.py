@@ -1,43 +1,62 @@
-"""Turns SIGINT and SIGTERM into one exception, which clean-up can put off."""
+"""Turns SIGINT and SIGTERM into one exception in each thread, which clean-up can put off.
+
+The main thread gets it at once. Other threads get it when they next call `checkpoint`.
+"""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from acceptance.errors import Cancelled
+from acceptance.errors import Cancelled, RunnerError
 
 
 @dataclass
-class _State:
-    shields: int = 0
+class _Process:
     received: int | None = None
-    raised: bool = False
+    halted: str | None = None
 
 
-_state = _State()
+class _Thread(threading.local):
+    shields = 0
+    raised = False
 
 
-def _raise_if_due() -> None:
+_process, _thread = _Process(), _Thread()
+
+
+def raise_if_cancelled() -> None:
     # Once only: GitHub follows SIGINT with SIGTERM, which must not cut the clean-up short.
-    if _state.received and not _state.shields and not _state.raised:
-        _state.raised = True
-        raise Cancelled(_state.received)
+    if _process.received and not _thread.shields and not _thread.raised:
+        _thread.raised = True
+        raise Cancelled(_process.received)
 
 
 def _on_signal(number: int, _frame: FrameType | None) -> None:
-    _state.received = _state.received or number
-    _raise_if_due()
+    _process.received = _process.received or number
+    raise_if_cancelled()
 
 
 def was_cancelled() -> bool:
-    return _state.received is not None
+    return _process.received is not None
+
+
+def halt(reason: str) -> None:
+    """Ends the work of every thread at its next checkpoint, as a fault of the runner would."""
+    _process.halted = _process.halted or reason
+
+
+def checkpoint() -> None:
+    """To be called in every loop that waits."""
+    raise_if_cancelled()
+    if _process.halted and not _thread.shields:
+        raise RunnerError(_process.halted)
 
 
 @contextmanager
 def cancellable() -> Iterator[None]:
-    _state.received, _state.raised = None, False
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup it is.
         numbers.append(signal.SIGHUP)
@@ -47,14 +66,15 @@ def cancellable() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        _process.received, _process.halted, _thread.raised = None, None, False
 
 
 @contextmanager
 def shielded() -> Iterator[None]:
     """A cancellation that arrives in here takes effect at the end."""
-    _state.shields += 1
+    _thread.shields += 1
     try:
         yield
     finally:
-        _state.shields -= 1
-    _raise_if_due()
+        _thread.shields -= 1
+    raise_if_cancelled()

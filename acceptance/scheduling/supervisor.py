@@ -1,7 +1,6 @@
 """Watches one launch: its progress, its limits, and how each rank ended."""
 
 import json
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.contracts.launch import Ending, RankExit
-from acceptance.scheduling.processes import Tree, last_lines, read_end, signal_name
+from acceptance.scheduling.logs import last_lines, read_end, signal_name
+from acceptance.scheduling.processes import Tree
+from acceptance.storage import read_regular
 
 _POLL_SECONDS = 0.1
-_STACK_SECONDS = 0.5
+_STACK_SECONDS = 0.7
+_NOTE_BYTES = 2**20
 _TAIL_LINES = 15
 _STACK_LINES = 80
 _WAITING = "waiting for SIGTERM"
@@ -25,19 +27,19 @@ class Supervisor:
     def _file(self, rank: int, suffix: str) -> Path:
         return self._folder / f"rank-{rank}.{suffix}"
 
-    def _read(self, rank: int, suffix: str) -> Any:
-        with suppress(OSError, ValueError):
-            return json.loads(self._file(rank, suffix).read_bytes())
-        return None
+    def _read(self, rank: int, suffix: str) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(read_regular(self._file(rank, suffix), _NOTE_BYTES)))
+        return {}
 
     def _log_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._folder.glob("*.log"))
+        return sum(path.lstat().st_size for path in self._folder.glob("*.log"))
 
     def watch(self, tree: Tree, on_stage: Callable[[str], None]) -> Ending:
         started = moved = time.monotonic()
         last: object = None
         while not tree.wait(_POLL_SECONDS):
-            progress = [self._read(rank, "progress") or {} for rank in self._ranks]
+            progress = [self._read(rank, "progress") for rank in self._ranks]
             stages = [entry.get("stage", "starting") for entry in progress]
             on_stage(stages[0])
             if all(stage == _WAITING for stage in stages):
@@ -48,12 +50,13 @@ class Supervisor:
             if state != last:
                 last, moved = state, now
             if now - started > self._timeout or now - moved > self._stall:
-                self._ask_for_stacks(tree)
+                self._ask_for_stacks()
                 return "timeout" if now - started > self._timeout else "stalled"
         return "exited"
 
-    def _ask_for_stacks(self, tree: Tree) -> None:
-        tree.send(signal.SIGUSR1, only={self._read(rank, "pid") for rank in self._ranks})
+    def _ask_for_stacks(self) -> None:
+        with suppress(OSError):
+            (self._folder / "stacks-wanted").mkdir()
         time.sleep(_STACK_SECONDS)
 
     def exits(self, redact: Callable[[str], str]) -> list[RankExit]:
@@ -68,7 +71,7 @@ class Supervisor:
                     exit_code=code if code is None or code >= 0 else None,
                     signal=signal_name(-code) if code is not None and code < 0 else None,
                     stopped=record["stopped"],
-                    stage=(self._read(rank, "progress") or {}).get("stage"),
+                    stage=self._read(rank, "progress").get("stage"),
                     log_tail=last_lines(redact(read_end(self._file(rank, "log"))), _TAIL_LINES),
                     stack=last_lines(redact(read_end(self._file(rank, "stack"))), _STACK_LINES),
                 )

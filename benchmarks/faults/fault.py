@@ -9,7 +9,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from benchmarks.stacks import cases
-from benchmarks.stacks.nvml import stand_in_gpus
+from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
 
 
@@ -60,5 +60,5 @@ class Fault:
         }
         cases.write_config(folder, self._environment(), chosen)
         return cases.run(
-            folder, self._candidate(folder), stand_in_gpus(folder, self.gpus) if self.gpus else None
+            folder, self._candidate(folder), ScriptedGpus(folder, self.gpus).variables if self.gpus else None
         )

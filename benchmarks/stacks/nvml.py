@@ -1,15 +1,34 @@
 """Scripted GPUs, for a machine that has none."""
 
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
+import yaml
 
-def stand_in_gpus(folder: Path, states: str) -> dict[str, str]:
-    """The variables under which NVML shows one GPU for each letter of `states`; see nvml.c."""
-    source, library = Path(__file__).with_suffix(".c"), folder / "libnvidia-ml.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-    return {
-        "LD_LIBRARY_PATH": str(folder),
-        "STAND_IN_GPUS": states,
-        "TRAIN_ACCEPTANCE_LOCKS": str(folder / "locks"),
-    }
+from acceptance.storage import write_atomically
+
+
+class ScriptedGpus:
+    """Under `variables`, NVML shows one GPU for each state; nvml.c lists the states."""
+
+    def __init__(self, folder: Path, states: Iterable[str], **limits: object) -> None:
+        self.folder = folder / "gpus"
+        self.set(states)
+        self.limit(**limits)
+        library = self.folder / "libnvidia-ml.so.1"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_suffix(".c")], check=True
+        )
+        self.variables = {
+            "LD_LIBRARY_PATH": str(self.folder),
+            "STAND_IN_GPUS": str(self.folder / "states"),
+            "TRAIN_ACCEPTANCE_LOCKS": str(self.folder / "locks"),
+            "TRAIN_ACCEPTANCE_HOST": str(self.folder / "host.yml"),
+        }
+
+    def set(self, states: Iterable[str]) -> None:
+        write_atomically(self.folder / "states", "".join(f"{state}\n" for state in states))
+
+    def limit(self, **limits: object) -> None:
+        write_atomically(self.folder / "host.yml", yaml.safe_dump({"gpus": {"settle": 0} | limits}))

@@ -1,11 +1,16 @@
 """What a CPU cannot show: FSDP2 through Trainer, real leases, and 16-bit CUDA kernels."""
 
+import json
+import os
+
 import pytest
 
+from acceptance.contracts.host import GpuLimits
 from acceptance.errors import RunnerError
-from acceptance.scheduling.gpus import ensure_gpus
+from acceptance.scheduling.needs import Want, ensure_possible
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK, TRANSFORMERS
+from tests.conftest import read
 
 pytestmark = [pytest.mark.live, pytest.mark.cuda, pytest.mark.xdist_group("cuda")]
 
@@ -25,15 +30,43 @@ VARIANTS = {
 }
 
 
+def need(gpus):
+    try:
+        ensure_possible(Want(gpus), GpuLimits())
+    except RunnerError as error:
+        pytest.skip(str(error))
+
+
+def test_the_real_driver_answers_every_query(tmp_path):
+    need(1)
+    gpus = json.loads(cases.command(tmp_path, "gpus", "--json").stdout)["gpus"]
+    assert all(
+        gpu["uuid"].startswith("GPU-") and gpu["total_memory"] and gpu["load"] is not None for gpu in gpus
+    )
+
+
+@pytest.mark.parametrize("contained", [False, True])
+def test_two_cases_get_their_own_gpus_and_see_no_stranger(tmp_path, contained):
+    need(2)
+    environment = {"requirements": LLAMAFACTORY_STACK}
+    if contained:
+        image = os.environ.get("CUDA_TEST_IMAGE") or pytest.skip("CUDA_TEST_IMAGE names no image.")
+        environment["container"] = {"image": image}
+    cases.write_config(
+        tmp_path, environment, {name: {"device": "cuda", "depth": "standard"} for name in "ab"}
+    )
+    assert cases.run(tmp_path, ["--from-index", TRANSFORMERS]) == 0, (tmp_path / "run.log").read_text()
+    a, b = (read(tmp_path / f"out/cases/{name}/train/launch.json") for name in "ab")
+    assert a["lease"] != b["lease"]
+    assert a["strangers"] == b["strangers"] == []
+
+
 @pytest.mark.parametrize(("recipe", "pin"), [("trainer", TRANSFORMERS), ("llamafactory", LLAMAFACTORY)])
 @pytest.mark.parametrize(
     "layout", [{"ranks": 1}, {"ranks": 2}, {"ranks": 2, "accelerate": FSDP2}], ids=["one", "ddp", "fsdp2"]
 )
 def test_healthy_stacks_pass_on_gpus(tmp_path, recipe, pin, layout):
-    try:
-        ensure_gpus(layout["ranks"])
-    except RunnerError as error:
-        pytest.skip(str(error))
+    need(layout["ranks"])
     chosen = {
         name: {"recipe": recipe, "device": "cuda", "args": args} | layout for name, args in VARIANTS.items()
     }

@@ -67,7 +67,7 @@ def test_cancelling_ends_every_descendant_and_writes_the_verdict(tmp_path):
     words = [*COMMAND, "run", "--wheel", "dist", "--output", "out"]
     with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as run:
         controller = psutil.Process(run.pid)
-        while run.poll() is None and sum(child.name() == "sleep" for child in controller.children()) < 2:
+        while run.poll() is None and sum(child.name() == "sleep" for child in controller.children(True)) < 2:
             time.sleep(0.2)
         descendants = controller.children(recursive=True)
         # As GitHub does it, except that the second signal comes at once.

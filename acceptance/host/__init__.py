@@ -1,0 +1,1 @@
+"""Looking after a GPU host: its state, its health, and its runners."""
