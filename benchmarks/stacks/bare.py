@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
-from acceptance.environment.variables import device_variables, job_variables
+from acceptance.environment.variables import cpu_variables, job_variables
 from benchmarks.stacks.wheels import TRAINER_STACK, installer
 
 
@@ -21,8 +21,10 @@ class BareStack:
         launcher = (
             ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
         )
-        own = device_variables([], ranks or 1) | job_variables(
-            Environment(), self._folder / "venv", self._folder
+        own = (
+            cpu_variables(ranks or 1, tiny=False)
+            | {"CUDA_VISIBLE_DEVICES": ""}
+            | job_variables(Environment(), self._folder / "venv", self._folder)
         )
         result = subprocess.run(
             [self._python, *launcher, *map(os.fspath, words)],

@@ -1,0 +1,1 @@
+"""Many processes compete for scripted GPUs."""
