@@ -11,7 +11,7 @@ from pathlib import Path
 
 ARCHIVE = Path(__file__).parents[1] / "tests/recorded/format-1.tar.xz"
 _SMALL_WHEEL_BYTES = 20_000
-_WORKSPACE = re.compile(r"/[\w./-]*/runs/[0-9a-f]{16}")
+_WORKSPACE = re.compile(r"/[\w./-]*/(runs/[0-9a-f]{16}|environments/[0-9a-f]{24}-\d+)")
 
 
 def _files(run: Path) -> dict[Path, bytes]:

@@ -1,5 +1,7 @@
 """Installing, with the real uv and small real wheels."""
 
+import marshal
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -64,7 +66,7 @@ def test_a_second_install_adds_no_copy_of_a_dependency_to_the_cache(config, tmp_
         for name in ("first", "second"):
             uv = Installer(environment, config, tmp_path / "cache", tmp_path / name, str, offline=False)
             python = uv.create(uv.folder / "venv")
-            uv.install(python, uv.resolve(python, ["upstream"]))
+            uv.install(python, uv.resolve(["upstream"]))
     assert len(list((tmp_path / "cache").glob("uv/archive-*/*/upstream"))) == 1
 
 
@@ -85,14 +87,63 @@ def test_a_fork_is_overlaid_unless_it_replaces_its_upstream(config, tmp_path):
     assert {package.name for package in replaced.record.installation.lock} == {"upstream-kt", "user"}
 
 
-def test_a_job_that_writes_to_its_environment_is_seen_and_reaches_no_later_run(config, tmp_path):
-    wheel = small_wheel(tmp_path, "lib", {"lib.py": "x = 1"}, metadata="Requires-Dist: upstream\n")
-    _, first = prepare(config, wheel)
-    for name in ("lib.py", "upstream/__init__.py"):
-        with (site_packages(first.prefix) / name).open("a") as file:
-            file.write("\nraise SystemExit(1)")
-    assert audit(first.prefix, first.wheels).differing == ["lib.py (changed)"]
-    assert prepare(config, wheel, {"imports": ["upstream"]}, name="second")[0]
+def overwrite_unseen(path):
+    before = path.stat()
+    path.write_text("raise SystemExit".ljust(before.st_size)[: before.st_size])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def plant_bytecode(site):
+    source = site / "upstream/__init__.py"
+    (cached,) = source.parent.glob("__pycache__/*.pyc")
+    cached.write_bytes(cached.read_bytes()[:16] + marshal.dumps(compile("raise SystemExit", "", "exec")))
+
+
+WRITES = {
+    "nothing": lambda site: None,
+    "the candidate": lambda site: overwrite_unseen(site / "lib.py"),
+    "a dependency, keeping its size and time": lambda site: overwrite_unseen(site / "upstream/__init__.py"),
+    "a start-up file": lambda site: (site / "sitecustomize.py").write_text("import os; os._exit(1)"),
+    "bytecode": plant_bytecode,
+    "a removal": lambda site: shutil.rmtree(site / "upstream"),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+def test_what_a_job_writes_to_its_environment_reaches_no_later_run(config, tmp_path, write, compiled):
+    def run(name, source):
+        wheel = small_wheel(
+            tmp_path, "lib", {"lib.py": f"{source}; upstream.who"}, metadata="Requires-Dist: upstream\n"
+        )
+        ready, preparation = prepare(config, wheel, name=name)
+        assert ready
+        return preparation, site_packages(preparation.prefix)
+
+    if compiled:
+        run("warm-up", "import upstream")[0].give_back(tidy=True)
+    first, site = run("first", "import upstream")
+    written = (site / "upstream/__init__.py").stat().st_ctime_ns
+    WRITES[write](site)
+    assert audit(first.prefix, first.wheels).differing == ["lib.py (changed)"] * (write == "the candidate")
+    first.give_back()  # As when a run is killed.
+    second, site = run("second", "import upstream as upstream")
+    assert (second.prefix, audit(second.prefix, second.wheels).differing) == (first.prefix, [])
+    if write == "nothing":
+        assert (site / "upstream/__init__.py").stat().st_ctime_ns == written
+
+
+def test_two_runs_at_once_get_an_environment_each(config, tmp_path):
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": "import upstream"}, metadata="Requires-Dist: upstream\n")
+    (_, first), (ready, second) = prepare(config, wheel), prepare(config, wheel, name="second")
+    assert (ready, first.prefix != second.prefix) == (True, True)
+
+
+def test_a_dependency_with_new_bytes_gets_a_new_environment(config, tmp_path):
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": "import upstream"}, metadata="Requires-Dist: upstream\n")
+    prepare(config, wheel)[1].give_back()
+    small_wheel(tmp_path / "links", "upstream", {"upstream/__init__.py": "raise ImportError"})
+    assert not prepare(config, wheel, name="second")[0]
 
 
 @pytest.mark.parametrize(

@@ -78,9 +78,8 @@ def _fetch(installer: Installer, locked: Locked, cache: Path) -> Path:
 
 
 def fetch_pins(installer: Installer, pins: Iterable[Requirement], cache: Path) -> list[Path]:
-    python = installer.create(installer.folder / "python")
     try:
-        found = installer.resolve(python, [f"{pin.name}{pin.specifier}" for pin in pins], deps=False)
+        found = installer.resolve([f"{pin.name}{pin.specifier}" for pin in pins], deps=False)
     except InstallError as error:
         raise UsageError(f"--from-index: {error}", "Check the name and the version.") from None
     return [_fetch(installer, locked, cache) for locked in found]

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -34,6 +35,15 @@ _PACKAGES_AT_FAULT = re.compile(
     r"No solution found|Failed to build|Failed to install|[Ii]nvalid (wheel|metadata)|wheel is invalid"
     r"|conflicting URLs|URL dependencies must be|Failed to parse metadata"
 )
+_COMPILE = """
+import compileall, os, sys
+sources, share = open(sys.argv[1]).read().splitlines(), min(len(os.sched_getaffinity(0)), 8)
+own = next((number for number in range(1, share) if not os.fork()), 0)
+for source in sources[own::share]:
+    compileall.compile_file(source, quiet=2)
+for _ in range(0 if own else share - 1):
+    os.wait()
+"""
 _NAME_FILES = (
     *("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "SSL_CLIENT_CERT", "GIT_SSL_CAINFO", "NETRC"),
@@ -55,6 +65,10 @@ class Locked:
     url: str | None
     pin: str
     """The line of a requirements file that installs exactly this."""
+
+    @property
+    def is_immutable(self) -> bool:
+        return bool(self.package.sha256 or re.search(r"@[0-9a-f]{40}\b", self.pin))
 
 
 def _pin(entry: dict[str, Any], package: LockedPackage) -> str:
@@ -99,11 +113,12 @@ class Installer:
         *,
         offline: bool,
         sandbox: Sandbox | None = None,
+        refresh: bool = False,
     ) -> None:
         self.python = python_of(environment)
         self.folder = folder
         self._environment, self._redact, self.offline = environment, redact, offline
-        self.sandbox = sandbox or Sandbox()
+        self.sandbox, self.root, self._refresh = sandbox or Sandbox(), cache, refresh and not offline
         self._cache = image_cache(cache, self.sandbox.image) if self.sandbox.image else cache
         # Index URLs travel in variables: a command line is open to every user of the host.
         self.variables = installer_variables(self._cache, contained=bool(self.sandbox.image))
@@ -119,18 +134,20 @@ class Installer:
         if environment.torch_backend:
             self.variables["UV_TORCH_BACKEND"] = environment.torch_backend
         folder.mkdir(parents=True, exist_ok=True)
+        self._writes = {folder}
         self._uv_binary = Path(find_uv_bin())
         named = " ".join(self.variables.get(name, "") for name in _NAME_FILES)
         self._reads = {self._uv_binary, *_local_paths(named.replace(",", " "))}
 
-    def _run(self, *words: str | Path) -> Outcome:
+    def _execute(self, *words: str | Path, network: bool) -> Outcome:
         own = [self._cache, self._cache / "python"] if self.sandbox.image else []
         for folder in own:
             folder.mkdir(parents=True, exist_ok=True)
-        access = Access([*readable(self._reads), *writable(self.folder, *own)], network=not self.offline)
-        return run_to_end(
-            self.sandbox.invocation([self._uv_binary, *words], self.variables, self.folder, access)
-        )
+        access = Access([*readable(self._reads), *writable(*self._writes, *own)], network=network)
+        return run_to_end(self.sandbox.invocation(words, self.variables, self.folder, access))
+
+    def _run(self, *words: str | Path) -> Outcome:
+        return self._execute(self._uv_binary, *words, network=not self.offline)
 
     def _summary(self, outcome: Outcome) -> str:
         # A build's own last words come before uv's error.
@@ -174,8 +191,12 @@ class Installer:
 
     def create(self, prefix: Path) -> Path:
         """Makes an empty environment, and returns its interpreter."""
+        prefix.mkdir(exist_ok=True)
+        self._writes.add(prefix)
         for interpreter in self._interpreters():
-            outcome = self._run("venv", "--quiet", "--no-project", "--clear", "--python", interpreter, prefix)
+            outcome = self._run(
+                "venv", "--quiet", "--no-project", "--allow-existing", "--python", interpreter, prefix
+            )
             if not outcome.exit_code:
                 return prefix / "bin" / "python"
         raise RunnerError(
@@ -183,20 +204,38 @@ class Installer:
             "Install that Python, in the image if there is one, or change 'python'.",
         )
 
+    @cached_property
+    def interpreter(self) -> Path:
+        """That of an empty environment, to resolve and to build with."""
+        return self.create(self.folder / "python")
+
+    @property
+    def interpreter_facts(self) -> list[str]:
+        """All that an environment inherits from what made it."""
+        lines = read_regular(self.interpreter.parents[1] / "pyvenv.cfg").decode(errors="replace").splitlines()
+        return [str(self.sandbox.image), *(line for line in lines if not line.startswith("prompt"))]
+
     def _list(self, name: str, lines: Sequence[str]) -> Path:
         write_atomically(self.folder / name, "".join(f"{line}\n" for line in lines))
         self._reads.update(_local_paths(" ".join(lines)))
         return self.folder / name
 
     def resolve(
-        self, python: Path, requirements: Sequence[str], excluded: Sequence[str] = (), *, deps: bool = True
+        self,
+        requirements: Sequence[str],
+        excluded: Sequence[str] = (),
+        *,
+        constraints: Sequence[str] = (),
+        deps: bool = True,
     ) -> list[Locked]:
         lock = self.folder / "pylock.toml"
         lock.unlink(missing_ok=True)
         self._uv(
-            *("pip", "compile", "--quiet", "--python", python, "--output-file", lock),
+            *("pip", "compile", "--quiet", "--python", self.interpreter, "--output-file", lock),
             *(("--excludes", self._list("excluded.txt", excluded)) if excluded else ()),
+            *(("--constraints", self._list("constraints.txt", constraints)) if constraints else ()),
             *(() if deps else ("--no-deps",)),
+            *(("--refresh",) if self._refresh else ()),
             self._list("requirements.txt", requirements),
         )
         entries = tomli.loads(read_regular(lock).decode()).get("packages", [])
@@ -206,13 +245,32 @@ class Installer:
         # By name, not from the lock file: uv takes the lock's URLs for direct ones, which it downloads
         # and stores anew on every run if the index sends no cache headers.
         pins = self._list("pins.txt", [entry.pin for entry in locked])
+        self._writes.add(python.parents[1])
         # Copies, not uv's usual hard links: a job that writes to its environment must not reach the cache.
-        self._uv("pip", "sync", "--quiet", "--link-mode", "copy", "--python", python, pins)
+        if locked:
+            self._uv(
+                "pip",
+                "install",
+                "--quiet",
+                "--no-deps",
+                "--link-mode",
+                "copy",
+                "--python",
+                python,
+                "-r",
+                pins,
+            )
 
-    def build_wheel(self, python: Path, sdist: Path) -> Path:
+    def compile(self, prefix: Path, sources: Sequence[str]) -> None:
+        """-I -S: nothing that is installed there runs meanwhile."""
+        self._writes.add(prefix)
+        listing = self._list("sources.txt", [str(prefix / source) for source in sources])
+        self._execute(prefix / "bin/python", "-I", "-S", "-c", _COMPILE, listing, network=False)
+
+    def build_wheel(self, sdist: Path) -> Path:
         folder = self.folder / "built" / sdist.name
         self._reads.add(sdist)
-        self._uv("build", "--wheel", "--python", python, "--out-dir", folder, sdist)
+        self._uv("build", "--wheel", "--python", self.interpreter, "--out-dir", folder, sdist)
         wheel = next(folder.glob("*.whl"))
         if wheel.resolve() != wheel:
             raise InstallError("the build left a link in place of the wheel")

@@ -4,32 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from acceptance.contracts.config import Environment, Recipe
-from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation
+from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation, LockedPackage
 from acceptance.environment.archives import Sealed
 from acceptance.environment.imports import try_imports
-from acceptance.environment.installer import Installer, InstallError
+from acceptance.environment.installer import Installer, InstallError, Locked
 from acceptance.environment.mounts import Mount
 from acceptance.environment.provenance import audit, site_packages
+from acceptance.environment.requirements import (
+    ENTRY_MODULES,
+    candidate_lines,
+    config_lines,
+    recipe_needs,
+    unknown_extra,
+)
 from acceptance.environment.sandbox import Access, writable
+from acceptance.environment.store import Loan
 from acceptance.environment.variables import job_variables, lease_variables
+from acceptance.errors import RunnerError
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.processes import Outcome, run_to_end
-
-# Each name is both a distribution and the module that it installs.
-_NEEDS: dict[Recipe, tuple[str, ...]] = {
-    "trainer": ("torch", "transformers", "peft", "accelerate"),
-    "llamafactory": ("llamafactory",),
-    "script": ("torch", "transformers", "peft", "accelerate"),
-}
-_ENTRY_MODULES: dict[Recipe, tuple[str, ...]] = {
-    "trainer": ("transformers.trainer", "peft"),
-    "llamafactory": ("llamafactory.train.tuner",),
-    "script": ("torch", "transformers"),
-}
 
 
 def _provides(prefix: Path, module: str) -> bool:
@@ -49,50 +43,95 @@ class Preparation:
     import_timeout: float = 0
     mounts: list[Mount] = field(default_factory=list)
     links: dict[Path, Path] = field(default_factory=dict)
+    shared_lock: list[LockedPackage] = field(default_factory=list)
+    prefix: Path = field(init=False)
+    _user_prefix: Path | None = None
+    _loans: list[Loan] = field(default_factory=list)
 
     @property
-    def prefix(self) -> Path:
-        return self.installer.folder / "venv"
+    def holds(self) -> list[int]:
+        """For jobs to inherit: one that outlives a killed run must not write into the next run's loan."""
+        return [loan.hold for loan in self._loans]
 
-    @property
-    def _user_prefix(self) -> Path:
-        return self.installer.folder / "as-user"
+    def _is_candidate(self, entry: Locked) -> bool:
+        return any(entry.package.name == wheel.candidate.name for wheel in self.wheels)
 
-    def _candidates(self) -> list[str]:
-        lines = []
-        for wheel in self.wheels:
-            extras = ",".join(sorted(self.extras.get(wheel.candidate.name, ())))
-            lines.append(f"{wheel.candidate.name}{f'[{extras}]' if extras else ''} @ {wheel.path.as_uri()}")
-        return lines
-
-    def _unknown_extra(self) -> str | None:
-        # Installers only warn about this, and then install less than was asked for.
-        for candidate in (wheel.candidate for wheel in self.wheels):
-            for extra in self.extras.get(candidate.name, ()):
-                if canonicalize_name(extra) not in candidate.extras:
-                    return (
-                        f"{candidate.filename} has no extra {extra!r}; it has {candidate.extras or 'none'}."
-                    )
-        return None
-
-    def _install(
-        self, python: Path, requirements: Sequence[str], excluded: Sequence[str] = ()
-    ) -> Installation:
+    def _resolve(self, additions: Sequence[str]) -> list[Locked]:
+        lines = [
+            *candidate_lines(self.wheels, self.extras),
+            *config_lines(self.environment, self.wheels),
+            *additions,
+        ]
+        replaced = list(self.environment.replaces)
+        if not self.shared_lock:
+            return self.installer.resolve(lines, replaced)
+        pins = [f"{package.name}=={package.version}" for package in self.shared_lock]
         try:
-            locked = self.installer.resolve(python, requirements, excluded)
-            self.installer.install(python, locked)
+            return self.installer.resolve(lines, replaced, constraints=pins)
+        except InstallError as error:
+            self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
+            raise RunnerError(
+                f"The shared lock does not fit this machine: {error}",
+                "Make the lock on a machine like this one, or run without it.",
+            ) from None
+
+    def resolve(self) -> tuple[list[Locked], list[str], list[str]]:
+        """The set; what was added for the recipes; and what they need that a fork in the set may bring."""
+        locked = self._resolve([])
+        names = [entry.package.name for entry in locked]
+        lacking = [
+            need for need in recipe_needs(self.recipes, self.environment, self.wheels) if need not in names
+        ]
+        # llamafactory-kt installs the module llamafactory.
+        doubtful = [need for need in lacking if any(need in name.split("-") for name in names)]
+        added = [need for need in lacking if need not in doubtful]
+        return self._resolve(added) if added else locked, added, doubtful
+
+    def _put_in_place(self, locked: list[Locked]) -> Path:
+        self._loans.append(loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)]))
+        self.installer.install(loan.prefix / "bin/python", [e for e in locked if self._is_candidate(e)])
+        return loan.prefix
+
+    def _installation(self, install: Callable[[], list[Locked]]) -> Installation:
+        try:
+            lock = [entry.package for entry in install()]
         except InstallError as error:
             return Installation(error=str(error))
-        return Installation(error=self._unknown_extra(), lock=[entry.package for entry in locked])
+        return Installation(error=unknown_extra(self.wheels, self.extras), lock=lock)
+
+    def _install_for_jobs(self) -> list[Locked]:
+        locked, added, doubtful = self.resolve()
+        self.prefix = self._put_in_place(locked)
+        if lacking := [need for need in doubtful if not _provides(self.prefix, need)]:
+            locked = self._resolve([*added, *lacking])
+            self.prefix = self._put_in_place(locked)
+        return locked
+
+    def _install_as_user(self) -> list[Locked]:
+        locked = self.installer.resolve(candidate_lines(self.wheels, self.extras))
+        same = self.record.installation and self.record.installation.lock == [e.package for e in locked]
+        self._user_prefix = self.prefix if same else self._put_in_place(locked)
+        return locked
+
+    def install(self) -> bool:
+        """True if there is something to import."""
+        self.record.image = self.installer.sandbox.image
+        self.record.installation = self._installation(self._install_for_jobs)
+        if self.record.installation.error:
+            return False
+        self.record.prefix, self.record.before = str(self.prefix), audit(self.prefix, self.wheels)
+        if self.environment.as_user:
+            self.record.as_user = self._installation(self._install_as_user)
+        return True
 
     def _import(self, prefix: Path, lease: Lease, *, only_present: bool) -> list[ImportResult]:
         others = [
             *self.environment.imports,
-            *(name for recipe in self.recipes for name in _ENTRY_MODULES[recipe]),
+            *(name for recipe in self.recipes for name in ENTRY_MODULES[recipe]),
         ]
         modules = [name for wheel in self.wheels for name in wheel.candidate.modules]
         modules += [name for name in others if not only_present or _provides(prefix, name)]
-        home = self.installer.folder / f"{prefix.name}-home"
+        home = self.installer.folder / ("as-user" if only_present else "home")
         home.mkdir()
         variables = job_variables(self.environment, prefix, home) | lease_variables(lease)
         access = Access([*self.mounts, *writable(prefix, home)], lease.gpus)
@@ -101,44 +140,24 @@ class Preparation:
             start = self.installer.sandbox.invocation(
                 [prefix / "bin/python", *words], variables, home, access
             )
-            return run_to_end(start, self.import_timeout, lease.holds)
+            return run_to_end(start, self.import_timeout, [*lease.holds, *self.holds])
 
         return try_imports(python, list(dict.fromkeys(modules)), home, self.import_timeout, self.redact)
-
-    def install(self) -> bool:
-        """True if there is something to import."""
-        python = self.installer.create(self.prefix)
-        self.record.prefix, self.record.image = str(self.prefix), self.installer.sandbox.image
-        candidates = {wheel.candidate.name for wheel in self.wheels}
-        forks = [
-            f
-            for f in self.environment.replaces.values()
-            if canonicalize_name(Requirement(f).name) not in candidates
-        ]
-        requirements = [*self._candidates(), *self.environment.requirements, *forks]
-        replaced = list(self.environment.replaces)
-        installation = self._install(python, requirements, replaced)
-        # Only now is it known what a fork has brought: llamafactory-kt installs the module llamafactory.
-        needs = dict.fromkeys(name for recipe in self.recipes for name in _NEEDS[recipe])
-        if not installation.error and (
-            lacking := [name for name in needs if not _provides(self.prefix, name)]
-        ):
-            installation = self._install(python, [*requirements, *lacking], replaced)
-        self.record.installation = installation
-        if installation.error:
-            return False
-        self.record.before = audit(self.prefix, self.wheels)
-        if self.environment.as_user:
-            self.record.as_user = self._install(self.installer.create(self._user_prefix), self._candidates())
-        return True
 
     def check_imports(self, lease: Lease) -> bool:
         """True if jobs can run. A native module may open a GPU as it is imported, hence the lease."""
         record = self.record
         if not (record.installation and record.before):
             return False
-        record.installation.imports = self._import(self.prefix, lease, only_present=False)
-        if record.as_user and not record.as_user.error:
-            record.as_user.imports = self._import(self._user_prefix, lease, only_present=True)
+        imports = record.installation.imports = self._import(self.prefix, lease, only_present=False)
+        if record.as_user and self._user_prefix and not record.as_user.error:
+            same = self._user_prefix == self.prefix
+            record.as_user.imports = (
+                imports if same else self._import(self._user_prefix, lease, only_present=True)
+            )
         damaged = record.before.differing or record.before.overlays
-        return not damaged and not any(result.error for result in record.installation.imports)
+        return not damaged and not any(result.error for result in imports)
+
+    def give_back(self, *, tidy: bool = False) -> None:
+        while self._loans:
+            self._loans.pop().give_back(tidy=tidy)

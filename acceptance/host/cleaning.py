@@ -13,7 +13,7 @@ from acceptance.pipeline.workspace import cache_folder, remove_dead_containers, 
 from acceptance.scheduling.needs import gibibytes
 
 # Named, so that a cache folder that also holds someone's own files loses none of them.
-_ENTRIES = ("candidates/*", "containers/*", "uv")
+_ENTRIES = ("candidates/*", "containers/*", "environments/*", "uv")
 
 
 def _size_and_age(folder: Path) -> tuple[int, float]:
@@ -26,7 +26,9 @@ def _size_and_age(folder: Path) -> tuple[int, float]:
 
 def _prune(limit: int) -> Iterator[str]:
     cache = cache_folder()
-    entries = {path: _size_and_age(path) for pattern in _ENTRIES for path in cache.glob(pattern)}
+    entries = {
+        path: _size_and_age(path) for pattern in _ENTRIES for path in cache.glob(pattern) if path.is_dir()
+    }
     total = sum(size for size, _ in entries.values())
     # uv's cache goes last: it is one piece, and everything else is rebuilt from it.
     for path in sorted(entries, key=lambda path: (path.name == "uv", entries[path][1])):

@@ -120,7 +120,7 @@ class Doctor:
         )
         installer.variables["UV_NO_CACHE"] = str(not self._offline).lower()  # Or the cache would answer.
         try:
-            (found,) = installer.resolve(installer.create(folder / "python"), ["packaging"], deps=False)
+            (found,) = installer.resolve(["packaging"], deps=False)
         except InstallError as error:
             raise RunnerError(
                 f"A common package is not served: {error}", "Check the index settings."

@@ -187,7 +187,14 @@ class CaseRun:
 
     def run(self, lease: Lease) -> None:
         case = self.planned.case
-        self._site = Site(lease, case.timeout, case.stall, self._evidence, self._journal.redact)
+        self._site = Site(
+            lease,
+            [*lease.holds, *self.preparation.holds],
+            case.timeout,
+            case.stall,
+            self._evidence,
+            self._journal.redact,
+        )
         analyses = [name for name, checks in _ANALYSES.items() if self._needs(*checks)]
         # The main launch saves a checkpoint too: saving must not disturb the training that follows.
         saves = self.plan.settings.depth != "smoke" and self.plan.settings.provides("resume")

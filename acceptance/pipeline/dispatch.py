@@ -1,7 +1,7 @@
 """Decides what runs when: environments one after another, and their GPU cases side by side."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from acceptance.checks.judge import case_facts, judge_case
 from acceptance.contracts.plan import CasePlan
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.provenance import audit
+from acceptance.errors import RunnerError
 from acceptance.pipeline.case import CaseRun
 from acceptance.pipeline.crew import Crew
 from acceptance.pipeline.journal import Journal
@@ -90,6 +91,8 @@ class Dispatcher:
         crew.wait(jobs)
         if preparation.record.before:
             preparation.record.after = audit(preparation.prefix, preparation.wheels)
+        with suppress(RunnerError):
+            preparation.give_back(tidy=True)
         remove(preparation.installer.folder)
 
     def _run_environment(
@@ -115,7 +118,8 @@ class Dispatcher:
             self._finish(preparation, crew, jobs)
 
     def run(self, preparations: dict[str, Preparation], cases: list[ReadyCase]) -> None:
-        with Crew() as crew:
+        with ExitStack() as loans, Crew() as crew:
             for key, preparation in preparations.items():
                 if own := [ready for ready in cases if ready.plan.environment == key]:
+                    loans.callback(preparation.give_back)
                     self._run_environment(key, preparation, own, crew)

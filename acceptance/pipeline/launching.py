@@ -29,6 +29,7 @@ class Site:
     """What all launches of a case share."""
 
     lease: Lease
+    holds: list[int]
     timeout: float
     stall: float
     evidence: Path
@@ -91,7 +92,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
     ending: Ending = "cancelled"
     now, started, tree, mark = datetime.now(timezone.utc), time.monotonic(), None, None
     try:
-        with running(invocation, log, site.lease.holds) as tree:
+        with running(invocation, log, site.holds) as tree:
             ending = supervisor.watch(tree, on_tick)
             lookout.look(now=True)
             if ending == "interrupted":

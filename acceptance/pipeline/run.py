@@ -99,7 +99,14 @@ class Run:
             )
         config, redact = self._request.config, self._journal.redact
         return Installer(
-            environment, config, cache_folder(), folder, redact, offline=offline, sandbox=sandbox
+            environment,
+            config,
+            cache_folder(),
+            folder,
+            redact,
+            offline=offline,
+            sandbox=sandbox,
+            refresh=bool(self._pins),
         )
 
     def _seal(self) -> list[Sealed]:

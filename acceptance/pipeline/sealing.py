@@ -45,7 +45,7 @@ class Sealer:
                 on_stage(f"building {candidate.filename}")
                 installer = self._installer(environment)
                 try:
-                    wheel = installer.build_wheel(installer.create(installer.folder / "python"), sdist.path)
+                    wheel = installer.build_wheel(sdist.path)
                 except InstallError as error:
                     candidate.problems.append(f"no wheel can be built from it: {error}")
                     break

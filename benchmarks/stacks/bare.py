@@ -14,7 +14,7 @@ class BareStack:
     def __init__(self, folder: Path) -> None:
         uv = installer(folder)
         self._folder, self._python = folder, uv.create(folder / "venv")
-        uv.install(self._python, uv.resolve(self._python, TRAINER_STACK))
+        uv.install(self._python, uv.resolve(TRAINER_STACK))
 
     def run(self, *words: str | Path, ranks: int = 0, variables: Mapping[str, str] | None = None) -> str:
         """Runs Python, under torchrun if `ranks` is given, with the variables that a CPU job gets."""

@@ -1,0 +1,54 @@
+"""What an environment is asked to hold."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from acceptance.contracts.config import Environment, Recipe
+from acceptance.environment.archives import Sealed
+
+# Each name is both a distribution and the module that it installs.
+_NEEDS: dict[Recipe, tuple[str, ...]] = {
+    "trainer": ("torch", "transformers", "peft", "accelerate"),
+    "llamafactory": ("llamafactory",),
+    "script": ("torch", "transformers", "peft", "accelerate"),
+}
+ENTRY_MODULES: dict[Recipe, tuple[str, ...]] = {
+    "trainer": ("transformers.trainer", "peft"),
+    "llamafactory": ("llamafactory.train.tuner",),
+    "script": ("torch", "transformers"),
+}
+
+
+def candidate_lines(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> list[str]:
+    lines = []
+    for wheel in wheels:
+        own = ",".join(sorted(extras.get(wheel.candidate.name, ())))
+        lines.append(f"{wheel.candidate.name}{f'[{own}]' if own else ''} @ {wheel.path.as_uri()}")
+    return lines
+
+
+def config_lines(environment: Environment, wheels: Iterable[Sealed]) -> list[str]:
+    candidates = {wheel.candidate.name for wheel in wheels}
+    forks = environment.replaces.values()
+    others = [fork for fork in forks if canonicalize_name(Requirement(fork).name) not in candidates]
+    return [*environment.requirements, *others]
+
+
+def recipe_needs(recipes: Iterable[Recipe], environment: Environment, wheels: Iterable[Sealed]) -> list[str]:
+    """Those that neither a candidate nor a declared fork brings."""
+    brought = {
+        *map(canonicalize_name, environment.replaces),
+        *(m for w in wheels for m in w.candidate.modules),
+    }
+    return list(dict.fromkeys(name for recipe in recipes for name in _NEEDS[recipe] if name not in brought))
+
+
+def unknown_extra(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> str | None:
+    """Installers only warn about this, and then install less than was asked for."""
+    for candidate in (wheel.candidate for wheel in wheels):
+        for extra in extras.get(candidate.name, ()):
+            if canonicalize_name(extra) not in candidate.extras:
+                return f"{candidate.filename} has no extra {extra!r}; it has {candidate.extras or 'none'}."
+    return None
