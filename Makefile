@@ -25,10 +25,12 @@ lint: install
 	$(BIN)/lint-imports
 
 schemas: install
-	for name in config host run launch rank verdict; do \
+	for name in config host lock run launch rank verdict; do \
 		$(BIN)/train-acceptance schema $$name > contracts/$$name.schema.json || exit; \
 	done
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --generate-hashes \
 		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --constraints requirements.lock \
+		--generate-hashes --no-header --no-annotate --output-file action/requirements.lock pyproject.toml

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -105,6 +106,33 @@ def read_evidence(folder: Path, run: RunRecord | None = None) -> Evidence:
         places = {name: folder / "cases" / plan.name / name for name in PHASES}
         evidence.cases[plan.name] = {name: read_phase(at) for name, at in places.items() if at.is_dir()}
     return evidence
+
+
+def find_runs(folder: Path, option: str = "--evidence") -> list[Path]:
+    """Downloaded artifacts lie one folder down, so the folder is searched."""
+    if not folder.is_dir():
+        raise UsageError(f"{option} {folder} is not a folder.", "Name the --output of a run.")
+    return [folder] if (folder / "run.json").exists() else sorted(p.parent for p in folder.rglob("run.json"))
+
+
+def read_runs(folders: Iterable[Path], option: str = "--evidence") -> list[Evidence]:
+    """Oldest first. For commands that decide no release, and so can stop at what they cannot read."""
+    runs = []
+    for folder in folders:
+        if not (places := find_runs(folder, option)):
+            raise UsageError(f"{option} {folder} holds no run.json.", "Name the --output of a run.")
+        for place in places:
+            try:
+                runs.append(read_evidence(place))
+            except UnreadableError as error:
+                raise UsageError(f"{option}: in {place}, {error}.") from None
+    return sorted(runs, key=lambda evidence: evidence.run.started)
+
+
+def read_one_run(folder: Path, option: str = "--evidence") -> Evidence:
+    if len(runs := read_runs([folder], option)) > 1:
+        raise UsageError(f"{option} {folder} holds {len(runs)} runs.", "Name one of them.")
+    return runs[0]
 
 
 class Output:

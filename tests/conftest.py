@@ -63,6 +63,12 @@ def release(recorded, tmp_path):
     return tmp_path
 
 
+def need(program):
+    """Skips on a developer's machine. .ci/run installs every such program, so there it fails."""
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"{program} is not installed.")
+
+
 def eventually(condition, seconds=180):
     """Waits for something that must happen. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds

@@ -8,13 +8,24 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def _anchor(entry):
+    fragment = "".join(f"#{name}={digest}" for name, digest in entry["hashes"].items())
+    yanked = ' data-yanked=""' * bool(entry.get("yanked"))
+    return f'<a href="{entry["url"]}{fragment}"{yanked}>{entry["filename"]}</a>'
+
+
 @contextmanager
-def serving(wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:00Z"):
-    """Yields host:port. With `status`, every request gets that answer."""
+def serving(
+    wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:00Z", tamper=lambda entry, html: entry
+):
+    """Yields host:port. With `status`, every request gets that answer.
+
+    `tamper` may change a file's entry in a page, or withhold it.
+    """
     files = {wheel.name: wheel.read_bytes() for wheel in wheels}
     expected = password and "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
 
-    def page(project):
+    def page(project, html):
         entries = [
             {
                 "filename": name,
@@ -25,6 +36,9 @@ def serving(wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:
             for name, data in files.items()
             if name.partition("-")[0].replace("_", "-") == project
         ]
+        entries = [changed for entry in entries if (changed := tamper(entry, html))]
+        if html:
+            return "".join(map(_anchor, entries)).encode()
         return (
             entries
             and json.dumps({"meta": {"api-version": "1.0"}, "name": project, "files": entries}).encode()
@@ -33,11 +47,14 @@ def serving(wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.strip("/").rpartition("/")[2]
-            body = (files.get(name) if self.path.startswith("/files/") else page(name)) or b""
+            html = self.headers.get("Accept", "").startswith(
+                ("text/html", "application/vnd.pypi.simple.v1+html")
+            )
+            body = (files.get(name) if self.path.startswith("/files/") else page(name, html)) or b""
             refused = expected and self.headers.get("Authorization") != expected
             code = 401 if refused else status if status != 200 or body else 404
             self.send_response(code)
-            self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
+            self.send_header("Content-Type", "text/html" if html else "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(body) if code == 200 else 0))
             self.end_headers()
             if code == 200 and self.command == "GET":

@@ -1,10 +1,14 @@
 """The gate, on the evidence of a real run that passed."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
+from acceptance.contracts.run import Candidate
+from acceptance.environment.archives import read_archive
+from acceptance.release.staging import dependency_order
 from acceptance.storage import sha256_of
 from benchmarks.stacks.wheels import small_wheel
 from tests.conftest import edit, read
@@ -15,9 +19,9 @@ TRAIN = "out/cases/offload/train"
 
 @pytest.fixture
 def gate(cli, release):
-    def call(*evidence, index=None):
+    def call(*evidence, index=None, options=()):
         where = ["--index-url", f"http://me:s3cret-pass@{index}/simple/"] if index else ["--offline"]
-        return cli("gate", "--evidence", *(evidence or ["out"]), "--dist", "dist", *where)
+        return cli("gate", "--evidence", *(evidence or ["out"]), "--dist", "dist", *where, *options)
 
     return call
 
@@ -229,3 +233,121 @@ def test_the_size_limit_is_the_configs(gate, release):
     with (release / "acceptance.yml").open("a") as config:
         config.write("publish: {max-file-size: 1KiB}\n")
     assert_refused(gate(), "above max-file-size")
+
+
+def publish(release, **keys):
+    with (release / "acceptance.yml").open("a") as config:
+        config.write(yaml.safe_dump({"publish": keys}))
+
+
+def seal(path, **facts):
+    """As if the run had been given this file too."""
+    edit(
+        "out/run.json",
+        lambda run: run["candidates"].append(read_archive(path).candidate.model_dump() | facts),
+    )
+
+
+def staged(folder="stage/all"):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def test_an_untested_wheel_passes_only_by_pattern_and_is_listed(gate, release):
+    other = small_wheel(
+        release / "dist", "offload_trainer", {"offload_trainer.py": ""}, tag="cp39-cp39-win_amd64"
+    )
+    publish(release, untested=["*-win_*"])
+    assert_refused(gate(), "is extra")
+    seal(other)
+    result = gate(options=["--stage", "stage", "--statement", "statement.json"])
+    assert (result.code, f"Untested, and allowed by the config: {other.name}" in result.text) == (0, True)
+    assert staged() == staged("dist") == staged("stage/by-project/offload-trainer")
+    statement = read("statement.json")
+    assert statement["predicate"]["result"] == "WARNED"
+    assert other.name not in [subject["name"] for subject in statement["subject"]]
+    config = release / "acceptance.yml"
+    config.write_text(config.read_text().replace("win_", "macosx_"))
+    assert_refused(gate(), "was sealed, but no case installed it")
+
+
+@pytest.mark.parametrize(
+    ("paths", "refusal"),
+    [
+        ([], None),
+        (["pkg/_version.py"], None),
+        (["pkg/conversion.py"], "differs from"),
+        (None, "not sealed together"),
+    ],
+)
+def test_an_sdist_is_admitted_if_its_sources_match(gate, release, paths, refusal):
+    differences = {} if paths is None else {wheel(release).name: paths}
+    (sdist := release / "dist/offload_trainer-1.0.tar.gz").write_text("source")
+    seal(sdist, problems=[], differences=differences)
+    result = gate()
+    assert (result.code, (refusal or "PASSED") in result.text) == (int(bool(refusal)), True), result.text
+
+
+def test_evidence_is_bound_to_the_repository_and_the_commit(gate, monkeypatch):
+    monkeypatch.setenv("GITHUB_REPOSITORY", "org/lib")
+    monkeypatch.setenv("GITHUB_SHA", "a" * 40)
+    assert_refused(gate(), "was not made in a workflow of org/lib")
+    for repository, commit, code in (("fork/lib", "a", 1), ("org/lib", "b", 1), ("Org/Lib", "a", 0)):
+        origin = {"repository": repository, "commit": commit * 40}
+        edit("out/run.json", lambda run, origin=origin: run.update(origin=origin))
+        assert gate().code == code
+
+
+def test_the_statement_names_the_bytes_and_every_check(gate, release):
+    assert gate(options=["--statement", "statement.json"]).code == 0
+    statement = read("statement.json")
+    assert statement["subject"] == [
+        {"name": wheel(release).name, "digest": {"sha256": sha256_of(wheel(release))}}
+    ]
+    predicate = statement["predicate"]
+    assert (predicate["result"], predicate["failedTests"]) == ("PASSED", [])
+    assert {"gate.dist", "offload/grad.replay", "offload-clipped/job.exit"} <= set(predicate["passedTests"])
+    assert predicate["configuration"][0]["digest"]["sha256"] == sha256_of(release / "acceptance.yml")
+
+
+def test_a_refusal_stages_nothing(gate, release):
+    spoil("out")
+    assert gate(options=["--stage", "stage", "--statement", "statement.json"]).code == 1
+    assert not (release / "stage").exists()
+    assert read("statement.json")["predicate"]["failedTests"] == ["offload/grad.replay"]
+
+
+def test_a_folder_in_use_is_not_staged_into(gate):
+    assert "was left as it is" in gate(options=["--stage", "dist"]).text
+
+
+@pytest.mark.parametrize("hashes", [True, False])
+def test_a_partial_upload_is_completed(gate, release, hashes):
+    first = wheel(release)
+    seal(second := small_wheel(release / "dist", "offload_trainer", {}, tag="cp39-cp39-win_amd64"))
+    publish(release, untested=["*-win_*"], **{"max-release-age-days": None})
+    with serving([first], tamper=lambda entry, _html: entry if hashes else entry | {"hashes": {}}) as address:
+        assert gate(index=address, options=["--stage", "stage"]).code == 0
+    assert staged() == [second.name]
+
+
+def test_other_bytes_are_found_on_an_index_that_lists_no_hashes(gate, release):
+    other = small_wheel(release / "index", "offload_trainer", {})
+    with serving([other], tamper=lambda entry, _html: entry | {"hashes": {}}) as address:
+        assert_refused(gate(index=address), "already on the index with other bytes")
+
+
+def test_a_model_cannot_narrow_the_gate(cli, release):
+    words = ["gate", "--evidence", "out", "--dist", "dist", "--offline", "--model", "tiny:llama"]
+    assert cli(*words, "--config", "acceptance.yml").code == 2
+    assert_refused(cli(*words), "no evidence of case tiny-llama")
+
+
+def test_projects_are_uploaded_after_those_that_they_need():
+    requires = {
+        "all": ["Kernel_X==1", "fork; extra == 'sft'"],
+        "kernel-x": ["all; extra == 'x'", "torch"],
+        "fork": [],
+    }
+    facts = {"filename": "", "sha256": "", "size": 0, "kind": "wheel", "version": "1"}
+    files = [Candidate(name=name, requires=lines, **facts) for name, lines in requires.items()]
+    assert dependency_order(files) == ["fork", "kernel-x", "all"]

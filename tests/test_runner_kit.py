@@ -5,7 +5,6 @@ import os
 import pwd
 import re
 import shlex
-import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,6 +17,7 @@ from acceptance.host import service
 from acceptance.host.registration import Registration, default_api_url
 from acceptance.pipeline.workspace import workspace
 from acceptance.redaction import Redactor
+from tests.conftest import need
 
 KIT = Path(__file__).parents[1] / "runner"
 TOKEN, JIT = "github_pat_not-for-jobs", "amludC1jb25maWc="
@@ -86,11 +86,6 @@ def unit_commands(tmp_path):
     return {key: shlex.split(line) for key, line in lines}
 
 
-def need(program):
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not installed.")
-
-
 def test_a_dry_run_shows_the_unit_and_writes_nothing(install, tmp_path):
     result = install("--dry-run")
     assert (result.code, "would write" in result.text, "Restart=always" in result.text) == (0, True, True)
@@ -128,7 +123,12 @@ def test_systemd_accepts_the_unit(install, tmp_path):
 def test_shellcheck_accepts_the_scripts(install, tmp_path):
     need("shellcheck")
     install()
-    scripts = [*KIT.glob("*.sh"), *(tmp_path / "root").rglob("*.sh"), KIT.parent / ".ci/run"]
+    scripts = [
+        *KIT.glob("*.sh"),
+        *(tmp_path / "root").rglob("*.sh"),
+        KIT.parent / ".ci/run",
+        KIT.parent / "action/install.sh",
+    ]
     assert subprocess.run(["shellcheck", *scripts], check=False).returncode == 0
 
 

@@ -12,7 +12,7 @@ from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_val
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import TRAIN, CasePlan
-from acceptance.contracts.run import Candidate
+from acceptance.contracts.run import Candidate, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 
 CHECKS: dict[str, Callable[[CaseFacts], CheckResult]] = {
@@ -140,6 +140,14 @@ def conclude(
     )
 
 
+def _due(run: RunRecord) -> list[Candidate]:
+    """The candidates that some job must use."""
+    installed = {name for environment in run.environments.values() for name in environment.wheels}
+    return [
+        c for c in run.candidates if c.filename in installed or not run.publish.allows_untested(c.filename)
+    ]
+
+
 def judge_run(evidence: Evidence) -> Verdict:
     run = evidence.run
     cases = [case_facts(evidence, plan, plan.policy) for plan in run.cases]
@@ -150,10 +158,10 @@ def judge_run(evidence: Evidence) -> Verdict:
             "wheel.publishable",
             publishable if run.candidates else finding("not-run", "No candidate was sealed."),
         ),
-        *judge_shared(cases, run.candidates, partial_run=run.partial),
+        *judge_shared(cases, _due(run), partial_run=run.partial),
     ]
     verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
-    verdict.trouble = run.trouble
+    verdict.trouble, verdict.notes = run.trouble, run.notes
     if run.trouble and verdict.status == "passed":
         verdict.status = "inconclusive"
     return verdict

@@ -1,90 +1,94 @@
-"""The commands that test a release. Each imports what it needs, so that --help is quick."""
+"""The commands that test a candidate. Each imports what it needs, so that --help is quick."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from acceptance.cli.options import PATH, Duration, ManyValues, config_option
-from acceptance.errors import EXIT_CODES, UsageError
+from acceptance.cli import options, release
+from acceptance.cli.options import PATH, ManyValues
+from acceptance.errors import EXIT_CODES
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import inert
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
-@click.command(cls=ManyValues)
-@config_option
-@click.option("--wheel", multiple=True, metavar="PATH|DIR|GLOB...", help="Candidate wheels and sdists.")
-@click.option("--from-index", multiple=True, metavar="NAME==VERSION...", help="Released versions instead.")
-@click.option("--case", multiple=True, metavar="NAME...", help="Run only these cases.")
-@click.option("--output", type=PATH, default="acceptance-output", show_default=True, help="For the evidence.")
-@click.option("--offline", is_flag=True, help="Use cached packages and models only.")
-@click.option("--keep-checkpoints", is_flag=True, help="Keep what the trainer saved, in the output.")
-@click.option("--gpu-wait", type=Duration(), default="2h", show_default=True, help="For each lease.")
-@click.option("--fail-fast", is_flag=True, help="Stop the other cases once one is rejected.")
-@click.pass_obj
-def run(
+    from acceptance.contracts.verdict import Verdict
+
+
+def carry_out_run(
     redact: Redactor,
-    config: Path,
-    wheel: tuple[str, ...],
-    from_index: tuple[str, ...],
+    *,
+    config: Path | None,
+    quick_start: dict[str, Any],
     case: tuple[str, ...],
-    output: Path,
-    offline: bool,
-    keep_checkpoints: bool,
-    gpu_wait: float,
-    fail_fast: bool,
-) -> int:
-    """Install the candidates, train with them, and judge every rank's evidence."""
+    lock: str | None,
+    compare_with: tuple[Path, ...],
+    on_start: "Callable[[str, tuple[str, ...]], None]" = lambda _run, _cases: None,
+    **settings: Any,
+) -> tuple["Verdict", int]:
+    """`settings` are the rest of a Request."""
+    from acceptance.pipeline.locking import parse_lock
     from acceptance.pipeline.request import Request
     from acceptance.pipeline.run import Run
-    from acceptance.planning.config_file import load_config
+    from acceptance.planning.config_file import choose_config
     from acceptance.planning.host_file import load_host
     from acceptance.reporting.console import LastingConsole
     from acceptance.reporting.progress import Progress
     from acceptance.reporting.terminal import show_verdict
+    from acceptance.storage import read_runs
 
-    if bool(wheel) == bool(from_index):
-        raise UsageError(
-            "Name the candidates with either --wheel or --from-index.", "For example: --wheel dist"
-        )
-    loaded = load_config(config)
-    redact.learn(loaded.config.model_dump(mode="json"))
+    loaded = choose_config(config, **quick_start)
+    redact.learn([loaded.config.model_dump(mode="json"), settings["index_url"]])
     request = Request(
-        loaded, load_host(), wheel, from_index, case, output, offline, keep_checkpoints, gpu_wait, fail_fast
+        config=loaded,
+        host=load_host(),
+        cases=loaded.narrow(case, quick_start["model"]),
+        lock=parse_lock(lock) if lock else None,
+        earlier=[evidence.run for evidence in read_runs(compare_with, "--compare-with")],
+        **settings,
     )
     with Progress(LastingConsole(stderr=True)) as progress:
-        verdict, code = Run(request, redact, progress).execute()
+        prepared = Run(request, redact, progress)
+        on_start(prepared.run_id, tuple(loaded.select(request.cases)))
+        verdict, code = prepared.execute()
     show_verdict(LastingConsole(), verdict, redact)
-    LastingConsole().out(f"Evidence: {inert(str(output))}", highlight=False)
-    return code
+    LastingConsole().out(inert(f"Evidence: {request.output}"), highlight=False)
+    return verdict, code
 
 
 @click.command(cls=ManyValues)
-@config_option
-@click.option("--evidence", type=PATH, multiple=True, required=True, metavar="DIR...", help="Outputs of run.")
-@click.option("--dist", type=PATH, required=True, metavar="DIR", help="The files about to be uploaded.")
-@click.option("--index-url", metavar="URL", help="The simple index that they are for.  [default: PyPI]")
-@click.option("--offline", is_flag=True, help="Do not ask the index whether it would take them.")
+@options.config
+@click.option(
+    "--wheel", "wheels", multiple=True, metavar="PATH|DIR|GLOB...", help="Candidate wheels and sdists."
+)
+@click.option(
+    "--from-index", "pins", multiple=True, metavar="NAME==VERSION...", help="Released versions instead."
+)
+@options.cases
+@click.option("--output", type=PATH, default="acceptance-output", show_default=True, help="For the evidence.")
+@click.option("--offline", is_flag=True, help="Use cached packages and models only.")
+@click.option("--keep-checkpoints", is_flag=True, help="Keep what the trainer saved, in the output.")
+@options.gpu_wait
+@click.option("--fail-fast", is_flag=True, help="Stop the other cases once one is rejected.")
+@click.option("--index-url", metavar="URL", help="A simple index to search before the others.")
+@click.option("--lock", type=PATH, metavar="FILE", help="Install the versions that plan resolved.")
+@click.option(
+    "--compare-with",
+    type=PATH,
+    multiple=True,
+    metavar="DIR...",
+    help="Report packages that differ from this evidence.",
+)
+@options.quick_start
 @click.pass_obj
-def gate(
-    redact: Redactor,
-    config: Path,
-    evidence: tuple[Path, ...],
-    dist: Path,
-    index_url: str | None,
-    offline: bool,
-) -> int:
-    """Pass only if every case passed, with exactly the files in --dist."""
-    from acceptance.planning.config_file import load_config
-    from acceptance.release import gate as release
-    from acceptance.reporting.console import LastingConsole
-    from acceptance.reporting.terminal import show_verdict
+def run(redact: Redactor, /, lock: Path | None, **given: Any) -> int:
+    """Install the candidates, train with them, and judge every rank's evidence."""
+    from acceptance.planning.yaml_file import MAX_BYTES, read_text
 
-    if index_url and offline:
-        raise UsageError("--index-url and --offline exclude each other.", "Give one of them.")
-    redact.learn(index_url)
-    verdict = release.gate(load_config(config), evidence, dist, index_url=index_url, offline=offline)
-    show_verdict(LastingConsole(), verdict, redact)
-    return EXIT_CODES[verdict.status]
+    text = (read_text(lock, "lock", MAX_BYTES) or "empty") if lock else None
+    return carry_out_run(redact, quick_start=options.take_quick_start(given), lock=text, **given)[1]
 
 
 @click.command()
@@ -94,27 +98,31 @@ def demo(context: click.Context, output: Path) -> int:
     """Run and gate the released llamafactory wheel, on two CPU ranks."""
     from acceptance.pipeline.demo import set_up_demo
 
-    config, dist, evidence = set_up_demo(output, context.obj)
-    click.echo(inert(f"$ train-acceptance run --config {config} --wheel {dist} --output {evidence}"))
-    if code := context.invoke(
-        run, config=config, wheel=(str(dist),), from_index=(), case=(), output=evidence
+    config, dist, evidence = map(str, set_up_demo(output.absolute(), context.obj))
+    for command, words in (
+        (run, ["--config", config, "--wheel", dist, "--output", evidence]),
+        (release.gate, ["--config", config, "--evidence", evidence, "--dist", dist, "--offline"]),
     ):
-        return int(code)
-    click.echo(
-        inert(f"$ train-acceptance gate --config {config} --evidence {evidence} --dist {dist} --offline")
-    )
-    return int(
-        context.invoke(gate, config=config, evidence=(evidence,), dist=dist, index_url=None, offline=True)
-    )
-
-
-@click.command()
-@click.argument(
-    "document", type=click.Choice(["config", "host", "run", "launch", "rank", "verdict"]), default="config"
-)
-def schema(document: str) -> int:
-    """Print a document's JSON Schema."""
-    from acceptance.contracts.schemas import schema_text
-
-    click.echo(schema_text(document), nl=False)
+        click.echo(inert(f"$ train-acceptance {command.name} {' '.join(words)}"))
+        with command.make_context(command.name, words, context) as inner:
+            if code := command.invoke(inner):
+                return int(code)
     return 0
+
+
+@click.command(cls=ManyValues)
+@click.option("--evidence", type=PATH, required=True, metavar="DIR", help="The output of one run.")
+@options.report_files
+@click.option("--github", is_flag=True, help="Write the job summary and annotations.")
+@click.pass_obj
+def report(redact: Redactor, /, evidence: Path, github: bool, **files: Path | None) -> int:
+    """Judge a run's evidence again, and render the verdict."""
+    from acceptance.checks.judge import judge_run
+    from acceptance.reporting.github import tell_github
+    from acceptance.storage import read_one_run
+
+    facts = read_one_run(evidence)
+    verdict = release.present(judge_run(facts), [facts], redact, **files)
+    if github:
+        tell_github(verdict, click.echo)
+    return EXIT_CODES[verdict.status]

@@ -8,15 +8,16 @@ from typing import NoReturn
 
 import click
 
-from acceptance.cli import accept, host
+from acceptance import __version__
+from acceptance.cli import accept, action, host, project, release
 from acceptance.errors import EXIT_CODES, AcceptanceError, Cancelled, UsageError, describe_os_error
 from acceptance.redaction import Redactor
-from acceptance.reporting.text import inert
+from acceptance.reporting.text import annotation, inert
 from acceptance.scheduling.signals import cancellable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="train-acceptance")
+@click.version_option(__version__)
 def commands() -> None:
     """Let a training library's wheel be released only if training with it is right.
 
@@ -24,8 +25,16 @@ def commands() -> None:
     """
 
 
-for command in (accept.run, accept.gate, accept.demo, accept.schema, host.gpus, host.doctor, host.runner):
+for command in (
+    *(accept.run, accept.demo, accept.report, release.gate, release.verify),
+    *(project.init, project.plan, project.schema, host.gpus, host.doctor, host.runner, action.action),
+):
     commands.add_command(command)
+
+
+def _annotate(arguments: list[str], message: str) -> None:
+    if arguments[:1] == ["action"]:
+        click.echo(annotation("error", "train-acceptance", message))
 
 
 def invoke(arguments: list[str]) -> int:
@@ -37,6 +46,7 @@ def invoke(arguments: list[str]) -> int:
         shown = io.StringIO()
         error.show(shown)
         click.echo(inert(redact(shown.getvalue())), err=True, nl=False)
+        _annotate(arguments, redact(error.format_message()))
         return UsageError.exit_code
     except (AcceptanceError, Cancelled) as error:
         message, code = str(error), error.exit_code
@@ -47,6 +57,7 @@ def invoke(arguments: list[str]) -> int:
         message = f"train-acceptance itself failed. Please report this:\n{traceback.format_exc()}"
         code = EXIT_CODES["inconclusive"]
     click.echo(f"error: {inert(redact(message))}", err=True)
+    _annotate(arguments, redact(message))
     return code
 
 

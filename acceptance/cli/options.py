@@ -1,14 +1,13 @@
 """Kinds of option that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 PATH = click.Path(path_type=Path)
-config_option = click.option(
-    "--config", type=PATH, default="acceptance.yml", show_default=True, help="The cases."
-)
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 class Duration(click.ParamType[float]):
@@ -41,3 +40,36 @@ class ManyValues(click.Command):
                 words.append(current)
             words.append(word)
         return super().parse_args(ctx, words)
+
+
+config = click.option("--config", type=PATH, help="The cases.  [default: acceptance.yml]")
+cases = click.option("--case", multiple=True, metavar="NAME...", help="Only these cases.")
+gpu_wait = click.option(
+    "--gpu-wait", type=Duration(), default="2h", show_default=True, help="For each lease."
+)
+
+_QUICK_START = {
+    "model": (
+        str,
+        "One case with this model, and no config. For run with --config: its cases of this model.",
+    ),
+    "recipe": (str, "With --model: trainer or llamafactory."),
+    "device": (str, "With --model: cuda or cpu."),
+    "ranks": (int, "With --model: how many."),
+}
+
+
+def quick_start(command: Decorated) -> Decorated:
+    for name, (kind, text) in reversed(_QUICK_START.items()):
+        command = click.option(f"--{name}", type=kind, help=text)(command)
+    return command
+
+
+def take_quick_start(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given.pop(name) for name in _QUICK_START}
+
+
+def report_files(command: Decorated) -> Decorated:
+    for name, what in (("markdown", "a summary"), ("junit", "JUnit XML"), ("html", "a page with charts")):
+        command = click.option(f"--{name}", type=PATH, metavar="FILE", help=f"Write {what}.")(command)
+    return command

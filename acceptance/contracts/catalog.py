@@ -14,7 +14,7 @@ RUN_CHECKS = (
     "env.as-user",
     "candidate.exercised",
 )
-GATE_CHECKS = ("gate.evidence", "gate.dist")
+GATE_CHECKS = ("gate.evidence", "gate.dist", "index.serves")
 
 CASE_CHECKS: dict[str, Depth | Literal["opt-in"]] = {
     "job.exit": "smoke",

@@ -1,6 +1,7 @@
 """acceptance.yml."""
 
 import difflib
+import fnmatch
 import re
 import shlex
 from collections.abc import Iterable
@@ -263,7 +264,7 @@ class Case(Training, Policy):
 
 
 class Publish(Section):
-    """What the index accepts. The defaults are PyPI's."""
+    """What may be uploaded. The limits' defaults are PyPI's."""
 
     max_file_size: ByteSize = ByteSize(100 * 2**20)
     max_project_size: ByteSize = ByteSize(10 * 2**30)
@@ -271,6 +272,15 @@ class Publish(Section):
     allow_local_versions: bool = False
     allow_linux_tags: bool = False
     allow_direct_urls: bool = False
+    untested: Names = []
+    generated: Names = ["_version.py", "version.py", "__version__.py", "*_pb2.py", "*_pb2_grpc.py"]
+
+    def allows_untested(self, filename: str) -> bool:
+        return any(fnmatch.fnmatchcase(filename, pattern) for pattern in self.untested)
+
+    def is_generated(self, path: str) -> bool:
+        names = (path, path.rpartition("/")[2])
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in self.generated)
 
 
 class Config(Section):

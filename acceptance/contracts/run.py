@@ -29,6 +29,8 @@ class Candidate(Record):
     native_files: int = 0
     built_from: str | None = None
     """For a wheel that the run built: the sdist's file name."""
+    differences: dict[str, list[str]] = {}
+    """For an sdist: by each wheel of its project, the files in which the two differ."""
     problems: list[str] = []
     """Where the archive, its name, METADATA and RECORD disagree."""
 
@@ -108,6 +110,8 @@ class RunRecord(Record):
     environments: dict[str, EnvironmentRecord] = {}
     cases: list[CasePlan] = []
     timeline: list[Span] = []
+    notes: list[str] = []
+    """What is worth knowing, and decides nothing."""
     trouble: str | None = None
     """Why the run as a whole ended early."""
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from acceptance.contracts.config import Config
 from acceptance.contracts.host import Host
 from acceptance.contracts.launch import Launch
+from acceptance.contracts.lock import SharedLock
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
@@ -14,6 +15,7 @@ from acceptance.contracts.verdict import Verdict
 DOCUMENTS: dict[str, type[BaseModel]] = {
     "config": Config,
     "host": Host,
+    "lock": SharedLock,
     "run": RunRecord,
     "launch": Launch,
     "rank": RankEvidence,

@@ -1,5 +1,6 @@
 """verdict.json: derived from the evidence, and never read back by the gate."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -38,8 +39,23 @@ class Verdict(Record):
     run_ids: list[str]
     trouble: str | None = None
     candidates: list[SealedFile]
+    untested: list[SealedFile] = []
+    """Files that the config lets through the gate though no case installed them."""
+    notes: list[str] = []
     checks: list[CheckResult]
     cases: list[CaseVerdict]
+
+    @property
+    def groups(self) -> list[tuple[str | None, list[CheckResult]]]:
+        """The run's checks, then each case's with its name."""
+        return [(None, self.checks), *((case.name, case.checks) for case in self.cases)]
+
+    @property
+    def digest(self) -> str:
+        """One file's SHA-256. Of several, that of what `sha256sum` prints for them in order of name."""
+        files = sorted((file.filename, file.sha256) for file in (*self.candidates, *self.untested))
+        listing = "".join(f"{sha256}  {name}\n" for name, sha256 in files)
+        return hashlib.sha256(listing.encode()).hexdigest() if files[1:] else listing[:64]
 
 
 def status_of(checks: Iterable[CheckResult]) -> Status:

@@ -55,7 +55,7 @@ class Sealed:
     candidate: Candidate
     path: Path
     files: dict[str, str] = field(default_factory=dict)
-    """What it installs into site-packages: each path's hash, as RECORD spells it."""
+    """What a wheel puts in site-packages, or an sdist holds: each path's hash, as RECORD spells it."""
 
 
 def record_hash(file: IO[bytes], algorithm: str = "sha256") -> str:
@@ -184,9 +184,13 @@ def _read_sdist(sealed: Sealed) -> None:
         for count, member in enumerate(archive, 1):
             size += member.size
             _enforce_limits(candidate.filename, size, count)
-            if re.fullmatch(r"[^/]+/PKG-INFO", member.name) and member.isfile():
-                file = archive.extractfile(member)
-                metadata = BytesParser().parsebytes(file.read(_MAX_METADATA_BYTES) if file else b"")
+            if not (member.isfile() and (file := archive.extractfile(member))):
+                continue
+            path = member.name.removeprefix("./").partition("/")[2]
+            if path == "PKG-INFO":
+                metadata = BytesParser().parsebytes(file.read(_MAX_METADATA_BYTES))
+            else:
+                sealed.files[path] = record_hash(file)
     if metadata is None:
         candidate.problems.append("it has no PKG-INFO")
     else:

@@ -114,6 +114,7 @@ class Installer:
         offline: bool,
         sandbox: Sandbox | None = None,
         refresh: bool = False,
+        first_index: str | None = None,
     ) -> None:
         self.python = python_of(environment)
         self.folder = folder
@@ -123,7 +124,7 @@ class Installer:
         # Index URLs travel in variables: a command line is open to every user of the host.
         self.variables = installer_variables(self._cache, contained=bool(self.sandbox.image))
         for name, separator, places in (
-            ("UV_INDEX", " ", environment.indexes),
+            ("UV_INDEX", " ", [*filter(None, [first_index]), *environment.indexes]),
             ("UV_FIND_LINKS", ",", environment.find_links),
         ):
             urls = [place if "://" in place else config.locate(place).as_uri() for place in places]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from acceptance.contracts.config import Environment, Recipe
-from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation, LockedPackage
+from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation
 from acceptance.environment.archives import Sealed
 from acceptance.environment.imports import try_imports
 from acceptance.environment.installer import Installer, InstallError, Locked
@@ -43,7 +43,7 @@ class Preparation:
     import_timeout: float = 0
     mounts: list[Mount] = field(default_factory=list)
     links: dict[Path, Path] = field(default_factory=dict)
-    shared_lock: list[LockedPackage] = field(default_factory=list)
+    shared_pins: list[str] = field(default_factory=list)
     prefix: Path = field(init=False)
     _user_prefix: Path | None = None
     _loans: list[Loan] = field(default_factory=list)
@@ -63,11 +63,10 @@ class Preparation:
             *additions,
         ]
         replaced = list(self.environment.replaces)
-        if not self.shared_lock:
+        if not self.shared_pins:
             return self.installer.resolve(lines, replaced)
-        pins = [f"{package.name}=={package.version}" for package in self.shared_lock]
         try:
-            return self.installer.resolve(lines, replaced, constraints=pins)
+            return self.installer.resolve(lines, replaced, constraints=self.shared_pins)
         except InstallError as error:
             self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
             raise RunnerError(
@@ -75,7 +74,7 @@ class Preparation:
                 "Make the lock on a machine like this one, or run without it.",
             ) from None
 
-    def resolve(self) -> tuple[list[Locked], list[str], list[str]]:
+    def _resolve_for_recipes(self) -> tuple[list[Locked], list[str], list[str]]:
         """The set; what was added for the recipes; and what they need that a fork in the set may bring."""
         locked = self._resolve([])
         names = [entry.package.name for entry in locked]
@@ -86,6 +85,12 @@ class Preparation:
         doubtful = [need for need in lacking if any(need in name.split("-") for name in names)]
         added = [need for need in lacking if need not in doubtful]
         return self._resolve(added) if added else locked, added, doubtful
+
+    def pins(self) -> list[str]:
+        """The versions that `install` would choose now. It installs nothing."""
+        return [
+            entry.pin.partition(" ")[0] for entry in self._resolve_for_recipes()[0] if " @ " not in entry.pin
+        ]
 
     def _put_in_place(self, locked: list[Locked]) -> Path:
         self._loans.append(loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)]))
@@ -100,7 +105,7 @@ class Preparation:
         return Installation(error=unknown_extra(self.wheels, self.extras), lock=lock)
 
     def _install_for_jobs(self) -> list[Locked]:
-        locked, added, doubtful = self.resolve()
+        locked, added, doubtful = self._resolve_for_recipes()
         self.prefix = self._put_in_place(locked)
         if lacking := [need for need in doubtful if not _provides(self.prefix, need)]:
             locked = self._resolve([*added, *lacking])

@@ -1,13 +1,13 @@
 """What `doctor` found, and its renderings."""
 
 from datetime import datetime, timezone
-from importlib.metadata import version
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel
 from rich.console import Console
 from rich.text import Text
 
+from acceptance import __version__
 from acceptance.reporting.text import inert, markdown
 
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -40,7 +40,7 @@ class Examination(BaseModel):
             host=host,
             machine=machine,
             time=now,
-            tool_version=version("train-acceptance"),
+            tool_version=__version__,
             fit=fit,
             findings=findings,
         )

@@ -1,11 +1,15 @@
 """What `run` was asked to do."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from acceptance.contracts.host import Host
+from acceptance.contracts.lock import SharedLock
+from acceptance.contracts.run import RunRecord
+from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
+from acceptance.redaction import without_credentials
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,24 @@ class Request:
     cases: tuple[str, ...]
     output: Path
     offline: bool
-    keep_checkpoints: bool
     gpu_wait: float
     fail_fast: bool
+    keep_checkpoints: bool = False
+    index_url: str | None = None
+    lock: SharedLock | None = None
+    earlier: list[RunRecord] = field(default_factory=list)
+    """The runs whose dependencies this one's are compared with."""
+
+    def __post_init__(self) -> None:
+        if bool(self.wheels) == bool(self.pins):
+            raise UsageError(
+                "Name the candidates with either --wheel or --from-index.", "For example: --wheel dist"
+            )
 
     def rerun(self, case: str) -> str:
-        words = ["train-acceptance", "run", "--config", str(self.config.path)]
+        words = ["train-acceptance", "run", *(self.config.quick_start or ("--config", str(self.config.path)))]
         words += [word for wheel in self.wheels for word in ("--wheel", wheel)]
         words += [word for pin in self.pins for word in ("--from-index", pin)]
-        words += ["--case", case, "--output", f"{self.output}-{case}", *["--offline"] * self.offline]
+        words += ["--index-url", without_credentials(self.index_url)] if self.index_url else []
+        words += ["--case", case, "--output", f"{self.output.name}-{case}", *["--offline"] * self.offline]
         return shlex.join(words)

@@ -2,14 +2,13 @@
 
 import itertools
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 
+from acceptance import __version__
 from acceptance.checks.judge import judge_run
-from acceptance.checks.wheels import unpublishable
 from acceptance.contracts.config import Environment
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord, RunRecord
@@ -23,8 +22,10 @@ from acceptance.environment.installer import Installer
 from acceptance.environment.mounts import config_mounts
 from acceptance.environment.preparation import Preparation
 from acceptance.errors import EXIT_CODES, Cancelled, UsageError
+from acceptance.pipeline.advice import differences_from, gate_warnings
 from acceptance.pipeline.dispatch import Dispatcher, ReadyCase
 from acceptance.pipeline.journal import Journal
+from acceptance.pipeline.locking import shared_pins
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dead_containers, workspace
@@ -32,11 +33,13 @@ from acceptance.planning.cases import plan_case
 from acceptance.planning.models import model_source, provide_model
 from acceptance.planning.workflow import current_origin
 from acceptance.redaction import Redactor, without_credentials
+from acceptance.reporting.html import as_html
+from acceptance.reporting.junit import as_junit
 from acceptance.reporting.progress import Progress
 from acceptance.scheduling.leases import Applicant
 from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible
 from acceptance.scheduling.signals import shielded
-from acceptance.storage import Output, read_evidence
+from acceptance.storage import Output, read_evidence, write_atomically
 
 
 class Run:
@@ -57,7 +60,7 @@ class Run:
         self._record = RunRecord(
             format=1,
             run_id=secrets.token_hex(8),
-            tool_version=version("train-acceptance"),
+            tool_version=__version__,
             probe_sha256=probe_digest(),
             started=datetime.now(timezone.utc),
             origin=current_origin(),
@@ -67,6 +70,9 @@ class Run:
             cases=[self._plan(name) for name in cases],
         )
         self._mounts = {key: config_mounts(entry, config) for key, entry in self._environments.items()}
+        self._shared_pins = {
+            key: shared_pins(request.lock, key, entry) for key, entry in self._environments.items()
+        }
         self._journal = Journal(self._record, Output(request.output), redact, progress)
 
     def _plan(self, name: str) -> CasePlan:
@@ -107,6 +113,7 @@ class Run:
             offline=offline,
             sandbox=sandbox,
             refresh=bool(self._pins),
+            first_index=self._request.index_url,
         )
 
     def _seal(self) -> list[Sealed]:
@@ -117,6 +124,7 @@ class Run:
                 for path in self._files:
                     sealer.add(path)
                 sealer.add_pins(self._pins, environments)
+                sealer.compare_sdists()
                 sealer.build_sdists(environments, lambda stage: progress.stage("candidates", stage))
             finally:
                 self._record.candidates = [entry.candidate for entry in sealer.sealed]
@@ -124,8 +132,8 @@ class Run:
 
     def _preparations(self, sealed: list[Sealed]) -> dict[str, Preparation]:
         chosen = {key: choose_wheels(key, entry, sealed) for key, entry in self._environments.items()}
-        for problem in unpublishable(self._record.candidates, self._record.publish) if self._files else ():
-            self._journal.progress.warn(f"wheel.publishable: {problem}. The gate will refuse it.")
+        for problem in gate_warnings(self._request.config, sealed) if self._files else ():
+            self._journal.progress.warn(f"{problem}. The gate will refuse it.")
         preparations = {}
         for key, environment in self._environments.items():
             names = [wheel.candidate.filename for wheel in chosen[key]]
@@ -140,6 +148,7 @@ class Run:
                     environment, installer, chosen[key], extras, record, self._journal.redact
                 )
                 preparation.mounts, preparation.links = self._mounts[key]
+                preparation.shared_pins = self._shared_pins[key]
                 preparations[key] = preparation
         return preparations
 
@@ -166,6 +175,11 @@ class Run:
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
         )
         Dispatcher(request, self._journal, applicant).run(preparations, ready)
+        self._record.notes += differences_from(request.earlier, self._record)
+
+    @property
+    def run_id(self) -> str:
+        return self._record.run_id
 
     def execute(self) -> tuple[Verdict, int]:
         """The verdict, which is written on every ending but a usage error, and the exit code."""
@@ -184,6 +198,9 @@ class Run:
             with shielded():
                 output.release()
                 self._journal.save()
-                verdict = judge_run(read_evidence(output.folder, self._record))
-                output.save_verdict(verdict)
+                evidence = read_evidence(output.folder, self._record)
+                output.save_verdict(verdict := judge_run(evidence))
+                with suppress(OSError):  # On a full disk, the verdict is what matters.
+                    write_atomically(output.folder / "junit.xml", as_junit(verdict))
+                    write_atomically(output.folder / "report.html", as_html(verdict, [evidence]))
         return verdict, cancelled.exit_code if cancelled else EXIT_CODES[verdict.status]

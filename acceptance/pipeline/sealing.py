@@ -10,6 +10,7 @@ from acceptance.environment.archives import Sealed
 from acceptance.environment.candidates import python_of, seal, wanted_extras
 from acceptance.environment.from_index import fetch_pins
 from acceptance.environment.installer import Installer, InstallError
+from acceptance.environment.sources import differences
 from acceptance.pipeline.workspace import cache_folder
 
 
@@ -33,6 +34,17 @@ class Sealer:
             if chosen := [pin for name, pin in pins.items() if name in wanted]:
                 for path in fetch_pins(self._installer(environment), chosen, cache_folder()):
                     self.add(path)
+
+    def compare_sdists(self) -> None:
+        for sdist in (entry for entry in self.sealed if entry.candidate.kind == "sdist"):
+            own = (
+                e
+                for e in self.sealed
+                if e.candidate.kind == "wheel" and e.candidate.name == sdist.candidate.name
+            )
+            sdist.candidate.differences = {
+                w.candidate.filename: differences(sdist.files, w.files) for w in own
+            }
 
     def build_sdists(self, environments: list[Environment], on_stage: Callable[[str], None]) -> None:
         """An sdist with no wheel beside it is tested through the wheel that an installer would build."""

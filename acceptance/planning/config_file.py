@@ -1,6 +1,7 @@
 """Loads acceptance.yml."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ from acceptance.contracts.config import Case, Config, Environment, Holdout, Over
 from acceptance.errors import UsageError
 from acceptance.planning.yaml_file import read_yaml
 
+DEFAULT_PATH = Path("acceptance.yml")
+
 
 @dataclass(frozen=True)
 class ConfigFile:
     path: Path
     config: Config
+    quick_start: tuple[str, ...] = ()
+    """The options that stand in for a file."""
 
     def locate(self, name: str) -> Path:
         """Paths in a config are relative to the config."""
@@ -26,6 +31,16 @@ class ConfigFile:
             if name not in self.config.cases:
                 raise UsageError(f"--case: {unknown_name('case', name, self.config.cases)}")
         return {name: case for name, case in self.config.cases.items() if not names or name in names}
+
+    def narrow(self, names: tuple[str, ...], model: str | None) -> tuple[str, ...]:
+        """The names of the chosen cases that train this model, or that are named after it."""
+        if not model or self.quick_start:
+            return names
+        cases = self.select(names)
+        if chosen := tuple(name for name, case in cases.items() if model in (name, case.model)):
+            return chosen
+        known = dict.fromkeys([*(case.model for case in cases.values()), *cases])
+        raise UsageError(f"{self.path}: {unknown_name('model', model, known)}")
 
 
 def describe_invalid(error: ValidationError) -> str:
@@ -56,10 +71,30 @@ def _completed(case: Case, shared: Environment) -> Case:
     return case.model_copy(update=update)
 
 
-def load_config(path: Path) -> ConfigFile:
+def _validated(data: Any, source: object) -> Config:
     try:
-        config = Config.model_validate(read_yaml(path, "config"))
+        config = Config.model_validate(data)
     except ValidationError as error:
-        raise UsageError(f"{path}: {describe_invalid(error)}") from None
+        raise UsageError(f"{source}: {describe_invalid(error)}") from None
     config.cases = {name: _completed(case, config.environment) for name, case in config.cases.items()}
-    return ConfigFile(path, config)
+    return config
+
+
+def load_config(path: Path) -> ConfigFile:
+    return ConfigFile(path, _validated(read_yaml(path, "config"), path))
+
+
+def choose_config(path: Path | None, model: str | None = None, **keys: str | int | None) -> ConfigFile:
+    """The file, or one case that is made of `model` and `keys`."""
+    given = {key: value for key, value in keys.items() if value is not None}
+    if given and (path or not model):
+        raise UsageError(
+            f"'{next(iter(given))}' belongs to a quick start, which has a model and no config.",
+            "Set it in the config's case instead.",
+        )
+    if path or not model:
+        return load_config(path or DEFAULT_PATH)
+    name = "-".join(re.findall(r"[A-Za-z0-9][A-Za-z0-9._]*", model))[-100:].lstrip("._-") or "model"
+    case = {"model": model} | given
+    words = tuple(word for key, value in case.items() for word in (f"--{key}", str(value)))
+    return ConfigFile(DEFAULT_PATH, _validated({"cases": {name: case}}, "the quick start"), words)

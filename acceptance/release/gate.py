@@ -1,8 +1,9 @@
 """`gate`: judges the facts again, under the config, for exactly the bytes in --dist."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import finding
@@ -11,15 +12,17 @@ from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_val
 from acceptance.contracts.config import Publish
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import Settings
-from acceptance.contracts.run import Candidate
-from acceptance.contracts.verdict import CaseVerdict, CheckResult, Verdict, status_of
+from acceptance.contracts.run import Candidate, Origin, RunRecord
+from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 from acceptance.environment.candidates import wanted_extras
-from acceptance.errors import RunnerError, UsageError
+from acceptance.errors import RunnerError
 from acceptance.planning.cases import PlannedCase, plan_case
 from acceptance.planning.config_file import ConfigFile
-from acceptance.release.dist import Dist, judge_dist, read_dist
-from acceptance.release.index import index_refusals
-from acceptance.storage import UnreadableError, read_evidence
+from acceptance.release.dist import Dist, judge_dist, let_through, read_dist
+from acceptance.storage import UnreadableError, find_runs, read_evidence
+
+if TYPE_CHECKING:
+    from acceptance.release.index import Index
 
 _DECISIVE_FIRST = ("rejected", "passed", "inconclusive")
 
@@ -51,16 +54,25 @@ class Attempt:
         return all(map(dist.holds, used))
 
 
-def _read_all(folders: Iterable[Path]) -> tuple[list[Evidence], list[str]]:
-    """Downloaded artifacts lie one folder down, so each folder is searched."""
+def _unfit(run: RunRecord, origin: Origin | None) -> str | None:
+    if run.source == "index":
+        return "tested --from-index versions, not the files to be released"
+    if origin is None:
+        return None
+    if run.origin is None:
+        return f"was not made in a workflow of {origin.repository}"
+    if (run.origin.repository.lower(), run.origin.commit) != (origin.repository.lower(), origin.commit):
+        return (
+            f"was made for {run.origin.repository} at {run.origin.commit}, "
+            f"not {origin.repository} at {origin.commit}"
+        )
+    return None
+
+
+def _read_all(folders: Iterable[Path], origin: Origin | None) -> tuple[list[Evidence], list[str]]:
     runs, problems = [], []
     for folder in dict.fromkeys(folders):
-        if not folder.is_dir():
-            raise UsageError(f"--evidence {folder} is not a folder.", "Name the --output of a run.")
-        places = (
-            [folder] if (folder / "run.json").exists() else sorted(p.parent for p in folder.rglob("run.json"))
-        )
-        if not places:
+        if not (places := find_runs(folder)):
             problems.append(f"{folder} holds no run.json")
         for place in places:
             try:
@@ -68,8 +80,8 @@ def _read_all(folders: Iterable[Path]) -> tuple[list[Evidence], list[str]]:
             except UnreadableError as error:
                 problems.append(f"in {place}, {error}")
                 continue
-            if evidence.run.source == "index":
-                problems.append(f"{place} tested --from-index versions, not the files to be released")
+            if reason := _unfit(evidence.run, origin):
+                problems.append(f"{place} {reason}")
             else:
                 runs.append(evidence)
     return runs, problems
@@ -132,47 +144,69 @@ def _tested_apart(attempt: Attempt, tested: list[Candidate]) -> str | None:
     return f"case {plan.name} ran without the candidate {absent[0]}" if absent and run.candidates else None
 
 
-def _publishable(files: list[Candidate], limits: Publish, ask: Callable[[], list[str]]) -> CheckResult:
+def _evidence_check(
+    problems: list[str], attempts: list[Attempt], tested: list[Candidate], dist: Dist
+) -> CheckResult:
+    problems = problems + [problem for attempt in attempts if (problem := _tested_apart(attempt, tested))]
+    problems += [
+        f"case {a.verdict.name} tested other bytes than those in --dist"
+        for a in attempts
+        if not a.is_about(dist)
+    ]
+    if problems:
+        return finding("failed", f"Refused: {'; '.join(problems)}.")
+    cases = len({attempt.verdict.name for attempt in attempts})
+    return finding("passed", f"There is evidence of all {cases} case(s), with the config's settings.")
+
+
+def _publishable(
+    files: list[Candidate], limits: Publish, index: "Index | None"
+) -> tuple[CheckResult, set[str]]:
+    """With the names of the files that the index has already."""
+    problems, uploaded = unpublishable(files, limits), set[str]()
     try:
-        return wheel_publishable(unpublishable(files, limits) or ask(), enforced=True)
+        if index and not problems:
+            problems, uploaded = index.refusals(files, limits)
     except RunnerError as error:
-        return finding("not-run", str(error))
+        return finding("not-run", str(error)), uploaded
+    return wheel_publishable(problems, enforced=True), uploaded
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    runs: list[Evidence]
+    """Those that decided a case."""
+    pending: dict[Path, Candidate]
+    """If it passed: the accepted files that the index does not have yet."""
 
 
 def gate(
-    config: ConfigFile, evidence: Iterable[Path], dist_folder: Path, *, index_url: str | None, offline: bool
-) -> Verdict:
+    config: ConfigFile,
+    evidence: Iterable[Path],
+    dist_folder: Path,
+    index: "Index | None" = None,
+    origin: Origin | None = None,
+) -> Decision:
     planned = [plan_case(name, case, config) for name, case in config.select().items()]
-    dist = read_dist(dist_folder)
-    runs, problems = _read_all(evidence)
+    dist, limits = read_dist(dist_folder), config.config.publish
+    runs, problems = _read_all(evidence, origin)
     decisions = {case.name: _decide(case, runs, dist) for case in planned}
     attempts = [
         attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
     ]
     tested = list({(f.filename, f.sha256): f for attempt in attempts for f in attempt.files}.values())
     problems += [decision for decision in decisions.values() if isinstance(decision, str)]
-    problems += [problem for attempt in attempts if (problem := _tested_apart(attempt, tested))]
-    problems += [
-        f"case {attempt.verdict.name} tested other bytes than those in --dist"
-        for attempt in attempts
-        if not attempt.is_about(dist)
-    ]
-    found = finding("passed", f"There is evidence of all {len(planned)} case(s), with the config's settings.")
-    checks = [
-        named("gate.evidence", finding("failed", f"Refused: {'; '.join(problems)}.") if problems else found)
-    ]
+    checks = [named("gate.evidence", _evidence_check(problems, attempts, tested, dist))]
+    sealed = [file for run in runs for file in run.run.candidates]
+    untested = let_through(dist, tested, sealed, limits)
+    released, uploaded = [*(file for file in tested if dist.holds(file)), *untested], set[str]()
     if tested:
-        released, limits = [file for file in tested if dist.holds(file)], config.config.publish
-        sealed = [file for run in runs for file in run.run.candidates]
+        publishable, uploaded = _publishable(released, limits, index)
         checks += [
-            named("gate.dist", judge_dist(dist, tested, sealed)),
-            named("wheel.valid", wheel_valid(tested)),
-            named(
-                "wheel.publishable",
-                _publishable(
-                    released, limits, lambda: [] if offline else index_refusals(released, limits, index_url)
-                ),
-            ),
+            named("gate.dist", judge_dist(dist, tested, untested, sealed, limits)),
+            named("wheel.valid", wheel_valid([*tested, *untested])),
+            named("wheel.publishable", publishable),
         ]
     checks += _shared_checks(attempts, tested, len(planned))
     cases = [
@@ -181,4 +215,15 @@ def gate(
         else CaseVerdict(name=name, status="rejected", checks=[])
         for name, decision in decisions.items()
     ]
-    return conclude(sorted({attempt.facts.run.run_id for attempt in attempts}), tested, checks, cases)
+    deciding = sorted({attempt.facts.run.run_id for attempt in attempts})
+    verdict = conclude(
+        deciding, [file for file in tested if not file.built_from or dist.holds(file)], checks, cases
+    )
+    verdict.untested = [SealedFile(filename=file.filename, sha256=file.sha256) for file in untested]
+    verdict.notes = [f"{name} is on the index already, with the same bytes." for name in sorted(uploaded)]
+    pending = {dist.path_of(file): file for file in released if file.filename not in uploaded}
+    return Decision(
+        verdict,
+        [run for run in runs if run.run.run_id in deciding],
+        pending if verdict.status == "passed" else {},
+    )

@@ -1,12 +1,16 @@
-"""Asks the index whether it would take these files."""
+"""A simple index, and whether it would take these files."""
 
+import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
 
 import requests
 from packaging.utils import canonicalize_version
 from pypi_simple import (
+    ACCEPT_HTML_PREFERRED,
+    ACCEPT_JSON_PREFERRED,
     PYPI_SIMPLE_ENDPOINT,
     DistributionPackage,
     NoSuchProjectError,
@@ -17,58 +21,89 @@ from pypi_simple import (
 
 from acceptance.contracts.config import Publish
 from acceptance.contracts.run import Candidate
-from acceptance.errors import RunnerError
+from acceptance.errors import RunnerError, UsageError
 
 _TIMEOUT_SECONDS = 30
 _UNUSABLE = (requests.RequestException, UnsupportedContentTypeError, UnsupportedRepoVersionError, ValueError)
 
 
-def _conflicts(
-    files: list[Candidate], published: list[DistributionPackage], limits: Publish
+@contextmanager
+def _asking(about: str) -> Iterator[None]:
+    try:
+        yield
+    except _UNUSABLE as error:
+        raise RunnerError(
+            f"The index could not be asked about {about}: {error}.", "Check --index-url and its credentials."
+        ) from None
+
+
+def _beyond_limits(
+    new: list[Candidate], published: list[DistributionPackage], limits: Publish
 ) -> Iterator[str]:
-    by_name = {package.filename: package for package in published}
-    new = [file for file in files if file.filename not in by_name]
-    for file in files:
-        if (
-            file.filename in by_name
-            and by_name[file.filename].digests.get("sha256", file.sha256) != file.sha256
-        ):
-            yield f"{file.filename} is already on the index with other bytes, so the version must be raised"
-    for file in new if limits.max_release_age_days else ():
+    days = limits.max_release_age_days
+    for file in new:
         version = canonicalize_version(file.version)
         times = [
             p.upload_time
             for p in published
             if p.upload_time and canonicalize_version(p.version or "") == version
         ]
-        if times and datetime.now(timezone.utc) - min(times) > timedelta(
-            days=limits.max_release_age_days or 0
-        ):
-            yield (
-                f"{file.filename} is new to a release that is more than "
-                f"{limits.max_release_age_days:g} days old"
-            )
-    if (
-        new
-        and sum(package.size or 0 for package in published) + sum(f.size for f in new)
-        > limits.max_project_size
-    ):
+        if days and times and datetime.now(timezone.utc) - min(times) > timedelta(days=days):
+            yield f"{file.filename} is new to a release that is more than {days:g} days old"
+    if new and sum(p.size or 0 for p in published) + sum(file.size for file in new) > limits.max_project_size:
         yield f"{new[0].name} would grow beyond max-project-size"
 
 
-def index_refusals(files: list[Candidate], limits: Publish, url: str | None) -> list[str]:
-    problems: list[str] = []
-    with PyPISimple(url or PYPI_SIMPLE_ENDPOINT) as client:
-        client.s.verify = os.environ.get("SSL_CERT_FILE") or True
+class Index:
+    def __init__(self, url: str | None) -> None:
+        if url and not url.startswith(("https://", "http://")):
+            raise UsageError(f"--index-url {url} is not a URL.", "Write it like https://HOST/simple/.")
+        self._client = PyPISimple(url or PYPI_SIMPLE_ENDPOINT)
+        self._client.s.verify = os.environ.get("SSL_CERT_FILE") or True
+        self._client.s.headers["Cache-Control"] = "max-age=0"
+
+    def files(self, project: str, *, html: bool = False) -> dict[str, DistributionPackage]:
+        accept = ACCEPT_HTML_PREFERRED if html else ACCEPT_JSON_PREFERRED
+        try:
+            with _asking(project):
+                page = self._client.get_project_page(project, timeout=_TIMEOUT_SECONDS, accept=accept)
+        except NoSuchProjectError:
+            return {}
+        return {package.filename: package for package in page.packages}
+
+    def download_digest(self, package: DistributionPackage) -> str:
+        digest, session = hashlib.sha256(), self._client.s
+        # Some servers call a .tar.gz gzip-encoded, and decoding it would change its bytes.
+        with (
+            _asking(package.filename),
+            session.get(
+                package.url, stream=True, timeout=_TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}
+            ) as reply,
+        ):
+            reply.raise_for_status()
+            reply.raw.headers.discard("Content-Encoding")
+            for block in reply.iter_content(2**20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def refusals(self, files: list[Candidate], limits: Publish) -> tuple[list[str], set[str]]:
+        """Why it would refuse them, and the names of those that it has already."""
+        problems, uploaded = [], set()
         for project in sorted({file.name for file in files}):
-            try:
-                published = client.get_project_page(project, timeout=_TIMEOUT_SECONDS).packages
-            except NoSuchProjectError:
-                continue
-            except _UNUSABLE as error:
-                raise RunnerError(
-                    f"The index could not be asked about {project}: {error}.",
-                    "Check --index-url and its credentials, or pass --offline.",
-                ) from None
-            problems += _conflicts([file for file in files if file.name == project], published, limits)
-    return problems
+            published, own = self.files(project), [file for file in files if file.name == project]
+            for file in (file for file in own if file.filename in published):
+                package = published[file.filename]
+                if (package.digests.get("sha256") or self.download_digest(package)).lower() != file.sha256:
+                    problems.append(
+                        f"{file.filename} is already on the index with other bytes, "
+                        "so the version must be raised"
+                    )
+                elif package.is_yanked:
+                    problems.append(
+                        f"{file.filename} is on the index and yanked, so the version must be raised"
+                    )
+                else:
+                    uploaded.add(file.filename)
+            new = [file for file in own if file.filename not in published]
+            problems += _beyond_limits(new, list(published.values()), limits)
+        return problems, uploaded

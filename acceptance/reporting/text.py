@@ -20,3 +20,13 @@ def markdown(text: str) -> str:
     flat = " ".join(inert(text).split())
     escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", flat)
     return _AUTOLINKED.sub(r"<!---->\g<0><!---->", escaped)
+
+
+def annotation(level: str, title: str, message: str) -> str:
+    """The one workflow command that is ever printed."""
+
+    def escaped(text: str, characters: str) -> str:
+        return "".join(f"%{ord(c):02X}" if c in characters else c for c in inert(text))
+
+    properties, data = "%\r\n:,", "%\r\n"
+    return f"::{level} title={escaped(title[:200], properties)}::{escaped(message[:4000], data)}"

@@ -27,7 +27,7 @@ def caught(fault: Fault, folder: Path) -> list[list[str]]:
         fault.run(folder, DEPTHS)
     if fault.check == "wheel.publishable":  # Only the gate enforces it.
         config = load_config(folder / "acceptance.yml")
-        verdict = gate(config, [folder / "out"], folder / "dist", index_url=None, offline=True)
+        verdict = gate(config, [folder / "out"], folder / "dist").verdict
     else:
         verdict = judge_run(read_evidence(folder / "out"))
     return [

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -19,19 +18,19 @@ from acceptance.errors import RunnerError
 from acceptance.scheduling.processes import run_to_end
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, released
-from tests.conftest import eventually, read
+from tests.conftest import eventually, need, read
 from tests.podman import private_podman
 
 pytestmark = [
     pytest.mark.live,
     pytest.mark.container,
     pytest.mark.xdist_group("faults"),
-    pytest.mark.skipif(not shutil.which("podman"), reason="Podman is not installed."),
 ]
 
 
 @pytest.fixture(scope="module")
 def podman():
+    need("podman")
     with private_podman() as podman:
         yield podman
 

@@ -1,0 +1,135 @@
+"""The geometry of the page's charts. The template draws them, and escapes their text."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from acceptance.contracts.evidence import Evidence, Phase
+from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN
+from acceptance.contracts.rank import RankEvidence
+
+Point = tuple[float, float]
+LEFT, RIGHT, TOP, BOTTOM = 46, 332, 10, 160
+_MOST_POINTS = 200
+_COLOURS = ("#2f6fdb", "#e07b12", "#1a9a6c", "#a04fc9", "#c2407a", "#0f93a8", "#8a7a1e", "#6b7280")
+
+
+@dataclass
+class Line:
+    label: str
+    points: list[Point]
+    colour: str = ""
+    joined: bool = True
+    broken: list[float] = field(default_factory=list)
+    """Where the value is not finite."""
+
+
+@dataclass
+class Chart:
+    title: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+    @property
+    def legend(self) -> list[Line]:
+        return self.lines if len(self.lines) <= len(_COLOURS) else [self.lines[0], self.lines[-1]]
+
+
+def _colour(at: int, count: int) -> str:
+    return _COLOURS[at] if count <= len(_COLOURS) else f"hsl({220 - 190 * at // (count - 1)} 70% 48%)"
+
+
+def _chart(title: str, lines: list[Line]) -> Chart | None:
+    lines = [line for line in lines if line.points]
+    steps = sorted({x for line in lines for x, _ in line.points})
+    if not steps:
+        return None
+    values = [y for line in lines for _, y in line.points if abs(y) < 1e300] or [0.0]
+    low, high = min(values), max(values)
+    margin = (high - low) * 0.08 or abs(high) * 0.1 or 1
+    low, high = low - margin if low < 0 else max(low - margin, 0), high + margin
+
+    def x_of(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (step - steps[0] + 0.3) / (steps[-1] - steps[0] + 0.6), 1)
+
+    def y_of(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
+
+    for at, line in enumerate(lines):
+        finite = [(x_of(x), y_of(y)) for x, y in line.points if abs(y) < 1e300]
+        line.broken = [x_of(x) for x, y in line.points if not abs(y) < 1e300][:_MOST_POINTS]
+        line.points, line.colour = (
+            finite[:: math.ceil(len(finite) / _MOST_POINTS) or 1],
+            _colour(at, len(lines)),
+        )
+    levels = [low + (high - low) * share / 3 for share in range(4)]
+    marked = steps[:: math.ceil(len(steps) / 8)]
+    return Chart(title, lines, [(x_of(x), f"{x:g}") for x in marked], [(y_of(y), f"{y:.3g}") for y in levels])
+
+
+def _losses(facts: RankEvidence) -> list[Point]:
+    points = [(float(step.number), sum(step.backward_losses or step.model_losses)) for step in facts.steps]
+    stopped = facts.non_finite
+    return [*points, (stopped.step, stopped.value)] if stopped and stopped.where == "loss" else points
+
+
+def _mean_losses(phase: Phase) -> list[Point]:
+    by_step: dict[float, list[float]] = {}
+    for step, loss in (point for facts in phase.ranks.values() for point in _losses(facts)):
+        by_step.setdefault(step, []).append(loss)
+    return [(step, sum(losses) / len(losses)) for step, losses in sorted(by_step.items())]
+
+
+def case_charts(phases: dict[str, Phase]) -> list[Chart]:
+    train = phases.get(TRAIN, Phase())
+    ranks = [Line(f"rank {rank}", _losses(facts)) for rank, facts in sorted(train.ranks.items())]
+    layers: dict[str, list[Point]] = {}
+    for step in train.ranks[0].steps if 0 in train.ranks else ():
+        for layer, norm in step.layer_norms.items():
+            layers.setdefault(layer, []).append((step.number, norm))
+    resumed = [
+        Line(name, _mean_losses(phases[name]), joined=False)
+        for name in (INTERRUPT, *RESUMES)
+        if name in phases
+    ]
+    charts = [
+        _chart("Loss per rank", ranks),
+        _chart("Gradient norm per layer", [Line(layer, points) for layer, points in layers.items()]),
+        _chart("Resumed loss", [Line("uninterrupted", _mean_losses(train)), *resumed] if resumed else []),
+    ]
+    return [chart for chart in charts if chart]
+
+
+@dataclass(frozen=True)
+class Bar:
+    activity: str
+    label: str
+    seconds: float
+    start: float
+    width: float
+    """Like `start`, a percentage of the whole."""
+
+
+def _stretches(evidence: Evidence) -> Iterator[tuple[str, str, str, datetime, float]]:
+    for span in evidence.run.timeline:
+        yield span.subject, span.activity, span.activity, span.started, span.seconds
+    for case, phases in evidence.cases.items():
+        for name, launch in ((name, phase.launch) for name, phase in phases.items()):
+            if launch and launch.started:
+                yield case, "train", name, launch.started, launch.seconds
+
+
+def timeline(runs: Sequence[Evidence]) -> tuple[dict[str, list[Bar]], float]:
+    """The bars of each subject, and the seconds that they span."""
+    stretches = sorted(
+        (s for evidence in runs for s in _stretches(evidence) if s[4] >= 0.1), key=lambda s: s[3]
+    )
+    offsets = [(stretch[3] - stretches[0][3]).total_seconds() for stretch in stretches]
+    total = max((offset + stretch[4] for offset, stretch in zip(offsets, stretches, strict=True)), default=0)
+    rows: dict[str, list[Bar]] = {}
+    for offset, (subject, activity, label, _, seconds) in zip(offsets, stretches, strict=True):
+        bar = Bar(activity, label, seconds, round(100 * offset / total, 2), round(100 * seconds / total, 2))
+        rows.setdefault(subject, []).append(bar)
+    return rows, total

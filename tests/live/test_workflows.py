@@ -1,0 +1,144 @@
+"""The example workflows under act, with real builds, real training and a real index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+import requests
+import yaml
+
+from acceptance.release.index import Index
+from acceptance.storage import sha256_of
+from benchmarks.stacks import cases
+from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
+from tests.act import ROOT, Act, pypiserver
+from tests.conftest import failed, need, read
+
+pytestmark = [pytest.mark.live, pytest.mark.xdist_group("workflows")]
+
+RELEASE = ROOT / "examples/workflows/release.yml"
+TAG = {"ref": "refs/tags/v1.0"}
+PYPROJECT = """
+[build-system]
+requires = ["flit_core>=3.9"]
+build-backend = "flit_core.buildapi"
+[project]
+name = "offload_trainer"
+version = "1.0"
+description = "A small trainer"
+"""
+SMOKE = cases.OFFLOAD | {"depth": "smoke", "ranks": 1}
+
+
+@pytest.fixture
+def act(tmp_path):
+    need("act")
+    return Act(tmp_path)
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    cases.write_config(folder, {"requirements": TRAINER_STACK}, {"llama": SMOKE})
+    shutil.copy(ROOT / "benchmarks/stacks/offload_trainer/offload_trainer.py", folder)
+    (folder / "pyproject.toml").write_text(PYPROJECT)
+    return folder
+
+
+@pytest.fixture
+def index(tmp_path):
+    with pypiserver(tmp_path / "packages") as url:
+        yield url
+
+
+def test_a_healthy_wheel_is_uploaded_verified_and_accepted_again(act, project, index, tmp_path):
+    result = act.run(project, "push", RELEASE, payload=TAG, index=index)
+    assert result.returncode == 0, result.stdout
+    uploaded = {path.name: sha256_of(path) for path in (tmp_path / "packages").iterdir()}
+    (candidate,), (public,) = act.evidence(), act.evidence("index")
+    assert uploaded == {
+        file["filename"]: file["sha256"] for file in read(candidate / "verdict.json")["candidates"]
+    }
+    assert sorted(uploaded) == ["offload_trainer-1.0-py2.py3-none-any.whl", "offload_trainer-1.0.tar.gz"]
+    assert read(candidate / "run.json")["origin"]["repository"] == "org/lib"
+    verdict = read(public / "verdict.json")
+    assert (verdict["status"], verdict["notes"]) == (
+        "passed",
+        ["Case llama resolved exactly as in the earlier run."],
+    )
+
+
+def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project, index, tmp_path):
+    with (project / "offload_trainer.py").open("a") as source:
+        source.write("\ntorch.optim.AdamW.step = lambda self, closure=None: None\n")
+    workflow = yaml.safe_load(RELEASE.read_text().replace("\non:", '\n"on":'))
+    workflow["jobs"]["publish"]["if"] = "always()"
+    (project / "release.yml").write_text(yaml.safe_dump(workflow))
+    result = act.run(project, "push", "release.yml", payload=TAG, index=index)
+    assert (result.returncode, list((tmp_path / "packages").iterdir())) == (1, []), result.stdout
+    assert "steps.completed" in failed(read(act.evidence()[0] / "verdict.json"))
+    assert result.stdout.count("FAILED steps.completed in llama") == 2  # By the run, and again by the gate.
+
+
+def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp_path):
+    workflow = yaml.safe_load(RELEASE.read_text().replace("\non:", '\n"on":'))
+    rebuild = f"SOURCE_DATE_EPOCH=1700000000 {sys.executable} -m build --installer uv --wheel"
+    workflow["jobs"]["publish"]["steps"].insert(2, {"run": rebuild})
+    (project / "release.yml").write_text(yaml.safe_dump(workflow))
+    result = act.run(project, "push", "release.yml", payload=TAG, index=index)
+    assert (result.returncode, list((tmp_path / "packages").iterdir())) == (1, []), result.stdout
+    assert read(act.evidence()[0] / "verdict.json")["status"] == "passed"
+    assert "none-any.whl has changed" in result.stdout
+
+
+def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, project):
+    chosen = {"llama": SMOKE, "qwen": SMOKE | {"model": "tiny:qwen2"}}
+    cases.write_config(project, {"requirements": TRAINER_STACK}, chosen)
+    workflow = ROOT / "examples/workflows/dispatch.yml"
+    result = act.run(project, "workflow_dispatch", workflow, payload={"inputs": {"model": "tiny:qwen2"}})
+    assert result.returncode == 0, result.stdout
+    (evidence,) = act.evidence()
+    assert [case["name"] for case in read(evidence / "verdict.json")["cases"]] == ["qwen"]
+    assert evidence.name.startswith("acceptance-evidence-qwen-attempt-1-")
+    gate = cases.command(project, "gate", "--evidence", evidence, "--dist", ".", "--offline")
+    assert (gate.returncode, "no evidence of case llama" in gate.stdout) == (1, True)
+
+
+def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
+    name = f"{PEFT.replace('==', '-')}.tar.gz"
+    (tmp_path / name).write_bytes(requests.get(Index(None).files("peft")[name].url, timeout=180).content)
+    with tarfile.open(tmp_path / name) as archive:
+        archive.extractall(tmp_path, filter="data")
+    project = tmp_path / name.removesuffix(".tar.gz")
+    assert cases.command(project, "init", variables={"CUDA_VISIBLE_DEVICES": ""}).returncode == 0
+    result = act.run(project, "workflow_dispatch", ".github/workflows/acceptance.yml")
+    assert result.returncode == 0, result.stdout
+    gate = cases.command(
+        project, "gate", "--evidence", act.evidence()[0], "--dist", act.artifacts / "dist", "--offline"
+    )
+    assert (gate.returncode, "0 not applicable" in gate.stdout) == (0, True), gate.stdout
+    assert "env.as-user" in (act.evidence()[0] / "junit.xml").read_text()
+
+
+def test_the_action_installs_from_a_wheelhouse_with_no_index(tmp_path):
+    download = [
+        "download",
+        "--quiet",
+        "--no-deps",
+        "-r",
+        ROOT / "action/requirements.lock",
+        "--dest",
+        "my wheels",
+    ]
+    subprocess.run([sys.executable, "-m", "pip", *download], cwd=tmp_path, check=True)
+    variables = {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "outputs", "ACCEPT_WHEELHOUSE": "my wheels"}
+    variables |= {"PATH": os.environ["PATH"], "PIP_NO_INDEX": "1"}
+    subprocess.run([ROOT / "action/install.sh"], cwd=tmp_path, env=variables, check=True)
+    python = (tmp_path / "outputs").read_text().strip().removeprefix("python=")
+    assert (
+        subprocess.run([python, "-I", "-m", "acceptance", "schema"], stdout=subprocess.DEVNULL).returncode
+        == 0
+    )
