@@ -14,12 +14,12 @@ from pydantic import BaseModel, ValidationError
 
 from acceptance.contracts.evidence import Evidence, Phase
 from acceptance.contracts.launch import Launch
-from acceptance.contracts.plan import PHASES
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
 from acceptance.errors import UsageError
 
+BASELINE = "baseline"
 MAX_DOCUMENT_BYTES = 32 * 2**20
 _RESERVE_BYTES = 512 * 2**10
 
@@ -103,8 +103,11 @@ def read_evidence(folder: Path, run: RunRecord | None = None) -> Evidence:
     """The facts in an output folder. verdict.json is not among them."""
     evidence = Evidence(run or read_document(folder / "run.json", RunRecord))
     for plan in evidence.run.cases:
-        places = {name: folder / "cases" / plan.name / name for name in PHASES}
+        places = {name: folder / "cases" / plan.name / name for name in plan.settings.phases}
         evidence.cases[plan.name] = {name: read_phase(at) for name, at in places.items() if at.is_dir()}
+    if evidence.run.source != "baseline" and (folder / BASELINE).is_dir():
+        with suppress(UnreadableError):  # The judge reports that it is missing.
+            evidence.baseline = read_evidence(folder / BASELINE)
     return evidence
 
 
@@ -112,7 +115,10 @@ def find_runs(folder: Path, option: str = "--evidence") -> list[Path]:
     """Downloaded artifacts lie one folder down, so the folder is searched."""
     if not folder.is_dir():
         raise UsageError(f"{option} {folder} is not a folder.", "Name the --output of a run.")
-    return [folder] if (folder / "run.json").exists() else sorted(p.parent for p in folder.rglob("run.json"))
+    places = (
+        [folder] if (folder / "run.json").exists() else sorted(p.parent for p in folder.rglob("run.json"))
+    )
+    return [place for place in places if place.name != BASELINE or place.parent not in places]
 
 
 def read_runs(folders: Iterable[Path], option: str = "--evidence") -> list[Evidence]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from acceptance.contracts.catalog import within_depth
+from acceptance.contracts.catalog import SERVING_CHECKS, within_depth
 from acceptance.contracts.plan import CasePlan
 
 Rule = Callable[[CasePlan], str | None]
@@ -117,12 +117,20 @@ _RULES: dict[str, tuple[Rule, ...]] = {
     "resume.continuity": (*_RESUME, _argument("asks for the data to start again", "ignore_data_skip")),
     "loss.overfit": (_offer("data"),),
     "loss.holdout": (_offer("model"), _whole_sequences),
+    "baseline.drift": (lambda plan: plan.no_baseline,),
 }
 
 
 def is_asked_for(check: str, plan: CasePlan) -> bool:
     settings = plan.settings
-    opted = {"loss.overfit": settings.overfit, "loss.holdout": settings.holdout}
+    if settings.serve:
+        return check in SERVING_CHECKS
+    opted: dict[str, object] = {
+        "loss.overfit": settings.overfit,
+        "loss.holdout": settings.holdout,
+        "baseline.drift": settings.baseline,
+    }
+    opted |= {"perf.throughput": settings.perf, "perf.memory": settings.perf}
     return within_depth(check, settings.depth) or opted.get(check) is not None
 
 

@@ -8,7 +8,7 @@ from acceptance.checks.findings import NotRunError
 from acceptance.checks.tolerances import TOLERANCES, Precision
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Phase
-from acceptance.contracts.plan import RELOAD, TRAIN, CasePlan
+from acceptance.contracts.plan import TRAIN, CasePlan
 from acceptance.contracts.rank import RankEvidence, Setup
 from acceptance.contracts.run import RunRecord
 
@@ -22,6 +22,7 @@ class CaseFacts:
     policy: Policy
     phases: dict[str, Phase]
     identity: str
+    baseline: "CaseFacts | None" = None
 
     @property
     def trouble(self) -> str | None:
@@ -30,9 +31,20 @@ class CaseFacts:
         return self.plan.trouble or (environment.trouble if environment else None) or self.run.trouble
 
     def world_size(self, phase: str) -> int:
-        return 1 if phase == RELOAD else self.plan.settings.ranks
+        return self.plan.settings.world_size(phase)
 
-    def phase(self, name: str = TRAIN) -> Phase:
+    @property
+    def started(self) -> bool:
+        return self.plan.settings.main_phase in self.phases
+
+    @property
+    def releases(self) -> str:
+        return ", ".join(
+            f"{wheel.name} {wheel.version}" for wheel in self.run.wheels_of(self.plan.environment)
+        )
+
+    def phase(self, name: str | None = None) -> Phase:
+        name = name or self.plan.settings.main_phase
         if name not in self.phases:
             raise NotRunError(f"The {name} launch did not take place.")
         return self.phases[name]
@@ -51,7 +63,8 @@ class CaseFacts:
             (f"another {what}" for what, (found, expected) in stamps.items() if found != expected), None
         )
 
-    def present(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
+    def present(self, phase: str | None = None) -> dict[int, RankEvidence]:
+        phase = phase or self.plan.settings.main_phase
         ranks = self.phase(phase).ranks
         return {
             number: facts for number, facts in sorted(ranks.items()) if not self.foreign(phase, number, facts)

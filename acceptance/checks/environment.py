@@ -9,7 +9,6 @@ from packaging.utils import canonicalize_name
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.wheels import is_metapackage
-from acceptance.contracts.plan import TRAIN
 from acceptance.contracts.rank import Usage
 from acceptance.contracts.run import Candidate, EnvironmentRecord, ImportResult, Installation
 from acceptance.contracts.verdict import CheckResult
@@ -39,14 +38,14 @@ class Installed:
 
     @property
     def usages(self) -> list[Usage]:
-        ranks = self.case.present().values() if TRAIN in self.case.phases else ()
+        ranks = self.case.present().values() if self.case.started else ()
         return [facts.usage for facts in ranks if facts.usage]
 
     @property
     def finished(self) -> bool:
-        ranks = self.case.present().values() if TRAIN in self.case.phases else ()
+        ranks = self.case.present().values() if self.case.started else ()
         ended = [facts for facts in ranks if facts.usage and facts.state in ("trained", "finished")]
-        return len(ended) == self.case.plan.settings.ranks
+        return len(ended) == self.case.world_size(self.case.plan.settings.main_phase)
 
 
 def env_resolves(installed: Installed) -> CheckResult:

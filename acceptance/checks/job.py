@@ -13,7 +13,9 @@ _SETTLED_SCALE = 2.0**10
 
 def job_exit(case: CaseFacts) -> CheckResult:
     problem = launch_problem(case.phase())
-    return problem or finding("passed", f"All {case.plan.settings.ranks} rank(s) exited with 0 in time.")
+    return problem or finding(
+        "passed", f"All {case.world_size(case.plan.settings.main_phase)} rank(s) exited with 0 in time."
+    )
 
 
 def _file_problem(case: CaseFacts, name: str) -> CheckResult | None:
@@ -63,6 +65,8 @@ def ranks_complete(case: CaseFacts) -> CheckResult:
             ranks=early,
             log=stages[early[0]].log_tail,
         )
+    if case.plan.settings.serve:
+        return finding("passed", "The server's report is from this run.")
     for rank, setup in case.setups.items():
         found = (setup.group.size, setup.group.rank) if setup.group else (1, 0)
         if found != (size, rank):

@@ -3,7 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 
-from acceptance.checks import adapter, base, data, finite, gradients, job, learning, reloading, resume, setup
+from acceptance.checks import (
+    adapter,
+    base,
+    data,
+    drift,
+    finite,
+    gradients,
+    job,
+    learning,
+    performance,
+    reloading,
+    resume,
+    serving,
+    setup,
+)
 from acceptance.checks.applicability import is_asked_for, why_not_applicable
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
@@ -11,7 +25,7 @@ from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Evidence
-from acceptance.contracts.plan import TRAIN, CasePlan
+from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Candidate, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 
@@ -45,7 +59,12 @@ CHECKS: dict[str, Callable[[CaseFacts], CheckResult]] = {
     "resume.continuity": resume.resume_continuity,
     "loss.overfit": learning.loss_overfit,
     "loss.holdout": learning.loss_holdout,
+    "perf.throughput": performance.perf_throughput,
+    "perf.memory": performance.perf_memory,
+    "baseline.drift": drift.baseline_drift,
+    "serve.answer": serving.serve_answer,
 }
+_ON_BASELINE = {"failed": "fails this too", "passed": "passes this"}
 _WORST_FIRST = ("failed", "not-run", "passed")
 
 
@@ -61,19 +80,39 @@ def _attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
 
 
 def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
+    baseline, earlier = None, evidence.baseline
+    if earlier and earlier.run.run_id == evidence.run.run_id:
+        twins = (
+            twin for twin in earlier.run.cases if (twin.name, twin.settings) == (plan.name, plan.settings)
+        )
+        baseline = next((case_facts(earlier, twin, policy) for twin in twins), None)
     # The identity is derived again, so an edited run.json no longer matches its rank files.
-    return CaseFacts(
-        evidence.run, plan, policy, evidence.cases.get(plan.name, {}), evidence.run.identity_of(plan)
+    identity = evidence.run.identity_of(plan)
+    return CaseFacts(evidence.run, plan, policy, evidence.cases.get(plan.name, {}), identity, baseline)
+
+
+def _judged(name: str, case: CaseFacts) -> CheckResult:
+    """A failure says how the last release did, which tells a regression from an old fault."""
+    check = (
+        partial(ENVIRONMENT_CHECKS[name], Installed(case))
+        if name in ENVIRONMENT_CHECKS
+        else partial(CHECKS[name], case)
     )
+    result = _attempt(name, check)
+    if result.status == "failed" and case.baseline and name != "baseline.drift":
+        result.baseline = _judged(name, case.baseline).status
+        how = _ON_BASELINE.get(result.baseline, "could not be judged on this")
+        result.message += f" The last release ({case.baseline.releases or 'none'}) {how}."
+    return result
 
 
 def _with_policy(name: str, case: CaseFacts) -> CheckResult:
     if reason := why_not_applicable(name, case.plan):
         result = named(name, finding("not-applicable", reason))
-    elif TRAIN not in case.phases:
+    elif not case.started:
         return named(name, finding("not-run", case.trouble or "No job was started."))
     else:
-        result = _attempt(name, partial(CHECKS[name], case))
+        result = _judged(name, case)
     if name in case.policy.waive:
         message = f"Waived: {case.policy.waive[name]} (otherwise {result.status}: {result.message})"
         return result.model_copy(update={"status": "waived", "message": message, "log_tail": []})
@@ -92,7 +131,7 @@ def _environment_results(case: CaseFacts) -> list[CheckResult]:
     names = [
         name for name in ENVIRONMENT_CHECKS if name != "env.as-user" or case.plan.settings.environment.as_user
     ]
-    return [_attempt(name, partial(ENVIRONMENT_CHECKS[name], Installed(case))) for name in names]
+    return [_judged(name, case) for name in names]
 
 
 def judge_case(case: CaseFacts) -> CaseVerdict:

@@ -112,17 +112,24 @@ def demo(context: click.Context, output: Path) -> int:
 
 @click.command(cls=ManyValues)
 @click.option("--evidence", type=PATH, required=True, metavar="DIR", help="The output of one run.")
+@click.option("--against", type=PATH, metavar="DIR", help="An earlier run's output, to compare with.")
 @options.report_files
 @click.option("--github", is_flag=True, help="Write the job summary and annotations.")
 @click.pass_obj
-def report(redact: Redactor, /, evidence: Path, github: bool, **files: Path | None) -> int:
+def report(
+    redact: Redactor, /, evidence: Path, against: Path | None, github: bool, **files: Path | None
+) -> int:
     """Judge a run's evidence again, and render the verdict."""
     from acceptance.checks.judge import judge_run
+    from acceptance.pipeline.comparison import compare
     from acceptance.reporting.github import tell_github
     from acceptance.storage import read_one_run
 
     facts = read_one_run(evidence)
-    verdict = release.present(judge_run(facts), [facts], redact, **files)
+    verdict = judge_run(facts)
+    if against:
+        verdict.notes += compare(facts, read_one_run(against, "--against"))
+    release.present(verdict, [facts], redact, **files)
     if github:
         tell_github(verdict, click.echo)
     return EXIT_CODES[verdict.status]

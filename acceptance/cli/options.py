@@ -14,7 +14,7 @@ class Duration(click.ParamType[float]):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        from acceptance.contracts.config import seconds_of
+        from acceptance.contracts.fields import seconds_of
 
         try:
             return float(seconds_of(value))

@@ -36,10 +36,10 @@ def carry_out_plan(
 
     loaded = choose_config(config)
     redact.learn(loaded.config.model_dump(mode="json"))
-    cases = loaded.select(case)
+    cases = loaded.with_adapters(case)
     for name, chosen in cases.items():
         plan_case(name, chosen, loaded)  # A bad case is found here, before it has waited for a runner.
-    matrix = json.dumps(job_matrix(cases, gpu_wait))
+    matrix = json.dumps(job_matrix(loaded, case, gpu_wait))
     return matrix, make_lock(loaded, cases, wheels, redact).model_dump_json() if wheels else ""
 
 

@@ -46,7 +46,13 @@ CASE_CHECKS: dict[str, Depth | Literal["opt-in"]] = {
     "resume.continuity": "full",
     "loss.overfit": "opt-in",
     "loss.holdout": "opt-in",
+    "perf.throughput": "opt-in",
+    "perf.memory": "opt-in",
+    "baseline.drift": "opt-in",
+    "serve.answer": "opt-in",
 }
+
+SERVING_CHECKS = ("job.exit", "ranks.complete", "serve.answer")
 
 WAIVABLE = tuple(name for name, depth in CASE_CHECKS.items() if depth in ("standard", "full"))
 

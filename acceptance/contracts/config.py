@@ -1,19 +1,14 @@
 """acceptance.yml."""
 
-import difflib
 import fnmatch
 import re
-import shlex
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     JsonValue,
     StringConstraints,
@@ -23,38 +18,38 @@ from pydantic import (
 from acceptance.contracts import catalog
 from acceptance.contracts.base import FormatVersion
 from acceptance.contracts.catalog import Depth
+from acceptance.contracts.fields import (
+    Command,
+    Duration,
+    Name,
+    Names,
+    Reason,
+    Requirements,
+    Section,
+    Text,
+    Variable,
+    requirement,
+    switch,
+    unknown_name,
+)
+from acceptance.contracts.performance import Baseline, Budgets, Perf
 
-Recipe = Literal["trainer", "llamafactory", "script"]
+Recipe = Literal["trainer", "llamafactory", "script", "serve"]
 Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom"]
-Offer = Literal["model", "data", "peft", "shuffle", "resume"]
+Offer = Literal["model", "data", "peft", "shuffle", "resume", "length"]
 Sharding = Literal["replicated", "fsdp2"]
+_FOR_TRAINING = {
+    "args",
+    "accelerate",
+    "data",
+    "objective",
+    "overfit",
+    "holdout",
+    "perf",
+    "baseline",
+    "budgets",
+}
 DEFAULT_OFFERS: tuple[Offer, ...] = ("model", "data", "peft")
-
-
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or else all of them."""
-    choices = list(known)
-    nearest = difflib.get_close_matches(name, choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
-    return f"unknown {kind} {name!r}. {hint}"
-
-
-def seconds_of(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    part = r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*"
-    if not re.fullmatch(f"(?:{part})+", value.strip()):
-        raise ValueError(f"{value!r} is not a duration. Write it like 90s, 20m or 1h30m.")
-    units = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
-    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, value))
-
-
-def _requirement(text: str) -> str:
-    try:
-        Requirement(text)
-    except InvalidRequirement:
-        raise ValueError(f"{text!r} is not a requirement. Write it like torch==2.9.1.") from None
-    return text
 
 
 def _python(text: str) -> str:
@@ -77,50 +72,6 @@ def _image(text: str) -> str:
     return text
 
 
-def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
-
-
-Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_of, json_schema_input_type=str | float)
-]
-Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00\n]*$")]
-_ONE_OR_MANY = BeforeValidator(_listed, json_schema_input_type=str | list[str])
-Names = Annotated[list[Name], _ONE_OR_MANY]
-Requirements = Annotated[list[Annotated[Name, AfterValidator(_requirement)]], _ONE_OR_MANY]
-Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words, str | list[str])]
-Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]
-Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-
-class Section(BaseModel):
-    """A mapping in the config: hyphenated keys, closed to unknown ones."""
-
-    model_config = ConfigDict(
-        extra="forbid", alias_generator=lambda name: name.replace("_", "-"), serialize_by_alias=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            keys = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in data:
-                if key not in keys:
-                    raise ValueError(unknown_name("key", str(key), keys))
-        return data
-
-
 class Container(Section):
     """The image in which the install, the imports and the jobs run."""
 
@@ -134,7 +85,7 @@ class Environment(Section):
     python: Annotated[str, AfterValidator(_python)] | None = None
     install: Requirements | None = None
     requirements: Requirements = []
-    replaces: dict[Name, Annotated[Name, AfterValidator(_requirement)]] = {}
+    replaces: dict[Name, Annotated[Name, AfterValidator(requirement)]] = {}
     imports: Names = []
     indexes: Names = []
     find_links: Names = []
@@ -175,12 +126,37 @@ class Holdout(Section):
     max_loss: float | None = Field(None, gt=0)
 
 
+class Serve(Section):
+    """The server of the serve recipe, and what it is asked."""
+
+    command: Command
+    adapter: Name | None = None
+    name: Name = "{model}"
+    ready: Annotated[str, StringConstraints(pattern=r"^/[!-~]*$")] = "/v1/models"
+    question: Reason = "What is the capital of France?"
+    expect: Annotated[Names, Field(min_length=1)] = ["Paris"]
+    max_tokens: int = Field(256, ge=1, strict=True)
+    request: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Serve":
+        words = " ".join(self.command)
+        if "{port}" not in words:
+            raise ValueError("'command' must hold {port}, where the free port goes.")
+        if ("{adapter}" in words) != bool(self.adapter):
+            raise ValueError("'adapter' and {adapter} in 'command' go together. Give both, or neither.")
+        if "question" in self.model_fields_set and "expect" not in self.model_fields_set:
+            raise ValueError("a question of your own needs 'expect': the words that its answer must hold.")
+        return self
+
+
 class Policy(Section):
     """How strictly facts are judged. It plays no part in training."""
 
     require: Names = []
     tolerances: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
     waive: dict[str, Reason] = {}
+    budgets: Budgets = Budgets()
 
     @model_validator(mode="after")
     def _known_checks(self) -> "Policy":
@@ -221,8 +197,11 @@ class Training(Section):
     script: Command | None = None
     offers: list[Offer] = list(DEFAULT_OFFERS)
     sharding: Sharding | None = None
-    overfit: Annotated[Overfit | None, BeforeValidator(_switch, Overfit | bool | None)] = None
-    holdout: Annotated[Holdout | None, BeforeValidator(_switch, Holdout | bool | None)] = None
+    overfit: Annotated[Overfit | None, BeforeValidator(switch, Overfit | bool | None)] = None
+    holdout: Annotated[Holdout | None, BeforeValidator(switch, Holdout | bool | None)] = None
+    perf: Annotated[Perf | None, BeforeValidator(switch, Perf | bool | None)] = None
+    baseline: Annotated[Baseline | None, BeforeValidator(switch, Baseline | bool | None)] = None
+    serve: Serve | None = None
     environment: Environment = Environment()
 
 
@@ -262,6 +241,29 @@ class Case(Training, Policy):
                 raise ValueError(f"{name} is required, but it needs 'depth: {depth}'.")
         return self
 
+    @model_validator(mode="after")
+    def _serves_or_trains(self) -> "Case":
+        if (self.recipe == "serve") != bool(self.serve):
+            raise ValueError("'recipe: serve' and the key 'serve' go together. Give both, or neither.")
+        for key in sorted(self.model_fields_set & _FOR_TRAINING) if self.serve else ():
+            raise ValueError(f"{key!r} is for training, and this case serves. Remove it.")
+        for name in self.require:
+            if name != "env.as-user" and (name == "serve.answer") != bool(self.serve):
+                raise ValueError(f"{name} is required, but a case of the {self.recipe} recipe never gets it.")
+        return self
+
+    @model_validator(mode="after")
+    def _measurable(self) -> "Case":
+        if self.device == "cpu" and self.budgets.limit_gpu_memory:
+            raise ValueError("'budgets' limits GPU memory, and the device is cpu. Use max-host-memory.")
+        lengths = (self.perf or Perf()).lengths
+        if unknown := sorted(self.budgets.at.keys() - set(lengths)):
+            raise ValueError(f"'budgets' names the length {unknown[0]}, and perf.lengths has {lengths}.")
+        asked = self.budgets.at or (self.perf and "lengths" in self.perf.model_fields_set)
+        if asked and self.recipe == "script" and not {"data", "length"} <= set(self.offers):
+            raise ValueError("to sweep lengths, a script needs 'data' and 'length' under 'offers'.")
+        return self
+
 
 class Publish(Section):
     """What may be uploaded. The limits' defaults are PyPI's."""
@@ -297,3 +299,20 @@ class Config(Section):
         if isinstance(data, dict) and "cases" in data and not data["cases"]:
             raise ValueError("'cases' is empty, so nothing would be tested. Add at least one case.")
         return data
+
+    @model_validator(mode="after")
+    def _adapters_exist(self) -> "Config":
+        for name, case in self.cases.items():
+            if not (case.serve and case.serve.adapter):
+                continue
+            trainers = {key: other for key, other in self.cases.items() if not other.serve}
+            if (trainer := trainers.get(case.serve.adapter)) is None:
+                raise ValueError(
+                    f"cases.{name}.serve.adapter: "
+                    f"{unknown_name('training case', case.serve.adapter, trainers)}"
+                )
+            if trainer.model != case.model:
+                raise ValueError(
+                    f"cases.{name}: its adapter is trained for {trainer.model}. Serve that model."
+                )
+        return self

@@ -19,3 +19,5 @@ class Phase:
 class Evidence:
     run: RunRecord
     cases: dict[str, dict[str, Phase]] = field(default_factory=dict)
+    baseline: "Evidence | None" = None
+    """The same cases, on the last release."""

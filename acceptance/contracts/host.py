@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ByteSize, Field
 
 from acceptance.contracts.base import FormatVersion
-from acceptance.contracts.config import Command, Name, Section, Words, seconds_of
+from acceptance.contracts.fields import Command, Name, Section, Words, seconds_of
 
 Query = Literal["memory", "load", "processes"]
 

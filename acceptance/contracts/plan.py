@@ -14,7 +14,9 @@ INTERRUPT = "interrupt"
 RESUMES = ("resume-1", "resume-2")
 RELOAD = "reload"
 OVERFIT = "overfit"
-PHASES = (TRAIN, RELOAD, INTERRUPT, *RESUMES, OVERFIT)
+SERVE = "serve"
+AGAIN = "-again"
+"""Follows the name of a perf launch that is repeated, because the first one was too slow."""
 
 # Arguments that add a term to the loss, or change it in a way that a replay cannot repeat.
 _CUSTOM_LOSS = (
@@ -74,6 +76,27 @@ class Settings(Training):
             return "bf16"
         return "fp16" if self.args.get("fp16") or mixed == "fp16" else None
 
+    @property
+    def main_phase(self) -> str:
+        return SERVE if self.serve else TRAIN
+
+    @property
+    def perf_phases(self) -> dict[str, int | None]:
+        """Each with its sequence length, unless the script decides that."""
+        if self.perf is None:
+            return {}
+        swept = self.provides("data") and self.provides("length")
+        return {f"perf-{length}": length for length in self.perf.lengths} if swept else {"perf": None}
+
+    @property
+    def phases(self) -> list[str]:
+        measured = (name + suffix for name in self.perf_phases for suffix in ("", AGAIN))
+        return [self.main_phase, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
+
+    def world_size(self, phase: str) -> int:
+        """A server is one process to us, however many GPUs it is given."""
+        return 1 if phase in (RELOAD, SERVE) else self.ranks
+
     def provides(self, offer: str) -> bool:
         """Built-in recipes offer everything; a script offers what its case says."""
         return self.recipe != "script" or offer in self.offers
@@ -109,6 +132,8 @@ class CasePlan(Record):
     identity: str | None = None
     trouble: str | None = None
     """Why the runner could not carry the case out."""
+    no_baseline: str | None = None
+    """Why there is no release to compare with, though the case asks for one."""
     rerun: str
 
     def number(self, argument: str) -> float:

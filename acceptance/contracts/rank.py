@@ -243,6 +243,35 @@ class Reload(Record):
     merge_error: Number | None = None
 
 
+class Performance(Record):
+    """Of a launch in which nothing else is observed. Times and growth leave out the warm-up."""
+
+    step_seconds: list[Number]
+    median_step_seconds: Number
+    tokens_per_second: Number
+    """This rank's, without padding."""
+    shortest_row: int
+    longest_row: int
+    peak_host: int
+    peak_allocated: int | None = None
+    peak_reserved: int | None = None
+    host_growth: int
+    """The median growth of resident memory from one step to the next."""
+    allocated_growth: int | None = None
+
+
+class Answer(Record):
+    """A server's reply to one chat request."""
+
+    ready_seconds: Number
+    seconds: Number
+    problem: str | None = None
+    """Why the reply is not a chat completion."""
+    text: str = ""
+    finish_reason: str | None = None
+    completion_tokens: int | None = None
+
+
 class RankEvidence(Record):
     format: FormatVersion
     run_id: str
@@ -274,6 +303,8 @@ class RankEvidence(Record):
     overfit: Overfit | None = None
     logits_kept: bool | None = None
     reload: Reload | None = None
+    perf: Performance | None = None
+    answer: Answer | None = None
     saved_state: TrainingState | None = None
     resumed_state: TrainingState | None = None
     final_distance: Number | None = None

@@ -102,7 +102,7 @@ class RunRecord(Record):
     probe_sha256: str
     started: AwareDatetime
     origin: Origin | None = None
-    source: Literal["files", "index"]
+    source: Literal["files", "index", "baseline"]
     partial: bool
     """Whether --case left some of the config's cases out."""
     publish: Publish

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel_filename
 
-from acceptance.contracts.config import Environment, unknown_name
+from acceptance.contracts.config import Environment
+from acceptance.contracts.fields import unknown_name
 from acceptance.environment.archives import Sealed, name_and_version, read_archive
 from acceptance.errors import UsageError
 from acceptance.storage import sha256_of

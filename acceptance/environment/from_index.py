@@ -77,9 +77,14 @@ def _fetch(installer: Installer, locked: Locked, cache: Path) -> Path:
     return stored
 
 
+def fetch_release(installer: Installer, requirement: str, cache: Path) -> Path:
+    """The newest that fits. InstallError if there is none."""
+    (locked,) = installer.resolve([requirement], deps=False)
+    return _fetch(installer, locked, cache)
+
+
 def fetch_pins(installer: Installer, pins: Iterable[Requirement], cache: Path) -> list[Path]:
     try:
-        found = installer.resolve([f"{pin.name}{pin.specifier}" for pin in pins], deps=False)
+        return [fetch_release(installer, f"{pin.name}{pin.specifier}", cache) for pin in pins]
     except InstallError as error:
         raise UsageError(f"--from-index: {error}", "Check the name and the version.") from None
-    return [_fetch(installer, locked, cache) for locked in found]

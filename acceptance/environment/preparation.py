@@ -1,6 +1,7 @@
 """Builds one environment: resolve, install, audit, import."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,10 @@ def _provides(prefix: Path, module: str) -> bool:
     return top.is_dir() or top.with_suffix(".py").is_file()
 
 
+def _pins(locked: list[Locked]) -> list[str]:
+    return [entry.pin.partition(" ")[0] for entry in locked if " @ " not in entry.pin]
+
+
 @dataclass
 class Preparation:
     environment: Environment
@@ -44,9 +49,11 @@ class Preparation:
     mounts: list[Mount] = field(default_factory=list)
     links: dict[Path, Path] = field(default_factory=dict)
     shared_pins: list[str] = field(default_factory=list)
+    pins_are_wishes: bool = False
     prefix: Path = field(init=False)
-    _user_prefix: Path | None = None
-    _loans: list[Loan] = field(default_factory=list)
+    installed_pins: list[str] = field(init=False, default_factory=list)
+    _user_prefix: Path | None = field(init=False, default=None)
+    _loans: list[Loan] = field(init=False, default_factory=list)
 
     @property
     def holds(self) -> list[int]:
@@ -68,7 +75,9 @@ class Preparation:
         try:
             return self.installer.resolve(lines, replaced, constraints=self.shared_pins)
         except InstallError as error:
-            self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
+            locked = self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
+            if self.pins_are_wishes:
+                return locked
             raise RunnerError(
                 f"The shared lock does not fit this machine: {error}",
                 "Make the lock on a machine like this one, or run without it.",
@@ -88,9 +97,7 @@ class Preparation:
 
     def pins(self) -> list[str]:
         """The versions that `install` would choose now. It installs nothing."""
-        return [
-            entry.pin.partition(" ")[0] for entry in self._resolve_for_recipes()[0] if " @ " not in entry.pin
-        ]
+        return _pins(self._resolve_for_recipes()[0])
 
     def _put_in_place(self, locked: list[Locked]) -> Path:
         self._loans.append(loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)]))
@@ -110,6 +117,7 @@ class Preparation:
         if lacking := [need for need in doubtful if not _provides(self.prefix, need)]:
             locked = self._resolve([*added, *lacking])
             self.prefix = self._put_in_place(locked)
+        self.installed_pins = _pins(locked)
         return locked
 
     def _install_as_user(self) -> list[Locked]:
@@ -162,6 +170,13 @@ class Preparation:
             )
         damaged = record.before.differing or record.before.overlays
         return not damaged and not any(result.error for result in imports)
+
+    def finish(self) -> None:
+        """After the jobs."""
+        if self.record.before:
+            self.record.after = audit(self.prefix, self.wheels)
+        with suppress(RunnerError):
+            self.give_back(tidy=True)
 
     def give_back(self, *, tidy: bool = False) -> None:
         while self._loans:

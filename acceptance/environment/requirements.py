@@ -13,11 +13,13 @@ _NEEDS: dict[Recipe, tuple[str, ...]] = {
     "trainer": ("torch", "transformers", "peft", "accelerate"),
     "llamafactory": ("llamafactory",),
     "script": ("torch", "transformers", "peft", "accelerate"),
+    "serve": (),
 }
 ENTRY_MODULES: dict[Recipe, tuple[str, ...]] = {
     "trainer": ("transformers.trainer", "peft"),
     "llamafactory": ("llamafactory.train.tuner",),
     "script": ("torch", "transformers"),
+    "serve": (),
 }
 
 

@@ -1,7 +1,7 @@
 """Decides what runs when: environments one after another, and their GPU cases side by side."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,31 +9,23 @@ from threading import Thread
 
 from acceptance.checks.judge import case_facts, judge_case
 from acceptance.contracts.plan import CasePlan
+from acceptance.contracts.verdict import CaseVerdict
 from acceptance.environment.preparation import Preparation
-from acceptance.environment.provenance import audit
 from acceptance.errors import RunnerError
+from acceptance.pipeline.baselines import Baselines
 from acceptance.pipeline.case import CaseRun
 from acceptance.pipeline.crew import Crew
+from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.workspace import remove
-from acceptance.planning.cases import PlannedCase
 from acceptance.scheduling.leases import Applicant, Lease, lease
 from acceptance.scheduling.needs import Want, ensure_disk
 from acceptance.scheduling.signals import checkpoint, halt
 from acceptance.storage import read_evidence
 
 _LEAST_IMPORT_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class ReadyCase:
-    """A case whose model is there."""
-
-    planned: PlannedCase
-    plan: CasePlan
-    model: Path
-    folder: Path
+_TIMED = {"perf.throughput", "baseline.drift"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +33,8 @@ class Dispatcher:
     request: Request
     journal: Journal
     applicant: Applicant
+    baselines: Baselines
+    adapters: Path
 
     @contextmanager
     def _lease(self, subject: str, want: Want) -> Iterator[Lease]:
@@ -50,23 +44,55 @@ class Dispatcher:
                 granted = held.enter_context(lease(self.applicant, subject, want, on_wait))
             yield granted
 
+    def _verdict(self, plan: CasePlan) -> CaseVerdict:
+        record = self.journal.record.model_copy(update={"cases": [plan]})
+        return judge_case(case_facts(read_evidence(self.journal.output.folder, record), plan, plan.policy))
+
+    def _failed(self, plan: CasePlan) -> set[str]:
+        return {check.id for check in self._verdict(plan).checks if check.status == "failed"}
+
     def _stop_if_rejected(self, plan: CasePlan) -> None:
-        if self.request.fail_fast:
-            record = self.journal.record.model_copy(update={"cases": [plan]})
-            facts = case_facts(read_evidence(self.journal.output.folder, record), plan, plan.policy)
-            if judge_case(facts).status == "rejected":
-                halt(f"Stopped by --fail-fast, since case {plan.name} was rejected.")
+        if self.request.fail_fast and self._verdict(plan).status == "rejected":
+            halt(f"Stopped by --fail-fast, since case {plan.name} was rejected.")
+
+    def _train(self, case: CaseRun, twin: CaseRun | None) -> None:
+        """`twin` is the same case on the last release."""
+        both = [case, *([twin] if twin else [])]
+        if trained := case.train():
+            case.deepen()
+            serves = (other.serve for other in self.request.config.config.cases.values() if other.serve)
+            if any(serve.adapter == case.plan.name for serve in serves):
+                case.copy_adapter(self.adapters / case.plan.name)
+        if twin:
+            twin.train()
+        if not (trained and case.plan.settings.perf):
+            return
+        for each in both:
+            each.measure()
+        # Someone else's load can slow one launch. A slow wheel is slow twice.
+        for each in both if self._failed(case.plan) & _TIMED else ():
+            each.measure(again=True)
+        if twin and self._failed(case.plan) - _TIMED:
+            twin.deepen()
+
+    def _adapter_for(self, ready: ReadyCase) -> Path | None:
+        if not (ready.plan.settings.serve and (trainer := ready.plan.settings.serve.adapter)):
+            return None
+        if not (self.adapters / trainer).is_dir():
+            raise RunnerError(f"Case {trainer} did not train the adapter that is to be served.")
+        return self.adapters / trainer
 
     def _run_case(self, ready: ReadyCase, preparation: Preparation) -> None:
         plan, journal = ready.plan, self.journal
         with journal.attempt(plan):
             checkpoint()
             ensure_disk(ready.planned.case.needs.disk, ready.folder)
-            plan.identity = journal.record.identity_of(plan)
-            journal.save()
-            case = CaseRun(ready.planned, plan, preparation, ready.model, ready.folder, journal)
+            adapter = self._adapter_for(ready)
+            case, twin = CaseRun(ready, preparation, journal), self.baselines.twin_of(ready)
             with self._lease(plan.name, Want.of(ready.planned.case)) as granted:
-                case.run(granted)
+                for each in filter(None, (case, twin)):
+                    each.use(granted)
+                case.serve(adapter) if plan.settings.serve else self._train(case, twin)
                 self._stop_if_rejected(plan)  # Before the next case can take these GPUs.
             if self.request.keep_checkpoints:
                 case.keep_checkpoints()
@@ -80,25 +106,28 @@ class Dispatcher:
             _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
         )
         with self.journal.span(subject, "install", "installing"):
-            if not preparation.install():
-                return False
+            installed = preparation.install()
+            self.baselines.install(preparation, cases)
+        if not installed:
+            return False
         on_gpus = [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]
         want = Want(1, min(case.needs.gpu_memory for case in on_gpus)) if on_gpus else Want(0)
         with self._lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
+            self.baselines.check_imports(preparation, granted)
             return preparation.check_imports(granted)
 
     def _finish(self, preparation: Preparation, crew: Crew, jobs: list[Thread]) -> None:
         crew.wait(jobs)
-        if preparation.record.before:
-            preparation.record.after = audit(preparation.prefix, preparation.wheels)
-        with suppress(RunnerError):
-            preparation.give_back(tidy=True)
+        self.baselines.finish(preparation)
+        preparation.finish()
         remove(preparation.installer.folder)
 
     def _run_environment(
         self, key: str, preparation: Preparation, cases: list[ReadyCase], crew: Crew
     ) -> None:
         fit, jobs = False, []
+        if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
+            crew.wait()
         with self.journal.attempt(preparation.record):
             fit = self._prepare(key, preparation, cases)
         if not fit:
@@ -119,6 +148,7 @@ class Dispatcher:
 
     def run(self, preparations: dict[str, Preparation], cases: list[ReadyCase]) -> None:
         with ExitStack() as loans, Crew() as crew:
+            loans.callback(self.baselines.give_back)
             for key, preparation in preparations.items():
                 if own := [ready for ready in cases if ready.plan.environment == key]:
                     loans.callback(preparation.give_back)

@@ -20,6 +20,9 @@ class Journal:
         self.record, self.output, self.redact, self.progress = record, output, redact, progress
         self._saving = threading.Lock()
 
+    def subject(self, name: str) -> str:
+        return f"{name}, last release" if self.record.source == "baseline" else name
+
     def save(self) -> None:
         with self._saving:
             self.output.save_run(self.record)

@@ -45,6 +45,8 @@ def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str])
         facts = json.loads(text)
         facts["errors"] = {name: redact(error) for name, error in facts["errors"].items()}
         facts["error"] = facts.get("error") and redact(facts["error"])
+        if answer := facts.get("answer"):
+            answer |= {key: redact(answer[key]) for key in ("text", "problem") if answer.get(key)}
         text = json.dumps(facts, separators=(",", ":"))
     write_atomically(target, text + "\n")
 

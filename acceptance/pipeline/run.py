@@ -23,7 +23,9 @@ from acceptance.environment.mounts import config_mounts
 from acceptance.environment.preparation import Preparation
 from acceptance.errors import EXIT_CODES, Cancelled, UsageError
 from acceptance.pipeline.advice import differences_from, gate_warnings
-from acceptance.pipeline.dispatch import Dispatcher, ReadyCase
+from acceptance.pipeline.baselines import Baselines
+from acceptance.pipeline.dispatch import Dispatcher
+from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.locking import shared_pins
 from acceptance.pipeline.request import Request
@@ -49,7 +51,7 @@ class Run:
 
     def __init__(self, request: Request, redact: Redactor, progress: Progress) -> None:
         self._request, config = request, request.config
-        cases = config.select(request.cases)
+        cases = config.with_adapters(request.cases)
         self._planned = {name: plan_case(name, case, config) for name, case in cases.items()}
         self._sources = {
             name: model_source(name, case.model, config, request.host.models) for name, case in cases.items()
@@ -75,10 +77,15 @@ class Run:
         }
         self._journal = Journal(self._record, Output(request.output), redact, progress)
 
+    def _waits(self, name: str) -> bool:
+        serve = self._planned[name].case.serve
+        return bool(serve and serve.adapter)
+
     def _plan(self, name: str) -> CasePlan:
         planned = self._planned[name]
         shared = (key for key, known in self._environments.items() if known == planned.case.environment)
-        key = next(shared, name)
+        # A case that serves an adapter comes after all others, and so has an environment of its own.
+        key = name if self._waits(name) else next((key for key in shared if not self._waits(key)), name)
         self._environments[key] = planned.case.environment
         return CasePlan(
             name=name,
@@ -174,7 +181,9 @@ class Run:
         applicant = Applicant(
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
         )
-        Dispatcher(request, self._journal, applicant).run(preparations, ready)
+        baselines = Baselines(self._journal, self._scratch / "baseline", self._installer)
+        dispatcher = Dispatcher(request, self._journal, applicant, baselines, self._scratch / "adapters")
+        dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
         self._record.notes += differences_from(request.earlier, self._record)
 
     @property

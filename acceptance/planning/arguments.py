@@ -47,6 +47,8 @@ def _validate(name: str, case: Case) -> None:
 
 def trainer_arguments(name: str, case: Case) -> dict[str, Any]:
     """No clipping, dropout or warm-up, since each can hide a wrong gradient."""
+    if case.serve:
+        return {}
     _validate(name, case)
     args: dict[str, Any] = {
         "per_device_train_batch_size": 2,

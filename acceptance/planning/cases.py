@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.contracts.base import digest_of
-from acceptance.contracts.config import Case, Policy, Training, unknown_name
+from acceptance.contracts.config import Case, Policy, Training
+from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import DataFacts, Settings
 from acceptance.errors import UsageError
 from acceptance.planning import builtin_data
@@ -40,7 +41,12 @@ class PlannedCase:
 
     @property
     def policy(self) -> Policy:
-        return Policy(require=self.case.require, tolerances=self.case.tolerances, waive=self.case.waive)
+        return Policy(
+            require=self.case.require,
+            tolerances=self.case.tolerances,
+            waive=self.case.waive,
+            budgets=self.case.budgets,
+        )
 
     @property
     def global_batch(self) -> int:
@@ -96,6 +102,8 @@ def _own_rows(case: Case, path: Path) -> list[Row]:
 
 
 def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
+    if case.serve:
+        return []
     if case.data in _BUILTIN:
         batch = args["per_device_train_batch_size"] * (case.ranks // case.sequence_parallel)
         unmasked = case.data == "builtin:unmasked"
@@ -125,6 +133,9 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     script = config.locate(case.script[0]) if case.script else None
     if script:
         files["script"] = digest_of(read_text(script, "script", MAX_BYTES).splitlines())
+    if case.serve and (trainer := case.serve.adapter):
+        settings = plan_case(trainer, config.config.cases[trainer], config).settings
+        files["adapter"] = digest_of(settings.model_dump(mode="json", exclude_defaults=True))
     stated = case.model_dump(mode="json", include=set(Training.model_fields))
     settings = Settings.model_validate(
         without_credentials(stated | {"accelerate": accelerate}) | {"files": files}

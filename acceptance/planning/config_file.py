@@ -8,7 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from acceptance.contracts.config import Case, Config, Environment, Holdout, Overfit, unknown_name
+from acceptance.contracts.config import Case, Config, Environment, Holdout, Overfit
+from acceptance.contracts.fields import unknown_name
+from acceptance.contracts.performance import Baseline, Budgets, Perf
 from acceptance.errors import UsageError
 from acceptance.planning.yaml_file import read_yaml
 
@@ -31,6 +33,13 @@ class ConfigFile:
             if name not in self.config.cases:
                 raise UsageError(f"--case: {unknown_name('case', name, self.config.cases)}")
         return {name: case for name, case in self.config.cases.items() if not names or name in names}
+
+    def with_adapters(self, names: tuple[str, ...]) -> dict[str, Case]:
+        """The chosen cases, and those that train an adapter for one of them."""
+        chosen = self.select(names)
+        return self.select(
+            (*chosen, *(c.serve.adapter for c in chosen.values() if c.serve and c.serve.adapter))
+        )
 
     def narrow(self, names: tuple[str, ...], model: str | None) -> tuple[str, ...]:
         """The names of the chosen cases that train this model, or that are named after it."""
@@ -68,6 +77,11 @@ def _completed(case: Case, shared: Environment) -> Case:
         update["overfit"] = case.overfit or Overfit.model_validate({})
     if "loss.holdout" in case.require:
         update["holdout"] = case.holdout or Holdout.model_validate({})
+    if "baseline.drift" in case.require or case.budgets.limit_drift:
+        update["baseline"] = case.baseline or Baseline()
+    required = {"perf.throughput", "perf.memory"} & set(case.require)
+    if required or case.baseline or case.budgets != Budgets() or "baseline" in update:
+        update["perf"] = case.perf or Perf()
     return case.model_copy(update=update)
 
 

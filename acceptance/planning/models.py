@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from acceptance.contracts.base import digest_of
-from acceptance.contracts.config import unknown_name
+from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile

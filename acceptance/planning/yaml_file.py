@@ -15,7 +15,7 @@ MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 # Keys whose values are text even where they look like a number or a boolean: 3.10, no.
 _TEXT_KEY = re.compile(
-    r"python|model|image|settle|script|env|timeout|stall|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
+    r"python|model|image|command|expect|question|adapter|settle|script|env|timeout|stall|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
 )
 _NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 

@@ -15,7 +15,7 @@ def load_tokenizer(folder: str, args: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
+def encode(tokenizer: Any, row: dict[str, Any], length: int | None = None) -> dict[str, list[int]]:
     """A plain template, which works for models that have none of their own."""
     ids: list[int] = []
     labels: list[int] = []
@@ -27,6 +27,6 @@ def encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
         tokens += [tokenizer.eos_token_id] if answer else []
         ids += tokens
         labels += tokens if answer or row.get("train_on_prompt") else [IGNORED] * len(tokens)
-    limit = min(tokenizer.model_max_length, len(ids))
+    limit = length or tokenizer.model_max_length
     ids, labels = ids[:limit], labels[:limit]
     return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}

@@ -41,6 +41,11 @@ class Job:
     """Whether to wait for SIGTERM once the checkpoint at `save_step` is written."""
     resume_step: int
     resume_from: str | None
+    warm_up: int | None
+    """Set for a launch that is only timed."""
+    length: int | None
+    """The number of tokens that each row is to be cut to."""
+    serve: dict[str, Any] | None
 
     @classmethod
     def read(cls, path: str) -> "Job":

@@ -4,6 +4,7 @@ import gc
 import importlib
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
     from .observers.training import Training
 
 
-def _train(job: Job, recorder: Recorder, training: "Training") -> None:
+def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
     recipe = importlib.import_module(f".recipes.{job.recipe}", __package__)
     gc.freeze()  # What the imports made stays for good; scanning it would slow training and the exit.
     recorder.beat("loading")
     try:
         recipe.train(job)
     except SystemExit as ending:
-        if ending.code or job.recipe != "script" or training.is_midway():
+        if ending.code or job.recipe != "script" or is_midway():
             raise
 
 
@@ -54,7 +55,7 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     training = Training(job, recorder, peers, imports)
     usage.start()
     try:
-        _train(job, recorder, training)
+        _train(job, recorder, training.is_midway)
     finally:
         recorder.facts["usage"] = usage.stop()
         training.note_leftovers()
@@ -70,6 +71,14 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     training.release_group()
 
 
+def _time(job: Job, recorder: Recorder) -> None:
+    from .observers.meter import Meter
+
+    meter = Meter(job, recorder)
+    _train(job, recorder, lambda: False)
+    recorder.write(perf=meter.report() or None)
+
+
 def run_rank(job: Job) -> None:
     recorder = Recorder(job)
     recorder.write()
@@ -81,6 +90,12 @@ def run_rank(job: Job) -> None:
             from .reload import measure_reload
 
             measure_reload(job, recorder)
+        elif job.serve:
+            from .serving.client import ask_server
+
+            ask_server(job, job.serve, recorder)
+        elif job.warm_up is not None:
+            _time(job, recorder)
         else:
             _observe(job, recorder, imports)
     except BaseException as error:

@@ -1,11 +1,11 @@
 """`plan`: the cases as a GitHub job matrix."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from acceptance.contracts.config import Case
 from acceptance.errors import UsageError
+from acceptance.planning.config_file import ConfigFile
 
 _RUNNERS = {"cuda": ["self-hosted", "gpu"], "cpu": ["ubuntu-latest"]}
 _LAUNCHES = {"smoke": 1, "standard": 1, "full": 5}
@@ -14,15 +14,23 @@ _MOST_MINUTES = 5 * 24 * 60
 _MOST_JOBS = 256
 
 
-def _minutes(case: Case, gpu_wait: float) -> int:
+def _seconds(case: Case, gpu_wait: float) -> float:
     """Beyond every limit of the run's own, so that the run ends itself, and leaves a verdict."""
-    launches = _LAUNCHES[case.depth] + (case.overfit is not None)
+    launches = 1 if case.serve else _LAUNCHES[case.depth] + (case.overfit is not None)
+    launches += 2 * len(case.perf.lengths) if case.perf else 0
     leases = 2 if case.device == "cuda" else int(case.needs.host_memory > 0)
-    seconds = _SETUP_SECONDS + case.stall + leases * gpu_wait + launches * case.timeout
-    return min(math.ceil(seconds / 60), _MOST_MINUTES)
+    return leases * gpu_wait + (_SETUP_SECONDS + case.stall + launches * case.timeout) * (
+        2 if case.baseline else 1
+    )
 
 
-def job_matrix(cases: Mapping[str, Case], gpu_wait: float) -> dict[str, Any]:
+def job_matrix(config: ConfigFile, names: tuple[str, ...], gpu_wait: float) -> dict[str, Any]:
+    cases = config.select(names)
+
+    def minutes(name: str) -> int:
+        seconds = sum(_seconds(case, gpu_wait) for case in config.with_adapters((name,)).values())
+        return min(math.ceil(seconds / 60), _MOST_MINUTES)
+
     if len(cases) > _MOST_JOBS:
         raise UsageError(
             f"A matrix holds {_MOST_JOBS} jobs, and there are {len(cases)} cases.", "Choose some with --case."
@@ -32,7 +40,7 @@ def job_matrix(cases: Mapping[str, Case], gpu_wait: float) -> dict[str, Any]:
             {
                 "case": name,
                 "runs-on": case.runs_on or _RUNNERS[case.device],
-                "timeout-minutes": _minutes(case, gpu_wait),
+                "timeout-minutes": minutes(name),
             }
             for name, case in cases.items()
         ]

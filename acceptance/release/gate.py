@@ -55,7 +55,7 @@ class Attempt:
 
 
 def _unfit(run: RunRecord, origin: Origin | None) -> str | None:
-    if run.source == "index":
+    if run.source != "files":
         return "tested --from-index versions, not the files to be released"
     if origin is None:
         return None

@@ -115,7 +115,10 @@ class Bar:
 def _stretches(evidence: Evidence) -> Iterator[tuple[str, str, str, datetime, float]]:
     for span in evidence.run.timeline:
         yield span.subject, span.activity, span.activity, span.started, span.seconds
-    for case, phases in evidence.cases.items():
+    earlier = evidence.baseline.cases if evidence.baseline else {}
+    for case, phases in (
+        evidence.cases | {f"{case}, last release": own for case, own in earlier.items()}
+    ).items():
         for name, launch in ((name, phase.launch) for name, phase in phases.items()):
             if launch and launch.started:
                 yield case, "train", name, launch.started, launch.seconds

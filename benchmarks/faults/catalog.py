@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.faults.fault import Fault, around
-from benchmarks.stacks.cases import FSDP2, OFFLOAD
+from benchmarks.stacks.cases import FSDP2, OFFLOAD, SERVER
 from benchmarks.stacks.wheels import (
     ACCELERATE,
     LLAMAFACTORY,
@@ -488,6 +488,56 @@ OUTSIDE_THE_TREE = [
 ]
 
 
+SLEEP = around(
+    "PeftModelForCausalLM.forward", "import time; time.sleep(0.15)\nreturn original(*args, **kwargs)"
+)
+LEAK = around(
+    "PeftModelForCausalLM.forward",
+    """
+    output = original(*args, **kwargs)
+    self.__dict__.setdefault("kept", []).append(output.logits.detach().repeat(4, 1, 1))
+    return output
+    """,
+)
+
+BUDGETS = [
+    Fault(
+        "slower-than-its-budget",
+        "perf.throughput",
+        PEFT,
+        {PEFT_MODEL: SLEEP},
+        {"budgets": {"min-tokens-per-second": 4000}},
+    ),
+    Fault("slower-than-the-last-release", "baseline.drift", PEFT, {PEFT_MODEL: SLEEP}, {"baseline": True}),
+    Fault(
+        "keeps-every-batchs-logits", "perf.memory", PEFT, {PEFT_MODEL: LEAK}, {"perf": True, "baseline": True}
+    ),
+    Fault(
+        "adapter-starts-larger",
+        "baseline.drift",
+        PEFT,
+        {
+            LAYER: replace(
+                "self.lora_A[adapter_name].weight, a=math.sqrt(5)", "self.lora_A[adapter_name].weight, a=0"
+            )
+        },
+        {"baseline": True},
+    ),
+    Fault(
+        "server-answers-in-token-pieces",
+        "serve.answer",
+        LLAMAFACTORY,
+        {
+            "llamafactory/chat/hf_engine.py": replace(
+                "response_text=response[i],", "response_text=''.join(tokenizer.tokenize(response[i])),"
+            )
+        },
+        SERVER,
+        environment={"requirements": LLAMAFACTORY_STACK},
+    ),
+]
+
+
 def _release(name: str, check: str, version: str, beside: str, **case) -> Fault:
     accelerate, peft = beside.split()
     requirements = [TORCH, f"accelerate=={accelerate}", f"peft=={peft}"]
@@ -514,6 +564,6 @@ RELEASED = [
 
 FAULTS = {
     fault.name: fault
-    for group in (PACKAGING, JOBS, SAVING, GRADIENTS, MODELS, DATA, OUTSIDE_THE_TREE, RELEASED)
+    for group in (PACKAGING, JOBS, SAVING, GRADIENTS, MODELS, DATA, OUTSIDE_THE_TREE, BUDGETS, RELEASED)
     for fault in group
 }

@@ -12,6 +12,8 @@ from benchmarks.stacks import cases
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
 
+_OPT_INS = ("overfit", "holdout", "perf", "budgets", "baseline")
+
 
 def around(target: str, body: str) -> Edit:
     """Replaces the function `target`. The body sees `original`, `args`, `kwargs`, `self` and `RANK`."""
@@ -54,7 +56,7 @@ class Fault:
 
     def run(self, folder: Path, depths: tuple[str, ...]) -> int:
         """One case for each depth, named after it. Opt-in checks go with the deepest only."""
-        shallow = {key: value for key, value in self.case.items() if key not in ("overfit", "holdout")}
+        shallow = {key: value for key, value in self.case.items() if key not in _OPT_INS}
         chosen = {
             depth: {**(self.case if depth == depths[-1] else shallow), "depth": depth} for depth in depths
         }

@@ -34,7 +34,7 @@ def evidence_of(name: str, folder: Path) -> Evidence:
 def measurements(evidence: Evidence):
     """Each passed case's precision, with the name and value of everything that has a tolerance."""
     for plan, case in zip(evidence.run.cases, judge_run(evidence).cases, strict=True):
-        if case.status != "passed":
+        if case.status != "passed" or plan.settings.depth != "full" or plan.settings.serve:
             continue
         facts = case_facts(evidence, plan, plan.policy)
         ranks = [rank for phase in facts.phases.values() for rank in phase.ranks.values()]

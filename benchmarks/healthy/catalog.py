@@ -1,4 +1,4 @@
-"""Healthy runs, at full depth, each with a seed of its own."""
+"""Healthy runs, each with a seed of its own. All but the last two stacks are at full depth."""
 
 import itertools
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.stacks import wheels
-from benchmarks.stacks.cases import FSDP2, OFFLOAD, SFT_TRAINER
+from benchmarks.stacks.cases import FSDP2, OFFLOAD, SFT_TRAINER, SMOL, serving_adapter_of
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACTORY = {"recipe": "llamafactory"}
 _seeds = itertools.count(101)
 
@@ -33,6 +32,8 @@ def _released(pin: str) -> Callable[[Path], Path]:
 CLIPPED = {"max_grad_norm": 0.5}
 RECOMPUTED = {"gradient_checkpointing": True}
 OPT_INS = {"holdout": True, "overfit": True}
+TIMED = {"depth": "standard", "perf": {"lengths": [100, 512]}}
+CUTS = {"offers": [*FSDP2["offers"], "length"]}
 
 STACKS = {
     "smol": Stack(
@@ -129,6 +130,27 @@ STACKS = {
         {
             "factory-gpt2-packed": case("gpt2", 1, FACTORY, packing=True, cutoff_len=192),
             "factory-qwen2-fp16": case("qwen2", 1, FACTORY, fp16=True),
+        },
+    ),
+    "budgets": Stack(
+        _released(wheels.PEFT),
+        [*wheels.TRAINER_STACK, wheels.TRL],
+        {
+            "sweep": case("llama", 2, TIMED | {"baseline": True, "budgets": {"min-tokens-per-second": 50}}),
+            "sweep-moe-bf16": case(
+                "qwen3-moe", 1, TIMED | {"baseline": {"releases": "peft==0.21.0"}}, bf16=True
+            ),
+            "sweep-trl": case("qwen3", 1, SFT_TRAINER | TIMED | CUTS),
+            "sweep-fsdp2": case("gpt2", 2, FSDP2 | TIMED | CUTS),
+        },
+    ),
+    "serving": Stack(
+        _released(wheels.LLAMAFACTORY),
+        wheels.LLAMAFACTORY_STACK,
+        {
+            "factory-sweep": case("qwen3", 2, FACTORY | TIMED),
+            "adapter": case(SMOL, 1, {"depth": "smoke"}, learning_rate=1e-4),
+            "chat": serving_adapter_of("adapter"),
         },
     ),
 }

@@ -13,6 +13,7 @@ from benchmarks.stacks.wheels import COMMAND
 
 _ROOT = Path(__file__).parents[2]
 _EVERYTHING = ["model", "data", "peft", "shuffle", "resume"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 FSDP2 = {
     "recipe": "script",
@@ -32,6 +33,16 @@ OFFLOAD = {
     "offers": _EVERYTHING,
     "ranks": 2,
 }
+_API = (
+    "env API_HOST={host} API_PORT={port} llamafactory-cli api --model_name_or_path {model} "
+    "--template smollm2 --infer_dtype float32"
+)
+SERVER = {"recipe": "serve", "model": SMOL, "serve": {"command": _API, "request": {"do_sample": False}}}
+
+
+def serving_adapter_of(case: str) -> dict[str, Any]:
+    command = f"{_API} --adapter_name_or_path {{adapter}}"
+    return SERVER | {"serve": SERVER["serve"] | {"command": command, "adapter": case}}
 
 
 def write_config(

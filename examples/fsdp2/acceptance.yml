@@ -5,7 +5,7 @@ cases:
   fsdp2:
     recipe: script
     script: train.py
-    offers: [model, data, peft, shuffle, resume]
+    offers: [model, data, peft, shuffle, resume, length]
     sharding: fsdp2
     model: tiny:llama
     ranks: 2

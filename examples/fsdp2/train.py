@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 MODEL, DATA, DEVICE = (os.environ[f"TRAIN_ACCEPTANCE_{name}"] for name in ("MODEL", "DATA", "DEVICE"))
 OUTPUT = Path(os.environ["TRAIN_ACCEPTANCE_OUTPUT"])
 ARGS = json.loads(os.environ["TRAIN_ACCEPTANCE_ARGS"])
+LENGTH = int(os.environ.get("TRAIN_ACCEPTANCE_LENGTH", 2048))
 DTYPE = torch.bfloat16 if ARGS.get("bf16") else torch.float16 if ARGS.get("fp16") else torch.float32
 
 
@@ -28,7 +29,7 @@ def encode(tokenizer, row):
         tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
         ids += tokens
         labels += tokens if answer else [-100] * len(tokens)
-    return {"input_ids": ids, "labels": labels}
+    return {"input_ids": ids[:LENGTH], "labels": labels[:LENGTH]}
 
 
 def windows():

@@ -5,7 +5,7 @@ cases:
   trl:
     recipe: script
     script: train.py --model {model} --data {data} --output {output}
-    offers: [model, data, peft, shuffle, resume]
+    offers: [model, data, peft, shuffle, resume, length]
     model: tiny:qwen3
     ranks: 2
     device: cpu

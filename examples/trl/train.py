@@ -23,6 +23,7 @@ def main():
 
     # The case's `args`, over the gate's defaults. A script is free to ignore them.
     settings = {"bf16": False} | json.loads(os.environ.get("TRAIN_ACCEPTANCE_ARGS", "{}"))
+    settings["max_length"] = int(os.environ.get("TRAIN_ACCEPTANCE_LENGTH", 1024))
     config = SFTConfig(
         output_dir=paths.output,
         use_cpu=not torch.cuda.is_available(),

@@ -12,6 +12,7 @@ import yaml
 
 from acceptance.release.index import Index
 from acceptance.storage import sha256_of
+from benchmarks.faults.catalog import FAULTS
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
 from tests.act import ROOT, Act, pypiserver
@@ -72,15 +73,15 @@ def test_a_healthy_wheel_is_uploaded_verified_and_accepted_again(act, project, i
 
 
 def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project, index, tmp_path):
-    with (project / "offload_trainer.py").open("a") as source:
-        source.write("\ntorch.optim.AdamW.step = lambda self, closure=None: None\n")
+    source = project / "offload_trainer.py"
+    source.write_text(FAULTS["second-file-holds-zeros"].edits[source.name](source.read_text()))
     workflow = yaml.safe_load(RELEASE.read_text().replace("\non:", '\n"on":'))
     workflow["jobs"]["publish"]["if"] = "always()"
     (project / "release.yml").write_text(yaml.safe_dump(workflow))
     result = act.run(project, "push", "release.yml", payload=TAG, index=index)
     assert (result.returncode, list((tmp_path / "packages").iterdir())) == (1, []), result.stdout
-    assert "steps.completed" in failed(read(act.evidence()[0] / "verdict.json"))
-    assert result.stdout.count("FAILED steps.completed in llama") == 2  # By the run, and again by the gate.
+    assert "adapter.saved" in failed(read(act.evidence()[0] / "verdict.json"))
+    assert result.stdout.count("FAILED adapter.saved in llama") == 2  # By the run, and again by the gate.
 
 
 def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp_path):

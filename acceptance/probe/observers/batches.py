@@ -15,9 +15,27 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+def token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
     ids = kwargs.get("input_ids", args[0] if args else None)
     return ids if isinstance(ids, torch.Tensor) and ids.dim() == 2 and not ids.is_floating_point() else None
+
+
+def find_model(on_found: Callable[[Any, torch.Tensor], None]) -> Undo:
+    """The first trainable module to be called with token ids, just before that call."""
+    found = False
+
+    def search(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal found
+        ids = token_ids(args, kwargs) if not found and torch.is_grad_enabled() else None
+        if ids is not None and any(parameter.requires_grad for parameter in module.parameters()):
+            found = True
+            end_search()
+            on_found(module, ids)
+        return call(module, *args, **kwargs)
+
+    # torch's global pre-hook is not shown keyword arguments, so the first call is caught this way.
+    end_search = wrap(torch.nn.Module, "__call__", search)
+    return end_search
 
 
 def unwrapped(module: Any) -> Any:
@@ -82,8 +100,7 @@ class Batches:
         self._current: Batch | None = None
         self._backward_depth = 0
         self._watching_targets = False
-        # torch's global pre-hook is not shown keyword arguments, so the first call is caught this way.
-        self._end_search = wrap(torch.nn.Module, "__call__", self._search)
+        self._end_search = find_model(self._on_found)
         self._undo: list[Undo] = [wrap(torch.autograd, "backward", self._backward)]
 
     def close(self) -> None:
@@ -97,18 +114,14 @@ class Batches:
         window.batches = [batch for batch in window.batches if batch.used]
         return window
 
-    def _search(self, call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        ids = _token_ids(args, kwargs) if self.model is None and torch.is_grad_enabled() else None
-        if ids is not None and any(parameter.requires_grad for parameter in module.parameters()):
-            self._end_search()
-            self.model, self.device = unwrapped(module), ids.device
-            self._undo += [
-                module.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True).remove,
-                module.register_forward_hook(self._after_forward).remove,
-            ]
-            self._watch_autocast()
-            self._on_model(module)
-        return call(module, *args, **kwargs)
+    def _on_found(self, module: Any, ids: torch.Tensor) -> None:
+        self.model, self.device = unwrapped(module), ids.device
+        self._undo += [
+            module.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True).remove,
+            module.register_forward_hook(self._after_forward).remove,
+        ]
+        self._watch_autocast()
+        self._on_model(module)
 
     def _watch_autocast(self) -> None:
         # accelerate enters autocast inside the model's forward, so it shows only further in.
@@ -124,7 +137,7 @@ class Batches:
         handle = next(embeddings, self.model).register_forward_hook(torch.compiler.disable(note))
 
     def _before_forward(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids = _token_ids(args, kwargs)
+        ids = token_ids(args, kwargs)
         self._current = None
         if ids is None or not torch.is_grad_enabled():
             return

@@ -35,4 +35,4 @@ def train(job: Job) -> None:
         "output_dir": job.output,
         "resume_from_checkpoint": job.resume_from,
     }
-    run_exp(args=defaults | job.args | fixed)
+    run_exp(args=defaults | job.args | fixed | ({"cutoff_len": job.length} if job.length else {}))

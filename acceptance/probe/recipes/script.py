@@ -15,6 +15,8 @@ def train(job: Job) -> None:
     told = places | {"args": json.dumps(job.args), "device": job.device}
     if job.save_step:
         told["save_step"] = str(job.save_step)
+    if job.length:
+        told["length"] = str(job.length)
     if job.resume_from:
         told["resume"] = job.resume_from
     os.environ.update({f"TRAIN_ACCEPTANCE_{name.upper()}": value for name, value in told.items()})

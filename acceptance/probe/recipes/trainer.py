@@ -46,7 +46,7 @@ def train(job: Job) -> None:
     trainer = Trainer(
         model=model,
         args=arguments,
-        train_dataset=[encode(tokenizer, row) for row in read_rows(job.data)],
+        train_dataset=[encode(tokenizer, row, job.length) for row in read_rows(job.data)],
         data_collator=DataCollatorForSeq2Seq(tokenizer),
     )
     trainer.train(resume_from_checkpoint=job.resume_from)

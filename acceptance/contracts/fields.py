@@ -1,0 +1,88 @@
+"""The kinds of value that a settings file holds."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or else all of them."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return f"unknown {kind} {name!r}. {hint}"
+
+
+def seconds_of(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*"
+    if not re.fullmatch(f"(?:{part})+", value.strip()):
+        raise ValueError(f"{value!r} is not a duration. Write it like 90s, 20m or 1h30m.")
+    units = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, value))
+
+
+def requirement(text: str) -> str:
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not a requirement. Write it like torch==2.9.1.") from None
+    return text
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+Duration = Annotated[
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_of, json_schema_input_type=str | float)
+]
+Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00\n]*$")]
+_ONE_OR_MANY = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+Names = Annotated[list[Name], _ONE_OR_MANY]
+Requirements = Annotated[list[Annotated[Name, AfterValidator(requirement)]], _ONE_OR_MANY]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words, str | list[str])]
+Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]
+Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Section(BaseModel):
+    """A mapping in the config: hyphenated keys, closed to unknown ones."""
+
+    model_config = ConfigDict(
+        extra="forbid", alias_generator=lambda name: name.replace("_", "-"), serialize_by_alias=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            keys = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in data:
+                if key not in keys:
+                    raise ValueError(unknown_name("key", str(key), keys))
+        return data

@@ -1,0 +1,171 @@
+"""A case's folder, and how one of its launches is put together."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acceptance.checks.applicability import applies
+from acceptance.checks.wheels import is_metapackage
+from acceptance.contracts.evidence import Phase
+from acceptance.contracts.plan import (
+    RELOAD,
+    SERVE,
+    TRAIN,
+    CasePlan,
+)
+from acceptance.environment.preparation import Preparation
+from acceptance.environment.sandbox import Access, readable, writable
+from acceptance.environment.variables import cpu_variables, job_variables, lease_variables
+from acceptance.pipeline.journal import Journal
+from acceptance.pipeline.launching import Site, launch
+from acceptance.pipeline.workspace import install_probe
+from acceptance.planning.cases import PlannedCase
+from acceptance.planning.data_file import Row, as_json_lines
+from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
+from acceptance.scheduling.leases import Lease
+
+_WRITABLE = ("cwd", "home", "kept", "saved")
+_THIN_PYTHON_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class ReadyCase:
+    """A case whose model is there."""
+
+    planned: PlannedCase
+    plan: CasePlan
+    model: Path
+    folder: Path
+
+
+class Jobs:
+    """Making one lays out the case's folder, so that the launch can follow the lease at once."""
+
+    _site: Site
+
+    def __init__(self, ready: ReadyCase, preparation: Preparation, journal: Journal) -> None:
+        self.planned, self.plan, self.model, self.folder = (
+            ready.planned,
+            ready.plan,
+            ready.model,
+            ready.folder,
+        )
+        self.preparation, self._journal = preparation, journal
+        plan, folder = self.plan, self.folder
+        plan.identity = journal.record.identity_of(plan)
+        journal.save()
+        self._evidence = journal.output.case(plan.name)
+        self._entry = install_probe(folder / "probe")
+        for name in _WRITABLE:
+            (folder / name).mkdir()
+        for target, source in preparation.links.items():
+            (folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "cwd" / target).symlink_to(source)
+
+    def use(self, lease: Lease) -> None:
+        case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
+        self._site = Site(lease, holds, case.timeout, case.stall, self._evidence, self._journal.redact)
+
+    def data(self, name: str, rows: list[Row]) -> str:
+        path = self.folder / f"{name}.jsonl"
+        path.write_text(as_json_lines(rows), encoding="utf-8")
+        return str(path)
+
+    def _job(self, phase: str) -> dict[str, Any]:
+        planned, settings = self.planned, self.plan.settings
+        ranks = settings.world_size(phase)
+        stamp = {
+            "format": 1,
+            "run_id": self._journal.record.run_id,
+            "identity": self.plan.identity,
+            "case": planned.name,
+        }
+        return {
+            "stamp": stamp | {"phase": phase, "world_size": ranks},
+            "recipe": settings.recipe,
+            "device": settings.device,
+            "args": planned.args,
+            "lora": planned.lora,
+            "script": [str(planned.script), *planned.case.script[1:]] if planned.case.script else [],
+            "model": str(self.model),
+            "data": self.data("train", planned.rows),
+            "holdout": self.data("holdout", planned.holdout),
+            "output": str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
+            "folder": str(self.folder / phase),
+            "kept": str(self.folder / "kept"),
+            "holds": [str(path) for path in self._site.lease.files],
+            "analyses": [],
+            "objective": settings.planned_objective,
+            "sequence_parallel": settings.sequence_parallel,
+            "unused": settings.unused,
+            "freeze": [],
+            "exercises": settings.exercises if phase == settings.main_phase else [],
+            "candidates": {
+                wheel.candidate.name: {
+                    "files": [path for path in wheel.files if path.endswith(".py") or ".so" in path],
+                    "modules": wheel.candidate.modules,
+                    "expected": phase == settings.main_phase and not is_metapackage(wheel.candidate),
+                    "native_only": wheel.candidate.python_bytes < _THIN_PYTHON_BYTES,
+                }
+                for wheel in self.preparation.wheels
+            },
+            "saves_peft": settings.provides("peft"),
+            "merge": applies("adapter.merge", self.plan),
+            "save_step": None,
+            "stop": False,
+            "resume_step": 0,
+            "resume_from": None,
+            "warm_up": None,
+            "length": None,
+            "serve": None,
+        }
+
+    def _access(self, phase: str) -> Access:
+        """A job can write inside its folders, and cannot put a link in the place of one."""
+        lease, script = self._site.lease, self.planned.script
+        # The files of a hub snapshot are links.
+        blobs = {path.resolve().parent for path in self.model.iterdir() if path.is_symlink()}
+        reads = [*([script.parent] if script else []), self.folder, self.model, *sorted(blobs), *lease.files]
+        writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
+        return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
+
+    def launch(self, phase: str, **changes: Any) -> Phase:
+        job, folder, preparation = self._job(phase) | changes, self.folder / phase, self.preparation
+        folder.mkdir()
+        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
+        launcher: Launcher = (
+            Direct()
+            if phase in (RELOAD, SERVE)
+            else Torchrun()
+            if accelerate is None
+            else Accelerate(accelerate)
+        )
+        start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
+        variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
+        variables |= job_variables(preparation.environment, preparation.prefix, self.folder / "home")
+        invocation = preparation.installer.sandbox.invocation(
+            [*start, self._entry, folder / "job.json"],
+            variables | lease_variables(lease),
+            self.folder / "cwd",
+            self._access(phase),
+        )
+        progress, subject = self._journal.progress, self._journal.subject(self.plan.name)
+        return launch(self._site, job, invocation, lambda stage: progress.stage(subject, f"{phase}: {stage}"))
+
+    def copy_adapter(self, target: Path) -> None:
+        """What the main launch saved, without its checkpoints."""
+        target.mkdir(parents=True)
+        for path in (self.folder / "saved" / TRAIN).glob("*"):
+            if path.is_file() and path.resolve() == path:
+                shutil.copyfile(path, target / path.name)
+
+    def keep_checkpoints(self) -> None:
+        saved = self.folder / "saved"
+        for path in list(saved.rglob("*")):
+            # Whoever uploads the evidence would follow a link.
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                path.unlink(missing_ok=True)
+        shutil.move(saved, self._evidence / "checkpoints")

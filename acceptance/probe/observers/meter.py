@@ -1,0 +1,87 @@
+"""Times steps and reads memory. It is the only observer of its launch, and copies nothing."""
+
+import gc
+import resource
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..job import Job
+from ..recorder import Recorder
+from .batches import find_model, token_ids
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def _growth(sizes: list[int]) -> int:
+    return int(statistics.median(after - before for before, after in pairwise(sizes)))
+
+
+class Meter:
+    def __init__(self, job: Job, recorder: Recorder) -> None:
+        self._warm_up, self._recorder = job.warm_up or 1, recorder
+        self._gpu: torch.device | None = None
+        self._masks: list[tuple[torch.Size, Any]] = []
+        self._steps: list[dict[str, Any]] = []
+        self._started = time.perf_counter()
+        find_model(self._on_model)
+        register_optimizer_step_post_hook(self._after_step)
+
+    def _on_model(self, model: Any, ids: torch.Tensor) -> None:
+        self._gpu = ids.device if ids.is_cuda else None
+        model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+
+    def _before_forward(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (ids := token_ids(args, kwargs)) is not None and torch.is_grad_enabled():
+            mask = kwargs.get("attention_mask")
+            self._masks.append((ids.shape, mask if getattr(mask, "shape", None) == ids.shape else None))
+
+    def _after_step(self, *_arguments: Any) -> None:
+        """A step runs from the end of one update to the end of the next, so loading and logging count."""
+        if not self._masks:
+            return  # A second optimizer.
+        if self._gpu:
+            torch.cuda.synchronize(self._gpu)
+        seconds = time.perf_counter() - self._started
+        rows = [
+            length
+            for shape, mask in self._masks
+            for length in ([shape[1]] * shape[0] if mask is None else mask.count_nonzero(dim=1).tolist())
+        ]
+        self._masks.clear()
+        gc.collect()  # Garbage that is waiting for the collector is no leak.
+        allocated = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
+        self._steps.append({"seconds": seconds, "rows": rows, "host": _resident(), "allocated": allocated})
+        self._recorder.batches += 1
+        self._recorder.beat(f"step {len(self._steps)}")
+        self._started = time.perf_counter()
+
+    def report(self) -> dict[str, Any]:
+        timed, sampled = self._steps[self._warm_up :], self._steps[self._warm_up - 1 :]
+        if len(timed) < 2:
+            self._recorder.facts["errors"]["perf"] = (
+                f"only {len(self._steps)} step(s) were made; obey max_steps"
+            )
+            return {}
+        rows = [length for step in timed for length in step["rows"]]
+        facts = {
+            "step_seconds": [step["seconds"] for step in timed[:1000]],
+            "median_step_seconds": statistics.median(step["seconds"] for step in timed),
+            "tokens_per_second": statistics.median(sum(step["rows"]) / step["seconds"] for step in timed),
+            "shortest_row": min(rows),
+            "longest_row": max(rows),
+            "peak_host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "host_growth": _growth([step["host"] for step in sampled]),
+        }
+        if self._gpu:
+            facts["peak_allocated"] = torch.cuda.max_memory_allocated(self._gpu)
+            facts["peak_reserved"] = torch.cuda.max_memory_reserved(self._gpu)
+            facts["allocated_growth"] = _growth([step["allocated"] for step in sampled])
+        return facts
