@@ -84,8 +84,9 @@ def _why_unfit(baseline: CaseFacts) -> str | None:
     """What the last release is recorded to have done wrong, so that it cannot serve."""
     record = baseline.run.environments.get(baseline.plan.environment)
     if record and (installation := record.installation):
-        if installation.error or (record.before and (record.before.differing or record.before.overlays)):
-            return "does not install here"
+        damage = [*record.before.differing, *record.before.overlays] if record.before else []
+        if installation.error or damage:
+            return f"does not install here ({installation.error or damage[0]})"
         if any(result.error for result in installation.imports or ()):
             return "does not import"
     if not baseline.started:

@@ -256,7 +256,7 @@ class Performance(Record):
     peak_allocated: int | None = None
     peak_reserved: int | None = None
     host_growth: int
-    """The median growth of resident memory from one step to the next."""
+    """The median growth of the memory in use, from one step to the next."""
     allocated_growth: int | None = None
 
 

@@ -85,9 +85,16 @@ class Baselines:
             # With the same dependencies where it can have them, a difference is the candidates' own.
             names = {wheel.candidate.name for wheel in candidates.wheels}
             pins = [pin for pin in candidates.installed_pins if pin.partition("==")[0] not in names]
+            lines = [
+                line
+                for line in candidates.environment.requirements
+                if canonicalize_name(Requirement(line).name) not in names
+            ]
             release = replace(
                 candidates,
-                environment=candidates.environment.model_copy(update={"as_user": False}),
+                environment=candidates.environment.model_copy(
+                    update={"as_user": False, "requirements": lines}
+                ),
                 installer=installer,
                 wheels=wheels,
                 record=own,

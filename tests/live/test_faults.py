@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from benchmarks.faults.catalog import FAULTS, LAYER
+from benchmarks.faults.catalog import FAULTS, LAYER, LEAK, PEFT_MODEL
 from benchmarks.faults.fault import around
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, plant, released
@@ -52,6 +52,21 @@ def test_a_nan_on_rank_1_only(tmp_path):
 @pytest.mark.parametrize("name", ["rank-exits-early-with-0", "missing-module", "kernels-never-switched-on"])
 def test_the_right_check_rejects(tmp_path, name):
     assert FAULTS[name].check in failed(reject(FAULTS[name], tmp_path))
+
+
+def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
+    # So slow that no load on this machine could hide it.
+    crawl = around(
+        "PeftModelForCausalLM.forward", "import time; time.sleep(1)\nreturn original(*args, **kwargs)"
+    )
+    case = {"baseline": True, "perf": {"steps": 4, "warm-up": 1}, "budgets": {"max-step-time": "1s"}}
+    fault = replace(
+        FAULTS["keeps-every-batchs-logits"], edits={PEFT_MODEL: lambda text: crawl(LEAK(text))}, case=case
+    )
+    verdict = reject(fault, tmp_path)
+    assert failed(verdict) == {"perf.throughput", "perf.memory", "baseline.drift"}
+    assert checks_of(verdict)["perf.memory"]["baseline"] == "passed"
+    assert (tmp_path / "out/baseline/cases/smoke/perf-256-again").is_dir()
 
 
 def test_a_hang_keeps_each_ranks_stack(tmp_path):

@@ -1,5 +1,6 @@
 """Times steps and reads memory. It is the only observer of its launch, and copies nothing."""
 
+import ctypes
 import gc
 import resource
 import statistics
@@ -16,7 +17,18 @@ from ..recorder import Recorder
 from .batches import find_model, token_ids
 
 
-def _resident() -> int:
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def _held() -> int:
+    """Host memory in use. Resident memory would not do: it creeps up as a healthy heap fragments."""
+    pages, libc = Path("/proc/self/statm").read_text().split(), ctypes.CDLL(None)
+    if hasattr(libc, "mallinfo2"):
+        libc.mallinfo2.restype = _MallocInfo
+        return int(pages[5]) * resource.getpagesize() - int(libc.mallinfo2().free)
+    if hasattr(libc, "malloc_trim"):  # Before glibc 2.33.
+        libc.malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
@@ -58,7 +70,7 @@ class Meter:
         self._masks.clear()
         gc.collect()  # Garbage that is waiting for the collector is no leak.
         allocated = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
-        self._steps.append({"seconds": seconds, "rows": rows, "host": _resident(), "allocated": allocated})
+        self._steps.append({"seconds": seconds, "rows": rows, "host": _held(), "allocated": allocated})
         self._recorder.batches += 1
         self._recorder.beat(f"step {len(self._steps)}")
         self._started = time.perf_counter()
