@@ -36,7 +36,7 @@ inputs:
     description: Whether to use cached packages and models only.
     default: "false"
   index-url:
-    description: A simple index to search before the others.
+    description: Where the project's own releases are, if not on the default index.
   lock:
     description: The output lock of the plan action.
   compare-with:

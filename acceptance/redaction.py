@@ -15,6 +15,7 @@ _SECRET_NAME = re.compile(
     r"|(^|(hub|hf|auth|access|api)_)token$"
 )
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PAT)$")
+_ASSIGNMENT = re.compile(r"[A-Z][A-Z0-9_]*=(?!=)")
 _SHORTEST = 6
 
 
@@ -28,7 +29,7 @@ def _named_words(words: list[Any], name: str) -> Iterator[tuple[str, Any, str]]:
     flag = ""
     for word in words:
         is_flag = isinstance(word, str) and word.startswith("-")
-        if is_flag and "=" in word:
+        if (is_flag and "=" in word) or (isinstance(word, str) and _ASSIGNMENT.match(word)):
             key, _, value = word.partition("=")
             yield f"{key}=", value, key
         else:

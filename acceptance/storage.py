@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -46,17 +46,18 @@ def read_regular(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
         return file.read(size)
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, between_blocks: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)
+            between_blocks()
     return digest.hexdigest()
 
 
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.unlink(missing_ok=True)  # It could be a link.
         with partial.open("x", encoding="utf-8", errors="replace") as file:

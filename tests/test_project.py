@@ -108,6 +108,8 @@ SDIST = {
         ({"src/pkg/a.py": "other", "backup/a.py": "2"}, ["pkg/a.py"]),
         ({"src/pkg/data.json": "other"}, ["pkg/data.json"]),
         ({"src/pkg/a.py": None}, ["pkg/a.py"]),
+        ({"src/pkg/data.json": None}, ["pkg/data.json"]),
+        ({"src/pkg/a/__init__.py": "8", "src/pkg/tools/script.py": "8"}, ["pkg/a/__init__.py"]),
         ({"src/pkg/extra.py": "8"}, ["pkg/extra.py"]),
     ],
 )
@@ -118,7 +120,7 @@ def test_an_sdists_sources_are_held_against_the_wheel(changes, expected):
 
 
 def test_a_package_that_the_build_renames_matches_by_content():
-    assert differences({"python/__init__.py": "1", "python/a.py": "2"}, WHEEL) == []
+    assert differences({"python/__init__.py": "1", "python/a.py": "2", "python/data.json": "4"}, WHEEL) == []
 
 
 def test_run_warns_before_it_trains_of_what_the_gate_will_refuse(cli, tmp_path, monkeypatch):

@@ -24,6 +24,8 @@ TOKEN, JIT = "github_pat_not-for-jobs", "amludC1jb25maWc="
 UNIT = "root/etc/systemd/system/train-acceptance-runner-gpu.service"
 SETTINGS = "root/etc/train-acceptance/runners/gpu/runner.json"
 RUN_SH = '#!/bin/sh\necho "$0 $*" > seen\nenv >> seen\nls >> seen\n'
+OLD, NEW = (f"candidates/{digit * 64}" for digit in "01")
+THEIRS = ["models", "runs/my-experiment", "environments/conda"]
 
 
 class GitHub(HTTPServer):
@@ -228,7 +230,7 @@ def cache(tmp_path, monkeypatch):
     (tmp_path / "host.yml").write_text("cache-limit: 2.5MiB\ncontainers: {engine: no-such-engine}")
     monkeypatch.setenv("TRAIN_ACCEPTANCE_HOST", str(tmp_path / "host.yml"))
     monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
-    for age, name in enumerate(["uv", "candidates/old", "candidates/new", "runs/dead", "someone-elses"]):
+    for age, name in enumerate(["uv", OLD, NEW, f"runs/{'d' * 16}", *THEIRS]):
         (tmp_path / "cache" / name).mkdir(parents=True)
         (tmp_path / "cache" / name / "file").write_bytes(os.urandom(2**20))
         for path in (tmp_path / "cache" / name / "file", tmp_path / "cache" / name):
@@ -242,14 +244,14 @@ def cache(tmp_path, monkeypatch):
 def test_hooks_clear_our_leftovers_and_prune_the_oldest(install, tmp_path, cache, hook):
     install()
     subprocess.run([(tmp_path / SETTINGS).with_name(hook)], check=True)
-    assert cache() == {"uv", "candidates/new", "someone-elses"}
+    assert cache() == {"uv", NEW, *THEIRS}
 
 
 def test_nothing_is_taken_from_under_a_live_run(cli, cache):
     with workspace("live") as folder:
         (folder / "file").touch()
         assert "not pruned" in cli("runner", "clean").text
-        assert cache() == {"uv", "candidates/old", "candidates/new", "runs/live", "someone-elses"}
+        assert cache() == {"uv", OLD, NEW, "runs/live", *THEIRS}
 
 
 def test_the_kubernetes_values_give_the_runner_gpus_and_shared_memory():

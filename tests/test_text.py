@@ -38,3 +38,8 @@ def test_no_text_becomes_a_workflow_command_or_a_terminal_escape(pieces):
     text = inert("".join(pieces))
     assert not any(word.startswith("::") for word in text.split())
     assert not any(dangerous in text for dangerous in ("##[", "\x1b", "\r", "\x07"))
+
+
+def test_a_variable_set_in_a_command_is_masked_by_its_name():
+    command = ["env", "API_KEY=s3cret-pass", "API_PORT=80", "server", "X==1"]
+    assert without_credentials(command) == ["env", "API_KEY=***", "API_PORT=80", "server", "X==1"]

@@ -40,6 +40,20 @@ def test_the_tested_bytes_are_served(verify, wheel, tmp_path):
     assert (result.code, f"also has {stray.name}" in result.text) == (0, True), result.text
 
 
+def test_credentials_reach_an_absolute_link_to_the_same_host(verify, wheel):
+    with serving(
+        [wheel], password=PASSWORD, tamper=lambda e, _html: e | {"url": f"http://{address}{e['url']}"}
+    ) as address:
+        assert verify(address).code == 0
+
+
+def test_a_release_that_passed_by_a_waiver_at_the_gate(verify, wheel):
+    for case in ("offload", "offload-clipped"):
+        edit(f"out/cases/{case}/train/rank-1.json", lambda facts: facts["replay"][0].update(grad_error=0.9))
+    with serving([wheel]) as address:
+        assert verify(address).code == 0
+
+
 def test_it_backs_off_until_both_forms_of_the_page_list_the_file(verify, wheel, monkeypatch):
     pauses = []
     monkeypatch.setattr(module, "sleep", pauses.append)

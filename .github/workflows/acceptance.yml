@@ -20,6 +20,10 @@ on:
         description: How long to wait for each lease of GPUs.
         type: string
         default: 2h
+      share-lock:
+        description: Whether to resolve once, on a hosted runner. It must be able to reach your indexes.
+        type: boolean
+        default: true
     secrets:
       hub-token:
         description: For gated models. Jobs never see it.
@@ -45,7 +49,7 @@ jobs:
       - id: plan
         uses: org/train-acceptance/plan@v1
         with:
-          wheels: dist
+          wheels: ${{ inputs.share-lock && 'dist' || '' }}
           config: ${{ inputs.config }}
           cases: ${{ inputs.cases }}
           gpu-wait: ${{ inputs.gpu-wait }}

@@ -1,7 +1,7 @@
 """One case's evidence, as the checks see it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from acceptance.checks.findings import NotRunError
@@ -23,6 +23,7 @@ class CaseFacts:
     phases: dict[str, Phase]
     identity: str
     baseline: "CaseFacts | None" = None
+    _present: dict[str, dict[int, RankEvidence]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def trouble(self) -> str | None:
@@ -65,15 +66,15 @@ class CaseFacts:
 
     def present(self, phase: str | None = None) -> dict[int, RankEvidence]:
         phase = phase or self.plan.settings.main_phase
-        ranks = self.phase(phase).ranks
-        return {
-            number: facts for number, facts in sorted(ranks.items()) if not self.foreign(phase, number, facts)
-        }
+        if phase not in self._present:  # Checks ask for it once for each rank.
+            ranks = sorted(self.phase(phase).ranks.items())
+            self._present[phase] = {at: facts for at, facts in ranks if not self.foreign(phase, at, facts)}
+        return self._present[phase]
 
     def ranks(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
         present = self.present(phase)
-        if absent := [rank for rank in range(self.world_size(phase)) if rank not in present]:
-            raise NotRunError(f"Rank {absent[0]} left no evidence of the {phase} launch.")
+        if (absent := min(set(range(self.world_size(phase))) - present.keys(), default=None)) is not None:
+            raise NotRunError(f"Rank {absent} left no evidence of the {phase} launch.")
         return present
 
     def each(

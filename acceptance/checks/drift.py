@@ -11,7 +11,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.gradients import grad_replay, loss_replay
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.performance import MIB, Measured, measurements
+from acceptance.checks.performance import MIB, Measured, WrongLengthError, measurements
 from acceptance.contracts.rank import Step
 from acceptance.contracts.verdict import CheckResult
 
@@ -116,7 +116,11 @@ def baseline_drift(case: CaseFacts) -> CheckResult:
         raise NotRunError("There is no evidence of the last release from this run.")
     if unfit := _why_unfit(baseline):
         return finding("not-applicable", f"The last release ({baseline.releases}) {unfit}.")
-    before, now = measurements(baseline), measurements(case)
+    try:
+        before = measurements(baseline)
+    except WrongLengthError as error:
+        before = finding("failed", str(error))
+    now = measurements(case)
     if isinstance(now, CheckResult):
         raise NotRunError(now.message)
     changes, aside = list(training_changes(baseline, case)), ""
@@ -127,11 +131,13 @@ def baseline_drift(case: CaseFacts) -> CheckResult:
     if not isinstance(before, CheckResult):
         changes += cost_changes(before, now)
     elif before.status == "failed":
-        aside += " It cannot finish the timed launches, so speed and memory are not compared."
+        aside += " It fails the timed launches, so speed and memory are not compared."
     else:
         raise NotRunError(before.message)
     for change in changes:
         if change.counts and exceeds(abs(change.share), limit := getattr(case.policy.budgets, change.budget)):
+            for measured in now if change.budget == "max_slowdown" else ():
+                measured.ensure_undisturbed()
             message = f"Since {baseline.releases}: {change}, beyond {change.budget.replace('_', '-')}."
             return finding("failed", message, observed=abs(change.share), limit=limit)
     message = f"Since {baseline.releases}: {'; '.join(map(str, changes)) or 'nothing is comparable'}.{aside}"

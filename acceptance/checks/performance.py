@@ -14,10 +14,20 @@ MIB = 2**20
 _LEAST_GROWTH, _GROWTH_SHARE = 1 * MIB, 0.002
 
 
+class WrongLengthError(NotRunError):
+    """The trainer did not cut its rows as it was asked to."""
+
+
 @dataclass(frozen=True)
 class Measured:
     length: int | None
     ranks: dict[int, Performance]
+    shared: bool
+    """Whether a stranger was on its GPUs."""
+
+    def ensure_undisturbed(self) -> None:
+        if self.shared:
+            raise NotRunError(f"{self.where} it was too slow, with a stranger on its GPUs. Run again.")
 
     @property
     def where(self) -> str:
@@ -44,11 +54,12 @@ def measurements(case: CaseFacts) -> list[Measured] | CheckResult:
         for phase in (name, *[name + AGAIN] * (name + AGAIN in case.phases)):
             if problem := launch_problem(case.phase(phase)):
                 return problem.model_copy(update={"message": f"In the {phase} launch: {problem.message}"})
-            tries.append(Measured(length, case.each("perf", lambda facts: facts.perf, phase)))
+            shared = bool((launch := case.phase(phase).launch) and launch.strangers)
+            tries.append(Measured(length, case.each("perf", lambda facts: facts.perf, phase), shared))
         whole = case.plan.settings.sequence_parallel == 1
         for facts in (facts for measured in tries for facts in measured.ranks.values() if length and whole):
             if (facts.shortest_row, facts.longest_row) != (length, length):
-                raise NotRunError(
+                raise WrongLengthError(
                     f"Rows had {facts.shortest_row} to {facts.longest_row} tokens, "
                     f"where {length} were asked for."
                 )
@@ -67,9 +78,11 @@ def perf_throughput(case: CaseFacts) -> CheckResult:
         limited |= least is not None or most is not None
         for rank, facts in measured.ranks.items():
             if least is not None and exceeds(least, facts.tokens_per_second):
+                measured.ensure_undisturbed()
                 message = f"{measured.where}, rank {rank} trains too few tokens per second."
                 return finding("failed", message, observed=facts.tokens_per_second, limit=least, ranks=[rank])
             if most is not None and exceeds(facts.median_step_seconds, most):
+                measured.ensure_undisturbed()
                 message = f"{measured.where}, rank {rank}'s median step takes too many seconds."
                 return finding(
                     "failed", message, observed=facts.median_step_seconds, limit=most, ranks=[rank]

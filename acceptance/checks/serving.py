@@ -13,7 +13,8 @@ _GARBLED = {
     "a tokenizer's marks for spaces": r"[Ġ▁].{0,40}[Ġ▁]|ĊĊ",
     "special tokens": r"<[|\uff5c][^<>]{1,40}[|\uff5c]>|</s>|<(unk|pad|eos|end_of_turn)>",
     "UTF-8 that was read as Latin-1": r"â€|Ã[\xa0-\xbf]",
-    "one piece over and over": r"(?s)(?=.{0,20}[^\W\d])(.{1,20}?)\1{19}(?<![-=_*.\s|0])",
+    # Rules, tables and numbers repeat characters rightly.
+    "one piece over and over": r"(?s)((?![-=_*#.:|\s\d]{20}).{1,20}?)\1{19}",
 }
 
 

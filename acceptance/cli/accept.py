@@ -72,7 +72,9 @@ def carry_out_run(
 @click.option("--keep-checkpoints", is_flag=True, help="Keep what the trainer saved, in the output.")
 @options.gpu_wait
 @click.option("--fail-fast", is_flag=True, help="Stop the other cases once one is rejected.")
-@click.option("--index-url", metavar="URL", help="A simple index to search before the others.")
+@click.option(
+    "--index-url", metavar="URL", help="Where the project's own releases are, if not on the default index."
+)
 @click.option("--lock", type=PATH, metavar="FILE", help="Install the versions that plan resolved.")
 @click.option(
     "--compare-with",

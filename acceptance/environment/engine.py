@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from acceptance.contracts.host import Containers
@@ -21,6 +21,7 @@ class Engine:
     cache: Path
     version: str = ""
     rootless: bool = False
+    runtime: str = ""
 
     @property
     def is_podman(self) -> bool:
@@ -56,7 +57,12 @@ class Engine:
         """Whatever user the image names, files are left as ours."""
         if self.rootless and not self.is_podman:
             return ["--user=0:0"]  # Rootless Docker maps root to us.
-        return [f"--user={os.getuid()}:{os.getgid()}", *["--userns=keep-id"] * self.rootless]
+        # A model's folder is often open to a group only.
+        groups = (
+            ["keep-groups"] * (self.runtime == "crun") if self.rootless else list(map(str, os.getgroups()))
+        )
+        identity = [f"--user={os.getuid()}:{os.getgid()}", *["--userns=keep-id"] * self.rootless]
+        return [*identity, *(f"--group-add={group}" for group in groups)]
 
     def gpu_options(self, uuids: list[str]) -> list[str]:
         if uuids and (self.settings.gpu_access or ("cdi" if self.is_podman else "gpus")) == "gpus":
@@ -95,8 +101,7 @@ def find_engine(settings: Containers, cache: Path) -> Engine:
         )
     cache.mkdir(parents=True, exist_ok=True)
     engine = Engine(command, settings, cache, Engine(command, settings, cache).answer("--version"))
-    if engine.is_podman:
-        rootless = engine.answer("info", "--format={{.Host.Security.Rootless}}") == "true"
-    else:
-        rootless = "rootless" in engine.answer("info", "--format={{.SecurityOptions}}")
-    return Engine(command, settings, cache, engine.version, rootless)
+    if not engine.is_podman:
+        return replace(engine, rootless="rootless" in engine.answer("info", "--format={{.SecurityOptions}}"))
+    answer = engine.answer("info", "--format={{.Host.Security.Rootless}} {{.Host.OCIRuntime.Name}}")
+    return replace(engine, rootless=answer.startswith("true"), runtime=answer.rpartition(" ")[2])

@@ -240,7 +240,9 @@ class Installer:
             self._list("requirements.txt", requirements),
         )
         entries = tomli.loads(read_regular(lock).decode()).get("packages", [])
-        return [_locked(entry, self.python) for entry in entries]
+        return sorted(
+            (_locked(entry, self.python) for entry in entries), key=lambda entry: entry.package.name
+        )
 
     def install(self, python: Path, locked: Sequence[Locked]) -> None:
         # By name, not from the lock file: uv takes the lock's URLs for direct ones, which it downloads

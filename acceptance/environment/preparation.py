@@ -1,5 +1,6 @@
 """Builds one environment: resolve, install, audit, import."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installati
 from acceptance.environment.archives import Sealed
 from acceptance.environment.imports import try_imports
 from acceptance.environment.installer import Installer, InstallError, Locked
+from acceptance.environment.last_resolution import LastResolution
 from acceptance.environment.mounts import Mount
 from acceptance.environment.provenance import audit, site_packages
 from acceptance.environment.requirements import (
@@ -24,6 +26,7 @@ from acceptance.environment.store import Loan
 from acceptance.environment.variables import job_variables, lease_variables
 from acceptance.errors import RunnerError
 from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.lookout import Lookout
 from acceptance.scheduling.processes import Outcome, run_to_end
 
 
@@ -59,6 +62,17 @@ class Preparation:
     def holds(self) -> list[int]:
         """For jobs to inherit: one that outlives a killed run must not write into the next run's loan."""
         return [loan.hold for loan in self._loans]
+
+    @property
+    def _last_resolution(self) -> LastResolution:
+        extras = {name: sorted(own) for name, own in self.extras.items()}
+        settings = [
+            self.environment.model_dump(mode="json"),
+            self.installer.python,
+            sorted(set(self.recipes)),
+            extras,
+        ]
+        return LastResolution(self.installer.root, self.wheels, settings)
 
     def _is_candidate(self, entry: Locked) -> bool:
         return any(entry.package.name == wheel.candidate.name for wheel in self.wheels)
@@ -99,8 +113,10 @@ class Preparation:
         """The versions that `install` would choose now. It installs nothing."""
         return _pins(self._resolve_for_recipes()[0])
 
-    def _put_in_place(self, locked: list[Locked]) -> Path:
-        self._loans.append(loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)]))
+    def _put_in_place(self, locked: list[Locked], *, build: bool = True) -> Path:
+        self._loans.append(
+            loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)], build=build)
+        )
         self.installer.install(loan.prefix / "bin/python", [e for e in locked if self._is_candidate(e)])
         return loan.prefix
 
@@ -118,6 +134,8 @@ class Preparation:
             locked = self._resolve([*added, *lacking])
             self.prefix = self._put_in_place(locked)
         self.installed_pins = _pins(locked)
+        if not lacking:
+            self._last_resolution.remember([entry for entry in locked if not self._is_candidate(entry)])
         return locked
 
     def _install_as_user(self) -> list[Locked]:
@@ -126,16 +144,42 @@ class Preparation:
         self._user_prefix = self.prefix if same else self._put_in_place(locked)
         return locked
 
-    def install(self) -> bool:
-        """True if there is something to import."""
-        self.record.image = self.installer.sandbox.image
-        self.record.installation = self._installation(self._install_for_jobs)
-        if self.record.installation.error:
-            return False
-        self.record.prefix, self.record.before = str(self.prefix), audit(self.prefix, self.wheels)
+    def _note(self, installation: Installation) -> bool:
+        self.record.image, self.record.installation = self.installer.sandbox.image, installation
+        if not installation.error:
+            self.record.prefix, self.record.before = str(self.prefix), audit(self.prefix, self.wheels)
+        return not installation.error
+
+    def _add_as_user(self) -> None:
         if self.environment.as_user:
             self.record.as_user = self._installation(self._install_as_user)
-        return True
+
+    def install(self) -> bool:
+        """True if there is something to import."""
+        if installed := self._note(self._installation(self._install_for_jobs)):
+            self._add_as_user()
+        return installed
+
+    def install_as_last_time(self) -> bool:
+        """Without asking the index, if the dependencies are still in the store. `confirm` must follow."""
+        if not (locked := self._last_resolution.recall()):
+            return False
+        try:
+            self.prefix = self._put_in_place(locked, build=False)
+        except (LookupError, InstallError):
+            return False
+        return self._note(self._installation(lambda: locked))
+
+    def confirm(self) -> bool:
+        """Whether the index resolves it in the same way today."""
+        today = self._installation(lambda: self._resolve_for_recipes()[0])
+        if confirmed := self.record.installation is not None and today.lock == self.record.installation.lock:
+            self._add_as_user()
+        return confirmed
+
+    def start_over(self) -> None:
+        self.give_back()
+        self.record.installation = self.record.before = self.record.as_user = self._user_prefix = None
 
     def _import(self, prefix: Path, lease: Lease, *, only_present: bool) -> list[ImportResult]:
         others = [
@@ -144,8 +188,7 @@ class Preparation:
         ]
         modules = [name for wheel in self.wheels for name in wheel.candidate.modules]
         modules += [name for name in others if not only_present or _provides(prefix, name)]
-        home = self.installer.folder / ("as-user" if only_present else "home")
-        home.mkdir()
+        home = Path(tempfile.mkdtemp(dir=self.installer.folder))
         variables = job_variables(self.environment, prefix, home) | lease_variables(lease)
         access = Access([*self.mounts, *writable(prefix, home)], lease.gpus)
 
@@ -153,23 +196,33 @@ class Preparation:
             start = self.installer.sandbox.invocation(
                 [prefix / "bin/python", *words], variables, home, access
             )
-            return run_to_end(start, self.import_timeout, [*lease.holds, *self.holds])
+            outcome = run_to_end(start, self.import_timeout, [*lease.holds, *self.holds])
+            if outcome.exit_code and (trouble := Lookout(lease).excuse(outcome.output, afresh=True)):
+                raise RunnerError(trouble)
+            return outcome
 
         return try_imports(python, list(dict.fromkeys(modules)), home, self.import_timeout, self.redact)
 
-    def check_imports(self, lease: Lease) -> bool:
+    def import_for_jobs(self, lease: Lease) -> bool:
         """True if jobs can run. A native module may open a GPU as it is imported, hence the lease."""
-        record = self.record
-        if not (record.installation and record.before):
+        installation, files = self.record.installation, self.record.before
+        if not (installation and files):
             return False
-        imports = record.installation.imports = self._import(self.prefix, lease, only_present=False)
-        if record.as_user and self._user_prefix and not record.as_user.error:
+        installation.imports = self._import(self.prefix, lease, only_present=False)
+        return not (files.differing or files.overlays or any(result.error for result in installation.imports))
+
+    def import_as_user(self, lease: Lease) -> None:
+        as_user, pinned = self.record.as_user, self.record.installation
+        if as_user and pinned and self._user_prefix and not as_user.error:
             same = self._user_prefix == self.prefix
-            record.as_user.imports = (
-                imports if same else self._import(self._user_prefix, lease, only_present=True)
+            as_user.imports = (
+                pinned.imports if same else self._import(self._user_prefix, lease, only_present=True)
             )
-        damaged = record.before.differing or record.before.overlays
-        return not damaged and not any(result.error for result in imports)
+
+    def check_imports(self, lease: Lease) -> bool:
+        fit = self.import_for_jobs(lease)
+        self.import_as_user(lease)
+        return fit
 
     def finish(self) -> None:
         """After the jobs."""

@@ -20,6 +20,7 @@ from acceptance.environment.installer import Installer, Locked
 from acceptance.environment.manifest import Manifest, restore, survey
 from acceptance.storage import write_atomically
 
+NAME = re.compile(r"[0-9a-f]{24}-\d+")
 _KEPT = 6
 _ROOM_BYTES = 20 * 2**30
 _BYTECODE = re.compile(r"(.*)/__pycache__/([^/.]+)\.cpython-\d+\.pyc")
@@ -38,7 +39,7 @@ def _claim(folder: Path) -> int | None:
 
 def _make_room(store: Path) -> None:
     oldest_first = sorted(
-        (path for path in store.iterdir() if path.is_dir()), key=lambda p: p.stat().st_mtime
+        (path for path in store.iterdir() if NAME.fullmatch(path.name)), key=lambda p: p.stat().st_mtime
     )
     for at, folder in enumerate(oldest_first):
         if len(oldest_first) - at < _KEPT and shutil.disk_usage(store).free > _ROOM_BYTES:
@@ -51,7 +52,7 @@ def _make_room(store: Path) -> None:
 class Loan:
     """An environment with exactly these dependencies, as they were installed."""
 
-    def __init__(self, installer: Installer, dependencies: Sequence[Locked]) -> None:
+    def __init__(self, installer: Installer, dependencies: Sequence[Locked], *, build: bool = True) -> None:
         self._installer, self._built = installer, False
         store = installer.root / "environments"
         store.mkdir(parents=True, exist_ok=True)
@@ -63,6 +64,8 @@ class Loan:
         self.prefix = self._folder / "venv"
         try:
             if not self._refresh():
+                if not build:
+                    raise LookupError("there is no such environment")
                 self._build(dependencies)
             os.utime(self._folder)
         except BaseException:

@@ -1,6 +1,7 @@
 """`runner clean`: removes what our own killed runs left, and keeps the cache under its limit."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,12 +9,15 @@ from pathlib import Path
 
 from acceptance.contracts.host import Host
 from acceptance.environment.engine import find_engine
+from acceptance.environment.store import NAME
 from acceptance.errors import RunnerError
 from acceptance.pipeline.workspace import cache_folder, remove_dead_containers, remove_dead_runs, using_cache
 from acceptance.scheduling.needs import gibibytes
 
 # Named, so that a cache folder that also holds someone's own files loses none of them.
-_ENTRIES = ("candidates/*", "containers/*", "environments/*", "uv")
+_ENTRY = re.compile(
+    rf"uv|resolutions|(candidates|containers)/([0-9a-f]{{64}}|unhashed)|environments/{NAME.pattern}"
+)
 
 
 def _size_and_age(folder: Path) -> tuple[int, float]:
@@ -26,9 +30,12 @@ def _size_and_age(folder: Path) -> tuple[int, float]:
 
 def _prune(limit: int) -> Iterator[str]:
     cache = cache_folder()
-    entries = {
-        path: _size_and_age(path) for pattern in _ENTRIES for path in cache.glob(pattern) if path.is_dir()
-    }
+    found = (
+        path
+        for path in (*cache.glob("*"), *cache.glob("*/*"))
+        if _ENTRY.fullmatch(str(path.relative_to(cache)))
+    )
+    entries = {path: _size_and_age(path) for path in found}
     total = sum(size for size, _ in entries.values())
     # uv's cache goes last: it is one piece, and everything else is rebuilt from it.
     for path in sorted(entries, key=lambda path: (path.name == "uv", entries[path][1])):

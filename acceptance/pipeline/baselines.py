@@ -28,7 +28,14 @@ from acceptance.storage import BASELINE, Output
 
 
 class Baselines:
-    def __init__(self, main: Journal, folder: Path, installer: Callable[[Environment], Installer]) -> None:
+    def __init__(
+        self,
+        main: Journal,
+        folder: Path,
+        installer: Callable[[Environment], Installer],
+        fetcher: Callable[[Environment], Installer],
+    ) -> None:
+        self._fetcher = fetcher
         self._main, self._folder, self._installer, self._serial = main, folder, installer, itertools.count()
         empty: dict[str, object] = {
             "candidates": [],
@@ -76,7 +83,7 @@ class Baselines:
         own = record.environments[key] = EnvironmentRecord(python=candidates.record.python, wheels=[])
         with self._journal.attempt(own):
             installer = self._installer(candidates.environment)
-            if not (wheels := self._releases(candidates, wish, installer)):
+            if not (wheels := self._releases(candidates, wish, self._fetcher(candidates.environment))):
                 return False
             own.wheels = [wheel.candidate.filename for wheel in wheels]
             record.candidates += [

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from acceptance.contracts.launch import Checkpoint
+from acceptance.scheduling.signals import raise_if_cancelled
 from acceptance.storage import UnreadableError, read_document, sha256_of, write_document
 
 _MARK = "train-acceptance-complete.json"
@@ -11,7 +12,7 @@ _MARK = "train-acceptance-complete.json"
 def _files(folder: Path) -> dict[str, str]:
     # A link could lead out of the job's sandbox.
     paths = sorted(p for p in folder.rglob("*") if p.is_file() and p.resolve() == p and p.name != _MARK)
-    return {str(path.relative_to(folder)): sha256_of(path) for path in paths}
+    return {str(path.relative_to(folder)): sha256_of(path, raise_if_cancelled) for path in paths}
 
 
 def mark_complete(folder: Path, identity: str, step: int) -> Checkpoint | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Thread
@@ -15,6 +15,7 @@ from acceptance.errors import RunnerError
 from acceptance.pipeline.baselines import Baselines
 from acceptance.pipeline.case import CaseRun
 from acceptance.pipeline.crew import Crew
+from acceptance.pipeline.head_start import HeadStart, is_worth_it
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.request import Request
@@ -55,10 +56,13 @@ class Dispatcher:
         if self.request.fail_fast and self._verdict(plan).status == "rejected":
             halt(f"Stopped by --fail-fast, since case {plan.name} was rejected.")
 
-    def _train(self, case: CaseRun, twin: CaseRun | None) -> None:
+    def _train(self, case: CaseRun, twin: CaseRun | None, head_start: HeadStart | None) -> None:
         """`twin` is the same case on the last release."""
         both = [case, *([twin] if twin else [])]
-        if trained := case.train():
+        trained = case.train()
+        if head_start and not head_start.stands():
+            return
+        if trained:
             case.deepen()
             serves = (other.serve for other in self.request.config.config.cases.values() if other.serve)
             if any(serve.adapter == case.plan.name for serve in serves):
@@ -82,7 +86,9 @@ class Dispatcher:
             raise RunnerError(f"Case {trainer} did not train the adapter that is to be served.")
         return self.adapters / trainer
 
-    def _run_case(self, ready: ReadyCase, preparation: Preparation) -> None:
+    def _run_case(
+        self, ready: ReadyCase, preparation: Preparation, head_start: HeadStart | None = None
+    ) -> None:
         plan, journal = ready.plan, self.journal
         with journal.attempt(plan):
             checkpoint()
@@ -92,19 +98,32 @@ class Dispatcher:
             with self._lease(plan.name, Want.of(ready.planned.case)) as granted:
                 for each in filter(None, (case, twin)):
                     each.use(granted)
-                case.serve(adapter) if plan.settings.serve else self._train(case, twin)
+                case.serve(adapter) if plan.settings.serve else self._train(case, twin, head_start)
+                if head_start and not head_start.stands():
+                    return
                 self._stop_if_rejected(plan)  # Before the next case can take these GPUs.
             if self.request.keep_checkpoints:
                 case.keep_checkpoints()
         journal.progress.done(plan.name)
         remove(ready.folder)
 
-    def _prepare(self, key: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
-        subject = f"environment of {key}"
-        preparation.recipes = [ready.plan.settings.recipe for ready in cases]
-        preparation.import_timeout = max(
-            _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
-        )
+    def _start_early(self, subject: str, preparation: Preparation, first: ReadyCase, crew: Crew) -> bool:
+        """True if the environment is fit, and its first case is done."""
+        with self.journal.span(subject, "install", "installing"):
+            installed = preparation.install_as_last_time()
+        if installed:
+            head_start = HeadStart(subject, preparation, self.journal, crew)
+            (folder := first.folder / "early").mkdir()
+            self._run_case(replace(first, folder=folder), preparation, head_start)
+            if head_start.stands():
+                preparation.import_as_user(Lease())
+                return True
+        remove(self.journal.output.case(first.plan.name))
+        first.plan.identity = first.plan.trouble = None
+        preparation.start_over()
+        return False
+
+    def _prepare(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
         with self.journal.span(subject, "install", "installing"):
             installed = preparation.install()
             self.baselines.install(preparation, cases)
@@ -128,11 +147,19 @@ class Dispatcher:
         fit, jobs = False, []
         if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
             crew.wait()
+        subject, waiting = f"environment of {key}", cases
+        preparation.recipes = [ready.plan.settings.recipe for ready in cases]
+        preparation.import_timeout = max(
+            _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
+        )
         with self.journal.attempt(preparation.record):
-            fit = self._prepare(key, preparation, cases)
+            if is_worth_it(cases) and self._start_early(subject, preparation, cases[0], crew):
+                fit, waiting = True, cases[1:]
+            else:
+                fit = self._prepare(subject, preparation, cases)
         if not fit:
             self._stop_if_rejected(cases[0].plan)
-        for ready in cases if fit else ():
+        for ready in waiting if fit else ():
             case = ready.planned.case
             if case.exclusive:
                 crew.wait()

@@ -1,6 +1,7 @@
 """A case's folder, and how one of its launches is put together."""
 
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +26,28 @@ from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
 from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.signals import raise_if_cancelled
 
 _WRITABLE = ("cwd", "home", "kept", "saved")
 _THIN_PYTHON_BYTES = 1024
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    """In blocks, so that a cancellation need not wait for a large file."""
+    with Path(source).open("rb") as original, Path(target).open("wb") as copy:
+        while block := original.read(2**23):
+            raise_if_cancelled()
+            copy.write(block)
+
+
+def _link_hops(folder: Path) -> set[Path]:
+    """The folders that a model's links lead through. The files of a hub snapshot are links."""
+    hops = set()
+    for path in (path for path in folder.iterdir() if path.exists()):
+        while path.is_symlink():
+            path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+            hops.add(path.parent)
+    return hops
 
 
 @dataclass(frozen=True)
@@ -125,8 +145,7 @@ class Jobs:
     def _access(self, phase: str) -> Access:
         """A job can write inside its folders, and cannot put a link in the place of one."""
         lease, script = self._site.lease, self.planned.script
-        # The files of a hub snapshot are links.
-        blobs = {path.resolve().parent for path in self.model.iterdir() if path.is_symlink()}
+        blobs = _link_hops(self.model)
         reads = [*([script.parent] if script else []), self.folder, self.model, *sorted(blobs), *lease.files]
         writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
         return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
@@ -160,7 +179,7 @@ class Jobs:
         target.mkdir(parents=True)
         for path in (self.folder / "saved" / TRAIN).glob("*"):
             if path.is_file() and path.resolve() == path:
-                shutil.copyfile(path, target / path.name)
+                _copy(path, target / path.name)
 
     def keep_checkpoints(self) -> None:
         saved = self.folder / "saved"
@@ -168,4 +187,4 @@ class Jobs:
             # Whoever uploads the evidence would follow a link.
             if path.is_symlink() or not (path.is_file() or path.is_dir()):
                 path.unlink(missing_ok=True)
-        shutil.move(saved, self._evidence / "checkpoints")
+        shutil.move(saved, self._evidence / "checkpoints", _copy)

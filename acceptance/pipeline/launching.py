@@ -11,9 +11,10 @@ from typing import Any
 
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
+from acceptance.contracts.plan import SERVE
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.leases import Lease
-from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
+from acceptance.scheduling.logs import last_lines, ran_out_of_disk, read_end
 from acceptance.scheduling.lookout import Lookout
 from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.signals import shielded
@@ -22,6 +23,7 @@ from acceptance.storage import read_phase, read_regular, write_atomically, write
 
 _LOG_BYTES = 4 * 2**20
 _MOST_FILES = 256
+_SIGNALLED = (-9, -15, 128 + 9, 128 + 15)
 
 
 @dataclass(frozen=True)
@@ -61,22 +63,27 @@ def _publish(folder: Path, target: Path, redact: Callable[[str], str]) -> None:
             write_atomically(target / source.name, redact(text))
 
 
-def _trouble(record: Launch, invocation: Invocation, folder: Path, lost: str | None) -> str | None:
-    """For a launch that failed: the fault of the runner that explains it."""
+def _ended_from_outside(record: Launch) -> bool:
+    """No rank failed by itself, and the launcher was signalled: a `docker stop`, say."""
+    signalled = record.exit_code in _SIGNALLED or any(
+        "death signal" in line or "got signal" in line for line in record.log_tail
+    )
+    return signalled and all(rank.stopped or rank.exit_code == 0 for rank in record.ranks)
+
+
+def _trouble(record: Launch, invocation: Invocation, folder: Path, lookout: Lookout) -> str | None:
+    """The fault of the runner that explains a failure."""
     logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
+    if record.ending == "exited" and record.exit_code == 0:
+        # A server survives running out of memory, and answers with an error.
+        return lookout.excuse(logs) if record.phase == SERVE else None
     if ran_out_of_disk(logs, folder):
         return "The disk filled up during the job. Free some space, then run again."
-    if lost:
-        return f"{lost} was lost during the job. Reset it or reboot, then run again."
-    if record.strangers and ran_out_of_gpu_memory(logs):
-        first = record.strangers[0]
-        who = first.process or f"pid {first.pid}"
-        return f"The job ran out of GPU memory while {who} was on the leased {first.gpu}. Run again."
-    return (
-        invocation.trouble(record.exit_code, "\n".join(record.log_tail))
-        if record.ending == "exited"
-        else None
-    )
+    if (excuse := lookout.excuse(logs)) or record.ending != "exited":
+        return excuse
+    if _ended_from_outside(record):
+        return "The job was stopped from outside the run. Run again."
+    return invocation.trouble(record.exit_code, "\n".join(record.log_tail))
 
 
 def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Callable[[str], None]) -> Phase:
@@ -92,13 +99,15 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
         lookout.look()
 
     ending: Ending = "cancelled"
-    now, started, tree, mark = datetime.now(timezone.utc), time.monotonic(), None, None
+    now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
     try:
         with running(invocation, log, site.holds) as tree:
-            ending = supervisor.watch(tree, on_tick)
+            seen = supervisor.watch(tree, on_tick)
             lookout.look(now=True)
-            if ending == "interrupted":
+            if seen == "interrupted":
                 mark = mark_complete(saved, stamp["identity"], job["save_step"])
+        unfit = why_not_resumable(saved, stamp["identity"]) if seen == "interrupted" else None
+        ending = seen
     finally:
         with shielded():
             record = Launch(
@@ -118,11 +127,10 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 ranks=supervisor.exits(site.redact),
                 log_tail=last_lines(site.redact(read_end(log)), 15),
                 checkpoint=mark,
+                checkpoint_problem=unfit,
             )
-            if ending == "interrupted":
-                record.checkpoint_problem = why_not_resumable(saved, stamp["identity"])
-            elif ending != "cancelled" and (record.exit_code != 0 or ending != "exited"):
-                record.trouble = _trouble(record, invocation, folder, lookout.lost)
+            if ending not in ("cancelled", "interrupted"):
+                record.trouble = _trouble(record, invocation, folder, lookout)
             _publish(folder, site.evidence / stamp["phase"], site.redact)
             write_document(site.evidence / stamp["phase"] / "launch.json", record)
     return read_phase(site.evidence / stamp["phase"])

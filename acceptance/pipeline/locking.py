@@ -58,14 +58,17 @@ def make_lock(
             sealer.add(path)
         sealer.build_sdists([environment for _, environment in environments.values()], lambda _stage: None)
         for key, (name, environment) in environments.items():
-            # Candidates that do not resolve get no pins here. Their own leg rejects them, with evidence.
-            if any(entry.candidate.problems for entry in sealer.sealed):
-                break
-            chosen = choose_wheels(name, environment, sealer.sealed)
+            # Without pins, a leg resolves for itself, and rejects with evidence what does not resolve.
+            if (
+                any(entry.candidate.problems for entry in sealer.sealed)
+                or environment.torch_backend == "auto"
+            ):
+                continue
             record = EnvironmentRecord(python=python_of(environment), wheels=[])
             recipes = [case.recipe for case in cases.values() if _key(case.environment) == key]
             extras = wanted_extras(environment) or {}
-            with suppress(InstallError):
+            with suppress(InstallError, UsageError):  # The latter if its wheels are for another platform.
+                chosen = choose_wheels(name, environment, sealer.sealed)
                 lock.environments[key] = Preparation(
                     environment, installer(environment), chosen, extras, record, redact, recipes
                 ).pins()

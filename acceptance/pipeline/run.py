@@ -4,7 +4,7 @@ import itertools
 import secrets
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from acceptance import __version__
@@ -104,7 +104,8 @@ class Run:
         remove_dead_containers(engine)
         return engine
 
-    def _installer(self, environment: Environment) -> Installer:
+    def _installer(self, environment: Environment, *, for_releases: bool = False) -> Installer:
+        """--index-url is for the project's own releases. On a test index, other names are anyone's."""
         folder, offline, sandbox = self._scratch / f"env-{next(self._serial)}", self._request.offline, None
         if container := environment.container:
             sandbox = ContainerSandbox(
@@ -120,11 +121,11 @@ class Run:
             offline=offline,
             sandbox=sandbox,
             refresh=bool(self._pins),
-            first_index=self._request.index_url,
+            first_index=self._request.index_url if for_releases else None,
         )
 
     def _seal(self) -> list[Sealed]:
-        sealer = Sealer(self._scratch / "sealed", self._installer)
+        sealer = Sealer(self._scratch / "sealed", partial(self._installer, for_releases=bool(self._pins)))
         environments, progress = list(self._environments.values()), self._journal.progress
         with self._journal.span("candidates", "seal", "sealing"):
             try:
@@ -181,7 +182,12 @@ class Run:
         applicant = Applicant(
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
         )
-        baselines = Baselines(self._journal, self._scratch / "baseline", self._installer)
+        baselines = Baselines(
+            self._journal,
+            self._scratch / "baseline",
+            self._installer,
+            partial(self._installer, for_releases=True),
+        )
         dispatcher = Dispatcher(request, self._journal, applicant, baselines, self._scratch / "adapters")
         dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
         self._record.notes += differences_from(request.earlier, self._record)

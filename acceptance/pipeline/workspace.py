@@ -51,8 +51,8 @@ def remove(folder: Path) -> None:
 
 
 def remove_dead_runs() -> None:
-    """A folder whose lock is free belongs to a run that was killed."""
-    for folder in (path for path in cache_folder().glob("runs/*") if path.is_dir()):
+    """A folder whose lock is free belongs to a run that was killed. Other names are someone else's."""
+    for folder in cache_folder().glob(f"runs/{'[0-9a-f]' * 16}"):
         with suppress(Timeout, PermissionError), FileLock(f"{folder}.lock", timeout=0):
             remove(folder)
             Path(f"{folder}.lock").unlink(missing_ok=True)
@@ -64,7 +64,7 @@ def remove_dead_containers(engine: Engine) -> list[str]:
     dead = [name for name, run in engine.own_containers().items() if not is_locked(runs / f"{run}.lock")]
     for name in dead:
         run_to_end(Invocation(engine.removal(name), os.environ, engine.cache), timeout=60)
-    return dead
+    return sorted(set(dead) - engine.own_containers().keys()) if dead else []
 
 
 @contextmanager

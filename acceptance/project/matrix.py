@@ -7,7 +7,7 @@ from acceptance.contracts.config import Case
 from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
 
-_RUNNERS = {"cuda": ["self-hosted", "gpu"], "cpu": ["ubuntu-latest"]}
+_ON_GPUS = ["self-hosted", "gpu"]
 _LAUNCHES = {"smoke": 1, "standard": 1, "full": 5}
 _SETUP_SECONDS = 3600
 _MOST_MINUTES = 5 * 24 * 60
@@ -27,6 +27,12 @@ def _seconds(case: Case, gpu_wait: float) -> float:
 def job_matrix(config: ConfigFile, names: tuple[str, ...], gpu_wait: float) -> dict[str, Any]:
     cases = config.select(names)
 
+    def labels(name: str) -> list[str]:
+        """A server's job also trains its adapter."""
+        own = config.with_adapters((name,)).values()
+        asked = (label for case in own for label in case.runs_on or _ON_GPUS * (case.device == "cuda"))
+        return list(dict.fromkeys(asked)) or ["ubuntu-latest"]
+
     def minutes(name: str) -> int:
         seconds = sum(_seconds(case, gpu_wait) for case in config.with_adapters((name,)).values())
         return min(math.ceil(seconds / 60), _MOST_MINUTES)
@@ -39,9 +45,9 @@ def job_matrix(config: ConfigFile, names: tuple[str, ...], gpu_wait: float) -> d
         "include": [
             {
                 "case": name,
-                "runs-on": case.runs_on or _RUNNERS[case.device],
+                "runs-on": labels(name),
                 "timeout-minutes": minutes(name),
             }
-            for name, case in cases.items()
+            for name in cases
         ]
     }

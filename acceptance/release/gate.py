@@ -196,6 +196,10 @@ def gate(
         attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
     ]
     tested = list({(f.filename, f.sha256): f for attempt in attempts for f in attempt.files}.values())
+    current = {file.filename for file in tested if dist.holds(file)}
+    tested = [
+        file for file in tested if dist.holds(file) or file.kind == "wheel" or file.filename not in current
+    ]
     problems += [decision for decision in decisions.values() if isinstance(decision, str)]
     checks = [named("gate.evidence", _evidence_check(problems, attempts, tested, dist))]
     sealed = [file for run in runs for file in run.run.candidates]

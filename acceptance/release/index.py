@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
+from urllib.parse import unquote, urlsplit
 
 import requests
 from packaging.utils import canonicalize_version
@@ -57,7 +58,10 @@ def _beyond_limits(
 class Index:
     def __init__(self, url: str | None) -> None:
         if url and not url.startswith(("https://", "http://")):
-            raise UsageError(f"--index-url {url} is not a URL.", "Write it like https://HOST/simple/.")
+            raise UsageError(
+                "--index-url does not start with https:// or http://.", "Write it like https://HOST/simple/."
+            )
+        self._url = urlsplit(url or PYPI_SIMPLE_ENDPOINT)
         self._client = PyPISimple(url or PYPI_SIMPLE_ENDPOINT)
         self._client.s.verify = os.environ.get("SSL_CERT_FILE") or True
         self._client.s.headers["Cache-Control"] = "max-age=0"
@@ -73,11 +77,18 @@ class Index:
 
     def download_digest(self, package: DistributionPackage) -> str:
         digest, session = hashlib.sha256(), self._client.s
+        own, theirs = self._url, urlsplit(package.url)
+        at_home = (own.scheme, own.hostname, own.port) == (theirs.scheme, theirs.hostname, theirs.port)
+        auth = (unquote(own.username), unquote(own.password or "")) if own.username and at_home else None
         # Some servers call a .tar.gz gzip-encoded, and decoding it would change its bytes.
         with (
             _asking(package.filename),
             session.get(
-                package.url, stream=True, timeout=_TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}
+                package.url,
+                auth=auth,
+                stream=True,
+                timeout=_TIMEOUT_SECONDS,
+                headers={"Accept-Encoding": "identity"},
             ) as reply,
         ):
             reply.raise_for_status()

@@ -17,22 +17,27 @@ from acceptance.release.index import Index
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
-def released_files(runs: list[Evidence]) -> list[Candidate]:
-    """What a gate would have let through. Of two builds of a file, the later one to pass counts."""
-    files = {}
-    for evidence in runs:
-        run, verdicts = evidence.run, judge_run(evidence).cases
-        passed = [plan for plan, case in zip(run.cases, verdicts, strict=True) if case.status == "passed"]
-        wheels = [wheel for plan in passed for wheel in run.wheels_of(plan.environment)]
-        for file in run.candidates if wheels and run.source == "files" else ():
+def released_files(runs: list[Evidence]) -> tuple[list[Candidate], set[str]]:
+    """What a gate could have let through, and the names of those among them that it would not miss.
+
+    Of two builds of a file, the later one to pass counts. One that did not pass counts only if there is no
+    other, since the gate may have had a waiver that the run did not.
+    """
+    files: dict[str, Candidate] = {}
+    required = set()
+    for evidence in sorted(runs, key=lambda evidence: judge_run(evidence).status == "passed"):
+        run = evidence.run
+        wheels = [wheel for key in run.environments for wheel in run.wheels_of(key)]
+        for file in run.candidates if run.source == "files" else ():
             tested = file in wheels or (file.kind == "sdist" and any(w.name == file.name for w in wheels))
-            if not file.built_from and (tested or run.publish.allows_untested(file.filename)):
+            if not file.built_from and wheels:
                 files[file.filename] = file
-    if not files:
+                required |= {file.filename} if tested else set()
+    if not required:
         raise UsageError(
-            "The evidence has no file that passed a case.", "Give the evidence that the gate accepted."
+            "The evidence has no file that a case installed.", "Give the evidence that the gate accepted."
         )
-    return list(files.values())
+    return list(files.values()), required
 
 
 def _wrong(file: Candidate, digest: str, how: str) -> CheckResult:
@@ -63,7 +68,7 @@ def _strays(files: list[Candidate], page: dict[str, DistributionPackage]) -> set
 
 
 def verify(runs: list[Evidence], index: Index, wait: float, on_wait: Callable[[str], None]) -> Verdict:
-    files = released_files(runs)
+    files, required = released_files(runs)
     results: dict[str, CheckResult] = {}
     strays, deadline, pause = set(), monotonic() + wait, _FIRST_PAUSE
     while True:
@@ -75,6 +80,10 @@ def verify(runs: list[Evidence], index: Index, wait: float, on_wait: Callable[[s
                 pages = [index.files(project, html=html) for html in (False, True)]
                 strays |= _strays([file for file in files if file.name == project], pages[0])
                 results |= {file.filename: _look(index, file, pages) for file in own}
+                for name in {file.filename for file in own} - required - pages[0].keys():
+                    results[name] = finding(
+                        "not-applicable", f"{name} was not tested, and is not on the index."
+                    )
             except RunnerError as error:
                 results |= {file.filename: finding("not-run", str(error)) for file in own}
         status = status_of(results.values())
@@ -89,7 +98,11 @@ def verify(runs: list[Evidence], index: Index, wait: float, on_wait: Callable[[s
         format=1,
         status=status,
         run_ids=[evidence.run.run_id for evidence in runs],
-        candidates=[SealedFile(filename=file.filename, sha256=file.sha256) for file in files],
+        candidates=[
+            SealedFile(filename=file.filename, sha256=file.sha256)
+            for file in files
+            if results[file.filename].status != "not-applicable"
+        ],
         notes=[f"The release also has {name}, which is not in the evidence." for name in sorted(strays)],
         checks=[named("index.serves", result) for result in results.values()],
         cases=[],

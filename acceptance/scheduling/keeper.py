@@ -18,6 +18,7 @@ from contextlib import suppress
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.02
+_REMOVALS = 3
 
 
 def _start(command: list[str], *, silent: bool = False) -> int:
@@ -81,10 +82,12 @@ class _Keeper:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
 
-    def watch(self) -> None:
+    def watch(self) -> bool:
+        """Whether the command ended by itself."""
         while self._any_left() and self._child and not self._asked_to_end:
             if select.select([self._line], [], [], _POLL_SECONDS)[0]:
-                return
+                break
+        return self._child is None
 
     def end(self, grace: float) -> None:
         """SIGTERM, and after the grace SIGKILL, again and again for what was forked meanwhile."""
@@ -104,10 +107,12 @@ def main() -> None:
         with suppress(OSError):  # The listing's own descriptor is closed by now.
             os.set_inheritable(descriptor, descriptor <= 2)
     keeper = _Keeper(line, sys.argv[4:], adopt=not cleanup)
-    keeper.watch()
+    ended_by_itself = keeper.watch()
     keeper.end(grace)
-    if cleanup:
-        os.waitpid(_start(cleanup, silent=True), 0)
+    # A container that ended by itself is usually gone already, which some engines report as a failure.
+    for _ in range((1 if ended_by_itself else _REMOVALS) if cleanup else 0):
+        if not os.waitpid(_start(cleanup, silent=True), 0)[1]:
+            return
 
 
 if __name__ == "__main__":

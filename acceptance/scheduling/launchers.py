@@ -6,6 +6,13 @@ from typing import Any, Protocol
 
 import yaml
 
+# What a console script does, except that the cycle collector is kept from scanning torch. That saves a
+# second on each launch.
+_MAIN = (
+    "import gc, importlib, sys; gc.disable(); sys.argv.pop(0); "
+    "module = importlib.import_module(sys.argv[0]); gc.freeze(); gc.enable(); module.main()"
+)
+
 
 class Launcher(Protocol):
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
@@ -20,7 +27,14 @@ class Direct:
 class Torchrun:
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
         options = ["--standalone", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-        return [str(python), "-m", "torch.distributed.run", *options, f"--log-dir={folder / 'torchrun'}"]
+        return [
+            str(python),
+            "-c",
+            _MAIN,
+            "torch.distributed.run",
+            *options,
+            f"--log-dir={folder / 'torchrun'}",
+        ]
 
 
 def _free_port() -> int:
@@ -43,4 +57,4 @@ class Accelerate:
             settings["distributed_type"] = "MULTI_GPU"
         path = folder / "accelerate.yaml"
         path.write_text(yaml.safe_dump(settings), encoding="utf-8")
-        return [str(python), "-m", "accelerate.commands.launch", f"--config_file={path}"]
+        return [str(python), "-c", _MAIN, "accelerate.commands.launch", f"--config_file={path}"]

@@ -92,9 +92,11 @@ class _Waiter:
                 free.append(gpu.uuid)
         return free, reasons, holders
 
-    def _memory_lacking(self, others: list[Claim]) -> str | None:
+    def _memory_lacking(self, ahead: list[Claim]) -> str | None:
         """What others have asked for is theirs, even while they have not loaded it yet."""
-        memory = psutil.virtual_memory()
+        if not self._want.host_memory:
+            return None
+        memory, others = psutil.virtual_memory(), [*self._folder.holders(), *ahead]
         room = min(memory.available, memory.total - sum(other.host_memory for other in others))
         lacking = self._want.host_memory > max(room, 0)
         return f"{gibibytes(self._want.host_memory)} of host memory are not free" if lacking else None
@@ -115,7 +117,7 @@ class _Waiter:
             if len(free) < count:
                 return f"{waiter} is ahead in the queue"
             ahead.append(waiter)
-        return self._memory_lacking([*holders.values(), *ahead]) or free[:count]
+        return self._memory_lacking(ahead) or free[:count]
 
     def _take(self, uuids: list[str], locks: ExitStack) -> Lease | None:
         limits = self._applicant.limits

@@ -10,6 +10,7 @@ The kernel drops a lock when its holder dies, so nothing goes stale.
 
 import fcntl
 import os
+import random
 import secrets
 import tempfile
 import time
@@ -27,6 +28,7 @@ _DEFAULT = "/var/tmp/train-acceptance-locks"
 _NOTE_BYTES = 2**20
 _SILENT_SECONDS = 30
 _PROBE_SECONDS = 0.05
+_LOOKS = 6
 
 
 class Claim(BaseModel):
@@ -62,6 +64,15 @@ def is_locked(path: Path, *, even_shared: bool = False) -> bool:
     finally:
         os.close(descriptor)
     return False
+
+
+def _has_users(path: Path) -> bool:
+    """For a shared lock. To look is to lock it for a moment, so one look may only have met another."""
+    for _ in range(_LOOKS):
+        if not is_locked(path, even_shared=True):
+            return False
+        time.sleep(random.uniform(0.001, 0.005))
+    return True
 
 
 def _read(path: Path) -> Claim:
@@ -117,7 +128,14 @@ class LockFolder:
         self._publish(f"{uuid}.json", claim.model_dump_json())
 
     def is_held(self, uuid: str) -> bool:
-        return is_locked(self.path / f"{uuid}.lock") or is_locked(self.busy_file(uuid), even_shared=True)
+        return is_locked(self.path / f"{uuid}.lock") or _has_users(self.busy_file(uuid))
+
+    def holders(self) -> list[Claim]:
+        """Of any of the host's GPUs, visible or not."""
+        uuids = (path.stem for path in self.path.glob("*.busy"))
+        return list(
+            {note.id: note for note in (self.note(uuid) for uuid in uuids if self.is_held(uuid))}.values()
+        )
 
     def take(self, uuid: str, locks: ExitStack) -> int | None:
         """The descriptor that the job's processes are to hold, or None if the GPU is someone else's."""
@@ -128,7 +146,7 @@ class LockFolder:
         busy = self.busy_file(uuid)
         if not busy.exists():
             self._publish(busy.name, "", replace=False)
-        if is_locked(busy, even_shared=True):
+        if _has_users(busy):
             return None
         descriptor = os.open(busy, os.O_RDONLY | os.O_NOFOLLOW)
         locks.callback(os.close, descriptor)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -10,12 +11,14 @@ from acceptance.contracts.launch import Stranger
 from acceptance.errors import RunnerError
 from acceptance.scheduling.inventory import describe_process, inventory
 from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.logs import ran_out_of_gpu_memory
 
 MARK = "TRAIN_ACCEPTANCE_LEASE"
 """The variable by which a job's processes are known, in a container too."""
 
 _INTERVAL_SECONDS = 0.5
 _LISTED = 32
+_LASTING_LOOKS = 4
 
 
 def _carries(process: psutil.Process, mark: str) -> bool:
@@ -31,7 +34,8 @@ class Lookout:
         self._ours: set[int] = set()
         self._unseen: set[int] = set()
         self._strangers: dict[tuple[str, int], Stranger] = {}
-        self.lost: str | None = None
+        self._lost: str | None = None
+        self._unexplained: Counter[str] = Counter()
 
     @property
     def strangers(self) -> list[Stranger]:
@@ -57,11 +61,29 @@ class Lookout:
             gpus = {gpu.uuid: gpu for gpu in inventory(self._lease.limits)}
             for uuid in self._lease.gpus:
                 if uuid not in gpus or gpus[uuid].unusable:
-                    self.lost = uuid
+                    self._lost = uuid
                     continue
+                # Memory of no listed process may be anyone's, unless it only lags after an exit.
+                unlisted = (
+                    not gpus[uuid].processes and (gpus[uuid].used or 0) > self._lease.limits.max_used_memory
+                )
+                self._unexplained[uuid] = self._unexplained[uuid] + 1 if unlisted else 0
+                if self._unexplained[uuid] >= _LASTING_LOOKS:
+                    self._strangers[uuid, 0] = Stranger(gpu=uuid, pid=0, process="an unlisted process")
                 for pid, memory in gpus[uuid].processes.items():
                     if pid not in self._ours and self._is_stranger(pid):
                         found = Stranger(gpu=uuid, pid=pid, process=describe_process(pid))
                         stranger = self._strangers.setdefault((uuid, pid), found)
                         stranger.memory = max(stranger.memory or 0, memory or 0) or None
         self._lease.disturbed |= bool(self._strangers)
+
+    def excuse(self, output: str, *, afresh: bool = False) -> str | None:
+        """Why a failure with this output is not the wheel's. `afresh` is for an unwatched command."""
+        for _ in range(2 * afresh):
+            self.look(now=True)
+        if self._lost:
+            return f"{self._lost} was lost during the job. Reset it or reboot, then run again."
+        for stranger in self.strangers if ran_out_of_gpu_memory(output) else ():
+            who = stranger.process or f"pid {stranger.pid}"
+            return f"The job ran out of GPU memory while {who} was on the leased {stranger.gpu}. Run again."
+        return None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from acceptance.errors import RunnerError
 from acceptance.scheduling.logs import last_lines, read_end
-from acceptance.scheduling.signals import checkpoint, shielded
+from acceptance.scheduling.signals import checkpoint, raise_if_cancelled, shielded
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _GRACE_SECONDS = 2.5
@@ -76,6 +76,7 @@ class Tree:
             checkpoint()
             if time.monotonic() >= deadline:
                 return False
+        raise_if_cancelled()  # The signal that cancels the run may have ended the command too.
         return True
 
     def end(self) -> None:

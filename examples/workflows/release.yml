@@ -54,6 +54,7 @@ jobs:
         with:
           wheels: dist
           cases: ${{ matrix.case }}
+          index-url: ${{ vars.INDEX_URL }}
           lock: ${{ needs.build.outputs.lock }}
 
   publish:
@@ -77,7 +78,7 @@ jobs:
         uses: org/train-acceptance/gate@v1
         with:
           index-url: ${{ vars.INDEX_URL }}
-      - if: steps.gate.outputs.pending != '0'
+      - if: steps.gate.outputs.status == 'passed' && steps.gate.outputs.pending != '0'
         uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
         with:
           packages-dir: ${{ steps.gate.outputs.staged }}

@@ -1,6 +1,7 @@
 """Real wheels with a planted fault. benchmarks/faults has many more."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -12,7 +13,7 @@ import pytest
 from benchmarks.faults.catalog import FAULTS, LAYER, LEAK, PEFT_MODEL
 from benchmarks.faults.fault import around
 from benchmarks.stacks import cases
-from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, plant, released
+from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, plant, released, small_wheel
 from tests.conftest import checks_of, failed, read
 
 pytestmark = [pytest.mark.live, pytest.mark.xdist_group("faults")]
@@ -67,6 +68,21 @@ def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
     assert failed(verdict) == {"perf.throughput", "perf.memory", "baseline.drift"}
     assert checks_of(verdict)["perf.memory"]["baseline"] == "passed"
     assert (tmp_path / "out/baseline/cases/smoke/perf-256-again").is_dir()
+
+
+def test_a_job_that_started_on_an_outdated_resolution_is_run_again(tmp_path):
+    environment = {"requirements": [*TRAINER_STACK, "helper"], "find-links": ["links"]}
+    cases.write_config(tmp_path, environment, {"a": {"depth": "smoke"}})
+    runs = []
+    for version in ("1.0", "1.0", "2.0"):
+        small_wheel(tmp_path / "links", "helper", {}, version=version)
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        assert cases.run(tmp_path, ["--wheel", released(PEFT)]) == 0, (tmp_path / "run.log").read_text()
+        lock = read(tmp_path / "out/run.json")["environments"]["a"]["installation"]["lock"]
+        log = (tmp_path / "run.log").read_text()
+        versions = [package["version"] for package in lock if package["name"] == "helper"]
+        runs.append((*versions, log.count("train: starting"), "importing" in log))
+    assert runs[1:] == [("1.0", 1, False), ("2.0", 2, True)]
 
 
 def test_a_hang_keeps_each_ranks_stack(tmp_path):

@@ -5,7 +5,6 @@ import gc
 import resource
 import statistics
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,9 @@ def _held() -> int:
 
 
 def _growth(sizes: list[int]) -> int:
-    return int(statistics.median(after - before for before, after in pairwise(sizes)))
+    """Over stretches of a third, so that a leak on every third step counts and a single jump does not."""
+    stretch = max((len(sizes) - 1) // 3, 1)
+    return int(statistics.median(b - a for a, b in zip(sizes, sizes[stretch:], strict=False)) / stretch)
 
 
 class Meter:
