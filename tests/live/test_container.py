@@ -24,7 +24,7 @@ from tests.podman import private_podman
 pytestmark = [
     pytest.mark.live,
     pytest.mark.container,
-    pytest.mark.xdist_group("faults"),
+    pytest.mark.xdist_group("container"),
 ]
 
 

@@ -16,7 +16,7 @@ from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK, plant, released, small_wheel
 from tests.conftest import checks_of, failed, read
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.live
 
 HANG = around(
     "Linear.forward",
@@ -71,16 +71,16 @@ def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
 
 
 def test_a_job_that_started_on_an_outdated_resolution_is_run_again(tmp_path):
-    environment = {"requirements": [*TRAINER_STACK, "helper"], "find-links": ["links"]}
+    environment = {"requirements": [*TRAINER_STACK, "only-in-links"], "find-links": ["links"]}
     cases.write_config(tmp_path, environment, {"a": {"depth": "smoke"}})
     runs = []
     for version in ("1.0", "1.0", "2.0"):
-        small_wheel(tmp_path / "links", "helper", {}, version=version)
+        small_wheel(tmp_path / "links", "only_in_links", {}, version=version)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         assert cases.run(tmp_path, ["--wheel", released(PEFT)]) == 0, (tmp_path / "run.log").read_text()
         lock = read(tmp_path / "out/run.json")["environments"]["a"]["installation"]["lock"]
         log = (tmp_path / "run.log").read_text()
-        versions = [package["version"] for package in lock if package["name"] == "helper"]
+        versions = [package["version"] for package in lock if package["name"] == "only-in-links"]
         runs.append((*versions, log.count("train: starting"), "importing" in log))
     assert runs[1:] == [("1.0", 1, False), ("2.0", 2, True)]
 

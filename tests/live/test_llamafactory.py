@@ -4,7 +4,7 @@ from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK
 from tests.conftest import checks_of, read
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("healthy")]
+pytestmark = pytest.mark.live
 
 
 def test_the_released_wheel_trains_on_two_ranks_and_serves_an_adapter(tmp_path):

@@ -15,7 +15,7 @@ from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK
 from tests.conftest import checks_of, eventually, read
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.live
 
 STRANGER = os.getpid()
 

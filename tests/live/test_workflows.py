@@ -18,7 +18,7 @@ from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
 from tests.act import ROOT, Act, pypiserver
 from tests.conftest import failed, need, read
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("workflows")]
+pytestmark = pytest.mark.live
 
 RELEASE = ROOT / "examples/workflows/release.yml"
 TAG = {"ref": "refs/tags/v1.0"}

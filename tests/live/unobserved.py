@@ -13,7 +13,13 @@ plan = json.loads((folder / "plan.json").read_text())
 places = {"model": str(folder / "model"), "data": str(folder / "rows.jsonl"), "output": str(folder / "saved")}
 train(
     SimpleNamespace(
-        args=plan["args"], lora=plan["lora"], world_size=2, has_experts=False, resume_from=None, **places
+        length=None,
+        args=plan["args"],
+        lora=plan["lora"],
+        world_size=2,
+        has_experts=False,
+        resume_from=None,
+        **places,
     )
 )
 assert not [name for name in sys.modules if ".observers" in name]
