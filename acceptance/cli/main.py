@@ -1,5 +1,6 @@
 """The commands, and the one place where an error becomes a message and an exit code."""
 
+import gc
 import io
 import os
 import sys
@@ -64,4 +65,8 @@ def invoke(arguments: list[str]) -> int:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A job's log may not fit the locale.
-    sys.exit(invoke(sys.argv[1:]))
+    # A short command is mostly imports, whose objects the collector would search again and again, in vain.
+    gc.set_threshold(100_000)
+    code = invoke(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -18,7 +18,7 @@ Number = Annotated[
 class Record(BaseModel):
     """A part of the evidence."""
 
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
 
 def digest_of(value: Any) -> str:

@@ -1,9 +1,16 @@
 """The published JSON Schemas."""
 
+import ast
+import inspect
 import json
+from collections.abc import Iterator
+from itertools import pairwise
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
 
+from acceptance.contracts.base import Record
 from acceptance.contracts.config import Config
 from acceptance.contracts.host import Host
 from acceptance.contracts.launch import Launch
@@ -23,6 +30,28 @@ DOCUMENTS: dict[str, type[BaseModel]] = {
 }
 
 
+def _field_docstrings(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
+    for owner in (base for base in reversed(model.__mro__) if Record in base.__mro__):
+        (definition,) = ast.parse(inspect.getsource(owner)).body
+        for pair in pairwise(ast.iter_child_nodes(definition)):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    yield name, inspect.cleandoc(text)
+
+
+class _Described(GenerateJsonSchema):
+    """Reads the fields' docstrings here. pydantic's own option would read them whenever a command starts."""
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        for name, text in _field_docstrings(schema["cls"]):
+            described["properties"][name]["description"] = text
+        return described
+
+
 def schema_text(document: str) -> str:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(schema | DOCUMENTS[document].model_json_schema(), indent=2) + "\n"
+    return (
+        json.dumps(schema | DOCUMENTS[document].model_json_schema(schema_generator=_Described), indent=2)
+        + "\n"
+    )
