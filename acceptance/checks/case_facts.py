@@ -24,6 +24,7 @@ class CaseFacts:
     identity: str
     baseline: "CaseFacts | None" = None
     _present: dict[str, dict[int, RankEvidence]] = field(default_factory=dict, init=False, compare=False)
+    _complete: set[str] = field(default_factory=set, init=False, compare=False)
 
     @property
     def trouble(self) -> str | None:
@@ -72,10 +73,12 @@ class CaseFacts:
         return self._present[phase]
 
     def ranks(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
-        present = self.present(phase)
-        if (absent := min(set(range(self.world_size(phase))) - present.keys(), default=None)) is not None:
-            raise NotRunError(f"Rank {absent} left no evidence of the {phase} launch.")
-        return present
+        if phase not in self._complete:
+            absent = set(range(self.world_size(phase))) - self.present(phase).keys()
+            if absent:
+                raise NotRunError(f"Rank {min(absent)} left no evidence of the {phase} launch.")
+            self._complete.add(phase)
+        return self.present(phase)
 
     def each(
         self, name: str, pick: Callable[[RankEvidence], Fact | None], phase: str = TRAIN

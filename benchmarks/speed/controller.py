@@ -94,12 +94,17 @@ def _enlarged(source: Path, target: Path, ranks: int, repeats: int) -> Path:
     return target
 
 
-def _judging_seconds(source: Path, target: Path, ranks: int, repeats: int) -> float:
-    folder = _enlarged(source, target, ranks, repeats)
-    assert "not-run" not in {check.status for check in judge_run(read_evidence(folder)).cases[0].checks}
-    seconds = _median(lambda: judge_run(read_evidence(folder)), 5)
-    shutil.rmtree(folder)
-    return seconds
+def _judging_seconds(source: Path, target: Path, *sizes: tuple[int, int]) -> dict[tuple[int, int], float]:
+    """The sizes take turns, so that a change in the machine's pace meets them all."""
+    folders = {size: _enlarged(source, target / str(number), *size) for number, size in enumerate(sizes)}
+    seconds = {size: [] for size in sizes}
+    for size in sizes * 9:
+        started = time.monotonic()
+        checks = judge_run(read_evidence(folders[size])).cases[0].checks
+        seconds[size].append(time.monotonic() - started)
+        assert "not-run" not in {check.status for check in checks}
+    shutil.rmtree(target)
+    return {size: statistics.median(own) for size, own in seconds.items()}
 
 
 def measure(folder: Path) -> bool:
@@ -109,10 +114,7 @@ def measure(folder: Path) -> bool:
         )
     release = folder / "healthy/offload"
     gate = ("gate", "--evidence", "out", "--dist", "dist", "--offline")
-    judging = {
-        size: _judging_seconds(release / "out", folder / "large", *size)
-        for size in ((6, 1), (60, 1), (64, 1), (6, 10), (6, 100))
-    }
+    judging = _judging_seconds(release / "out", folder / "large", (6, 1), (60, 1), (64, 1), (6, 10), (6, 100))
     rows = [
         ("`--help`, seconds", _median(lambda: _command(folder, "--help")), 0.2),
         ("`gate --offline` on two full cases, seconds", _median(lambda: _command(release, *gate)), 0.5),
