@@ -80,6 +80,18 @@ def test_memory_budgets(sweep):
     assert "rank 1 leaks: its allocated memory" in sweep.check("perf.memory").message
 
 
+def test_host_growth_is_a_leak_only_if_it_stays_without_the_kernel_caches(recorded):
+    case = Case(recorded / "healthy/budgets", "sweep-moe-bf16")
+    assert case.rank(0, "perf-100").perf.host_growth > 5 * MIB
+    assert case.check("perf.memory").status == "passed"
+    case.rank(0, "perf-100-uncached").perf.host_growth = 3 * MIB
+    assert case.check("perf.memory").observed == "3.0 MiB"
+    case.phases["perf-100-uncached"].ranks.clear()
+    assert case.status != "passed"
+    del case.phases["perf-100-uncached"]
+    assert "leaks: its host memory" in case.check("perf.memory").message
+
+
 def test_a_slow_launch_counts_only_if_its_repeat_is_slow_too(sweep, recorded):
     for phase in sweep.earlier.values():
         for facts in (facts for facts in phase.ranks.values() if facts.perf):

@@ -96,7 +96,8 @@ def test_external_tensors_are_judged_and_said_to_be_left_out_of_the_replay(recor
 
 
 @pytest.mark.parametrize(
-    "field", ["saved", "base", "sync", "rows", "coverage", "replay", "slope", "causal_error", "falls"]
+    "field",
+    ["saved", "base", "sync", "rows", "coverage", "replay", "slope", "causal_error", "randomness", "falls"],
 )
 def test_an_absent_fact_never_passes(healthy, field):
     setattr(healthy.rank(1), field, None)
@@ -119,6 +120,8 @@ def test_an_absent_launch_never_passes(healthy, phase):
         ("loss.finite", lambda case: case.rank(1).steps[3].model_losses.append(math.inf)),
         ("loss.finite", lambda case: setattr(case.plan, "policy", Policy(tolerances={"loss.finite": 2}))),
         ("model.causal", lambda case: setattr(case.rank(), "causal_error", math.nan)),
+        ("model.reference", lambda case: setattr(case.rank(2), "randomness", 0.02)),
+        ("adapter.moved", lambda case: setattr(case.rank(1).coverage.updates[3], "error", math.nan)),
         ("steps.completed", lambda case: setattr(case.rank(1), "unstepped_batches", 1)),
         ("steps.completed", lambda case: setattr(case.rank(1).trainer, "reported_steps", 7)),
         ("setup.effective", lambda case: setattr(case.rank(1).setup, "dtype", "bf16")),

@@ -4,6 +4,7 @@ import math
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import exceeds, finding, listing
+from acceptance.checks.tolerances import UPDATE_ERROR
 from acceptance.contracts.rank import Idle
 from acceptance.contracts.verdict import CheckResult
 
@@ -71,10 +72,26 @@ def grad_coverage(case: CaseFacts) -> CheckResult:
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
 
 
+def _unlike_adam(case: CaseFacts) -> CheckResult | None:
+    plan = case.plan
+    own_rules = plan.settings.uses_kt or plan.args.get("loraplus_lr_ratio") or plan.args.get("optim_args")
+    for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
+        for update in facts.updates if plan.uses_adam and not own_rules else ():
+            if exceeds(update.error, UPDATE_ERROR):
+                message = (
+                    f"Step {update.step} did not change {update.name} as AdamW does with the planned "
+                    "learning rate, betas, epsilon and weight decay."
+                )
+                return finding("failed", message, observed=update.error, limit=UPDATE_ERROR, ranks=[rank])
+    return None
+
+
 def adapter_moved(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
     result = _judge_idle(case, idle, "never changed", "changed")
-    for rank, facts in case.ranks().items() if result.status == "passed" else ():
+    if result.status != "passed":
+        return result
+    for rank, facts in case.ranks().items():
         peak = max(step.learning_rate for step in facts.steps)
         for step in facts.steps:
             # At the very end of a schedule, an update can be lost to rounding.
@@ -90,7 +107,7 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
                     f"The first update was {share:.2g} times the size that AdamW makes at its learning rate."
                 )
                 return finding("failed", message, observed=share, limit=_LEAST_UPDATE, ranks=[rank])
-    return result
+    return _unlike_adam(case) or result
 
 
 def ranks_in_sync(case: CaseFacts) -> CheckResult:

@@ -49,6 +49,9 @@ def data_labels(case: CaseFacts) -> CheckResult:
         ("unterminated", "Answers lack the token that ends them"),
         ("unsupervised_answers", "Answers are not supervised in full"),
         ("unsupervised_endings", "The token that ends an answer is not supervised"),
+        ("hidden_text", "The attention mask hides text"),
+        ("attended_padding", "The attention mask does not hide the padding before the text"),
+        ("misnumbered", "Position ids do not count up through an answer"),
         ("truncated", "Short rows were cut or altered"),
         ("unrecognised", "Sequences hold no row of the data"),
     ):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
-from acceptance.contracts.plan import AGAIN
+from acceptance.contracts.plan import AGAIN, UNCACHED
 from acceptance.contracts.rank import Performance
 from acceptance.contracts.verdict import CheckResult
 
@@ -46,16 +46,22 @@ class Measured:
         return {kind: max(sizes) for kind, sizes in kinds.items() if None not in sizes}
 
 
+def _measured(case: CaseFacts, phase: str, length: int | None) -> Measured | CheckResult:
+    if problem := launch_problem(case.phase(phase)):
+        return problem.model_copy(update={"message": f"In the {phase} launch: {problem.message}"})
+    shared = bool((launch := case.phase(phase).launch) and launch.strangers)
+    return Measured(length, case.each("perf", lambda facts: facts.perf, phase), shared)
+
+
 def measurements(case: CaseFacts) -> list[Measured] | CheckResult:
     """For each length, the faster launch if there were two; or what kept one from ending."""
     found = []
     for name, length in case.plan.settings.perf_phases.items():
         tries = []
         for phase in (name, *[name + AGAIN] * (name + AGAIN in case.phases)):
-            if problem := launch_problem(case.phase(phase)):
-                return problem.model_copy(update={"message": f"In the {phase} launch: {problem.message}"})
-            shared = bool((launch := case.phase(phase).launch) and launch.strangers)
-            tries.append(Measured(length, case.each("perf", lambda facts: facts.perf, phase), shared))
+            if isinstance(measured := _measured(case, phase, length), CheckResult):
+                return measured
+            tries.append(measured)
         whole = case.plan.settings.sequence_parallel == 1
         for facts in (facts for measured in tries for facts in measured.ranks.values() if length and whole):
             if (facts.shortest_row, facts.longest_row) != (length, length):
@@ -113,8 +119,22 @@ def _memory_figures(
         yield f"peaks at too much {kind} memory", peak, budgets.limit(f"max_{kind}_memory", length)
 
 
-def perf_memory(case: CaseFacts) -> CheckResult:
+def _without_kernel_caches(case: CaseFacts) -> list[Measured] | CheckResult:
+    """The measurements, with the host's growth from the uncached launch wherever there was one."""
     if isinstance(found := measurements(case), CheckResult):
+        return found
+    for name, measured in zip(case.plan.settings.perf_phases, found, strict=True):
+        if name + UNCACHED in case.phases:
+            if isinstance(uncached := _measured(case, name + UNCACHED, measured.length), CheckResult):
+                return uncached
+            for rank, facts in measured.ranks.items():
+                growth = uncached.ranks[rank].host_growth
+                measured.ranks[rank] = facts.model_copy(update={"host_growth": growth})
+    return found
+
+
+def perf_memory(case: CaseFacts) -> CheckResult:
+    if isinstance(found := _without_kernel_caches(case), CheckResult):
         return found
     for measured in found:
         for rank, facts in measured.ranks.items():

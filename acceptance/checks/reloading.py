@@ -1,5 +1,7 @@
 """Does a new process, with the plain model and the saved adapter, compute what was trained?"""
 
+import re
+
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
@@ -10,6 +12,7 @@ from acceptance.contracts.verdict import CheckResult
 
 # A tolerance may hide a faint adapter that did not load at all; this share of its effect must be there.
 _LEAST_EFFECT = 0.1
+_MAY_BE_RANDOM = re.compile("dropout|noise|jitter|adapter_name_or_path")
 
 
 def _facts(case: CaseFacts) -> Reload | CheckResult:
@@ -22,6 +25,19 @@ def _facts(case: CaseFacts) -> Reload | CheckResult:
     return problem or case.each("reload", lambda facts: facts.reload, RELOAD)[0]
 
 
+def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
+    """Random logits are compared in evaluation mode, which would hide it. Tiny models have no dropout."""
+    plan, limit = case.plan, case.tolerance("model.causal")
+    planned = any(value and _MAY_BE_RANDOM.search(key) for key, value in (plan.args | plan.lora).items())
+    if planned or not plan.settings.tiny or plan.settings.recipe == "script":
+        return None
+    for rank, distance in case.each("randomness", lambda facts: facts.randomness).items():
+        if exceeds(distance, limit):
+            message = "In training mode two passes give different logits, though no dropout was asked for."
+            return finding("failed", message, observed=distance, limit=limit, ranks=[rank])
+    return None
+
+
 def model_reference(case: CaseFacts) -> CheckResult:
     if isinstance(facts := _facts(case), CheckResult):
         return facts
@@ -31,7 +47,7 @@ def model_reference(case: CaseFacts) -> CheckResult:
     if exceeds(error, limit):
         message = "Before training, the trainer's logits differ from those of the plain transformers model."
         return finding("failed", message, observed=error, limit=limit, ranks=[0])
-    return finding(
+    return _unplanned_randomness(case) or finding(
         "passed", "Before training, the logits are the plain model's.", observed=error, limit=limit
     )
 

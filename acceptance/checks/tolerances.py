@@ -24,5 +24,8 @@ LOSS_NOISE: dict[Precision, float] = {"fp32": 1e-5, "fp16": 3e-4, "bf16": 2e-3}
 REQUIRED_DROP = 0.01
 REQUIRED_SHARE = 0.03
 
+# Of one fp32 tensor's update, against AdamW's formula on the same gradients.
+UPDATE_ERROR = 1e-2
+
 RESUMED_LOSS_MARGIN = 5e-3
 RESUMED_DISTANCE: dict[Precision, float] = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.2}

@@ -17,6 +17,8 @@ OVERFIT = "overfit"
 SERVE = "serve"
 AGAIN = "-again"
 """Follows the name of a perf launch that is repeated, because the first one was too slow."""
+UNCACHED = "-uncached"
+"""Follows the name of a perf launch that is repeated without oneDNN's caches, to confirm a leak."""
 
 # Arguments that add a term to the loss, or change it in a way that a replay cannot repeat.
 _CUSTOM_LOSS = (
@@ -90,7 +92,7 @@ class Settings(Training):
 
     @property
     def phases(self) -> list[str]:
-        measured = (name + suffix for name in self.perf_phases for suffix in ("", AGAIN))
+        measured = (name + suffix for name in self.perf_phases for suffix in ("", AGAIN, UNCACHED))
         return [self.main_phase, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
 
     def world_size(self, phase: str) -> int:

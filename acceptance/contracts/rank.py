@@ -133,16 +133,23 @@ class Idle(Record):
     """The same change when nothing is disturbed."""
 
 
+class TensorError(Record):
+    name: str
+    error: Number
+
+
+class Update(TensorError):
+    """The fp32 tensor whose change in a step was furthest from the one that AdamW makes."""
+
+    step: int
+
+
 class Coverage(Record):
     units: int
     unused: int
     no_gradient: Idle
     unmoved: Idle
-
-
-class TensorError(Record):
-    name: str
-    error: Number
+    updates: list[Update] = []
 
 
 class Replay(Record):
@@ -200,6 +207,12 @@ class Rows(Record):
     """Rows in which the template's text just before an answer is supervised."""
     unterminated: Names = Names()
     """Rows whose last answer is not followed by the end token."""
+    hidden_text: Names = Names()
+    """Micro-batches whose attention mask hides more than padding."""
+    attended_padding: Names = Names()
+    """Micro-batches whose attention mask shows padding that stands before the text."""
+    misnumbered: Names = Names()
+    """Micro-batches whose position ids do not count up through an answer."""
 
 
 class Losses(Record):
@@ -298,6 +311,8 @@ class RankEvidence(Record):
     replay: list[Replay] | None = None
     slope: list[Slope] | None = None
     causal_error: Number | None = None
+    randomness: Number | None = None
+    """The relative distance between the logits of two passes in training mode."""
     falls: Losses | None = None
     holdout: Holdout | None = None
     overfit: Overfit | None = None

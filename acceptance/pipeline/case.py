@@ -9,13 +9,13 @@ from acceptance.checks.applicability import applies
 from acceptance.checks.launches import launch_problem
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
-    AGAIN,
     INTERRUPT,
     OVERFIT,
     RELOAD,
     RESUMES,
     SERVE,
     TRAIN,
+    UNCACHED,
     resume_stops,
 )
 from acceptance.pipeline.jobs import Jobs
@@ -34,11 +34,15 @@ _ANALYSES = {
     "causal_error": ("model.causal",),
     "falls": ("loss.falls",),
     "holdout": ("loss.holdout",),
+    "randomness": ("model.reference",),
     "logits_kept": ("model.reference", "adapter.reload"),
 }
 _OVERFIT_RATE = 5e-3
 # Enough text for a token of any usual tokenizer, on average.
 _CHARACTERS_PER_TOKEN = 8
+# oneDNN and torch's wrapper of it keep up to 1,024 CPU kernels, one for each shape. A mixture of experts
+# meets new shapes at every step, so while those caches fill, they look like a leak.
+_NO_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
 
 
 class CaseRun(Jobs):
@@ -114,7 +118,7 @@ class CaseRun(Jobs):
             self._interrupt_and_resume(self._trained)
         self._overfit()
 
-    def measure(self, *, again: bool = False) -> None:
+    def measure(self, suffix: str = "") -> None:
         """Launches of their own, so that no save and none of the probe's copies is in the figures."""
         perf, settings = self.planned.case.perf, self.plan.settings
         if not (perf and self._trained):
@@ -128,9 +132,10 @@ class CaseRun(Jobs):
             else {}
         )
         count = self.planned.global_batch * args["gradient_accumulation_steps"] * steps
+        overrides = _NO_KERNEL_CACHES if suffix == UNCACHED else None
         for name, length in settings.perf_phases.items():
             data = {"data": self.data(name, self._long_rows(length, count))} if length else {}
-            self.launch(name + AGAIN * again, args=args, warm_up=perf.warm_up, length=length, **data)
+            self.launch(name + suffix, overrides, args=args, warm_up=perf.warm_up, length=length, **data)
 
     def serve(self, adapter: Path | None) -> None:
         if serve := self.planned.case.serve:

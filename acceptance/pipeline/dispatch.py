@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Thread
 
 from acceptance.checks.judge import case_facts, judge_case
-from acceptance.contracts.plan import CasePlan
+from acceptance.contracts.plan import AGAIN, UNCACHED, CasePlan
 from acceptance.contracts.verdict import CaseVerdict
 from acceptance.environment.preparation import Preparation
 from acceptance.errors import RunnerError
@@ -75,7 +75,9 @@ class Dispatcher:
             each.measure()
         # Someone else's load can slow one launch. A slow wheel is slow twice.
         for each in both if self._failed(case.plan) & _TIMED else ():
-            each.measure(again=True)
+            each.measure(AGAIN)
+        for each in both if "perf.memory" in self._failed(case.plan) else ():
+            each.measure(UNCACHED)
         if twin and self._failed(case.plan) - _TIMED:
             twin.deepen()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,7 +151,7 @@ class Jobs:
         writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
         return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
 
-    def launch(self, phase: str, **changes: Any) -> Phase:
+    def launch(self, phase: str, overrides: Mapping[str, str] | None = None, **changes: Any) -> Phase:
         job, folder, preparation = self._job(phase) | changes, self.folder / phase, self.preparation
         folder.mkdir()
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
@@ -167,7 +168,7 @@ class Jobs:
         variables |= job_variables(preparation.environment, preparation.prefix, self.folder / "home")
         invocation = preparation.installer.sandbox.invocation(
             [*start, self._entry, folder / "job.json"],
-            variables | lease_variables(lease),
+            variables | lease_variables(lease) | dict(overrides or {}),
             self.folder / "cwd",
             self._access(phase),
         )

@@ -142,6 +142,13 @@ JOBS = [
         {"transformers/optimization.py": around("_get_linear_schedule_with_warmup_lr_lambda", "return 1.0")},
     ),
     Fault(
+        "trains-in-evaluation-mode",
+        "setup.effective",
+        PEFT,
+        {PEFT_MODEL: append("PeftModel.train = lambda self, mode=True: torch.nn.Module.train(self, False)")},
+        {"lora": {"lora_dropout": 0.1}},
+    ),
+    Fault(
         "kt-silently-off",
         "setup.effective",
         LLAMAFACTORY,
@@ -290,6 +297,25 @@ GRADIENTS = [
         {"args": {"gradient_checkpointing": True}},
     ),
     Fault(
+        "moments-reset-every-step",
+        "adapter.moved",
+        ACCELERATE,
+        {"accelerate/optimizer.py": _after("AcceleratedOptimizer.step", "self.optimizer.state.clear()")},
+    ),
+    Fault(
+        "decay-that-nobody-asked-for",
+        "adapter.moved",
+        TRANSFORMERS,
+        {TRAINER: _after("Trainer.create_optimizer", "result.param_groups[0]['weight_decay'] = 0.01")},
+    ),
+    Fault(
+        "weight-decay-ignored",
+        "adapter.moved",
+        TRANSFORMERS,
+        {TRAINER: around("Trainer.get_decay_parameter_names", "return []")},
+        {"args": {"weight_decay": 0.1}},
+    ),
+    Fault(
         "mean-of-means",
         "loss.replay",
         TRANSFORMERS,
@@ -330,6 +356,17 @@ GRADIENTS = [
                 "hidden_states.pow(2).mean(-1, keepdim=True)", "hidden_states.detach().pow(2).mean(-1, True)"
             )
         },
+    ),
+    Fault(
+        "recomputes-with-new-dropout",
+        "grad.slope",
+        TRANSFORMERS,
+        {
+            "transformers/modeling_utils.py": append(
+                "import functools\ncheckpoint = functools.partial(checkpoint, preserve_rng_state=False)"
+            )
+        },
+        {"lora": {"lora_dropout": 0.1}, "args": {"gradient_checkpointing": True}},
     ),
     Fault(
         "doubled-backward-in-bf16",
@@ -389,6 +426,12 @@ MODELS = [
         },
     ),
     Fault(
+        "dropout-that-nobody-asked-for",
+        "model.reference",
+        PEFT,
+        {LAYER: _after("Linear.forward", "result = torch.dropout(result, 0.05, self.training)")},
+    ),
+    Fault(
         "patches-the-rotary-base",
         "model.reference",
         ACCELERATE,
@@ -434,6 +477,36 @@ DATA = [
                 "DataCollatorForSeq2Seq.__call__",
                 "result['labels'] = result['input_ids'].where(result['labels'].roll(-1, 1) >= 0, "
                 "result['labels'])",
+            )
+        },
+    ),
+    Fault(
+        "mask-hides-the-first-tokens",
+        "data.labels",
+        TRANSFORMERS,
+        {COLLATOR: _after("DataCollatorForSeq2Seq.__call__", "result['attention_mask'][:, :3] = 0")},
+    ),
+    Fault(
+        "attends-to-left-padding",
+        "data.labels",
+        TRANSFORMERS,
+        {
+            COLLATOR: _after(
+                "DataCollatorForSeq2Seq.__call__",
+                "padding = (result['attention_mask'] == 0).sum(1).tolist()\n"
+                "for key in list(result):\n"
+                "    result[key] = torch.stack([row.roll(n) for row, n in zip(result[key], padding)])\n"
+                "result['attention_mask'][:] = 1",
+            )
+        },
+    ),
+    Fault(
+        "every-position-is-zero",
+        "data.labels",
+        TRANSFORMERS,
+        {
+            COLLATOR: _after(
+                "DataCollatorForSeq2Seq.__call__", "result['position_ids'] = 0 * result['labels']"
             )
         },
     ),

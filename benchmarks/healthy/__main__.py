@@ -40,6 +40,8 @@ def measurements(evidence: Evidence):
         ranks = [rank for phase in facts.phases.values() for rank in phase.ranks.values()]
         values = {c.id: c.observed for c in case.checks if c.id in (*TOLERANCES, "resume.continuity")}
         values["grad.replay, one tensor"] = max(r.worst[0].error for rank in ranks for r in rank.replay or ())
+        updates = (update for rank in ranks if rank.coverage for update in rank.coverage.updates)
+        values["adapter.moved, one update"] = max((update.error for update in updates), default=None)
         values["resume.continuity, B"] = max(rank.final_distance or 0 for rank in ranks)
         falls = next(check for check in case.checks if check.id == "loss.falls")
         values["loss.falls, limit / drop"] = falls.limit / falls.observed

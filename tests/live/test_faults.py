@@ -68,6 +68,7 @@ def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
     assert failed(verdict) == {"perf.throughput", "perf.memory", "baseline.drift"}
     assert checks_of(verdict)["perf.memory"]["baseline"] == "passed"
     assert (tmp_path / "out/baseline/cases/smoke/perf-256-again").is_dir()
+    assert (tmp_path / "out/cases/smoke/perf-256-uncached").is_dir()
 
 
 def test_a_job_that_started_on_an_outdated_resolution_is_run_again(tmp_path):

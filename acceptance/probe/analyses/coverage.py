@@ -9,6 +9,7 @@ from ..observers.parameters import matches
 from ..recorder import names
 from ..tensors import Values
 from .replayer import Replayer
+from .updates import replay_updates
 
 _DISTURBANCE = 0.5
 
@@ -71,4 +72,5 @@ def measure_coverage(replayer: Replayer) -> dict[str, Any]:
         "unused": len(replayer.adapter) - len(used),
         "no_gradient": _idle(replayer, history.had_gradient, judged, replayer.snapshots),
         "unmoved": _idle(replayer, history.moved, judged, learning),
+        "updates": replay_updates(replayer),
     }

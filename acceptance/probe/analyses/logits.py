@@ -68,6 +68,17 @@ def measure_causality(replayer: Replayer) -> float:
     return float(torch.tensor(errors).max())
 
 
+def measure_randomness(replayer: Replayer) -> float:
+    """How far two passes in training mode are apart, as the generator moves on."""
+    replayer.parameters.set_values(replayer.final)
+    replayer.set_mode(training=True)
+    sample = _samples(replayer)[0]
+    with routing.recorded() as choices:
+        first = _logits(replayer, sample)
+    with routing.repeated(choices):
+        return relative_error(_logits(replayer, sample), first)
+
+
 def keep_logits(replayer: Replayer) -> bool:
     """Leaves the logits before and after training for the reload launch."""
     samples = _samples(replayer)

@@ -16,6 +16,7 @@ ANALYSES: dict[str, Callable[[Replayer], Any]] = {
     "replay": replay.replay_steps,
     "slope": slope.measure_slopes,
     "causal_error": logits.measure_causality,
+    "randomness": logits.measure_randomness,
     "logits_kept": logits.keep_logits,
     "falls": losses.first_step_losses,
     "holdout": losses.holdout_losses,

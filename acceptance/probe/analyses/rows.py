@@ -25,6 +25,9 @@ _PROBLEMS = (
     "truncated",
     "supervised_lead_ins",
     "unterminated",
+    "hidden_text",
+    "attended_padding",
+    "misnumbered",
 )
 # A token may straddle the border between a template's words and an answer.
 _STRADDLE = 1
@@ -55,6 +58,20 @@ def _sequences(batch: Batch, *, sliced: bool) -> list[Sequence]:
         Sequence(ids[at].tolist(), None if labels is None else labels[at].tolist(), (mask[at] != 0).tolist())
         for at in range(len(ids))
     ]
+
+
+def _is_misnumbered(batch: Batch) -> bool:
+    """Between two supervised tokens, the position goes up by one, or back to 0 for the next packed row."""
+    positions = batch.kwargs.get("position_ids")
+    if (
+        batch.labels is None
+        or not isinstance(positions, torch.Tensor)
+        or positions.shape != batch.labels.shape
+    ):
+        return False
+    supervised, earlier, later = batch.labels != IGNORED, positions[:, :-1], positions[:, 1:]
+    in_order = (later == earlier + 1) | ((later == 0) & (earlier > 0))
+    return bool((supervised[:, :-1] & supervised[:, 1:] & ~in_order).any())
 
 
 class _Reader:
@@ -107,6 +124,12 @@ class _Reader:
     def holds_whole_rows(self, sequences: list[Sequence]) -> bool:
         return all(any(match.complete for match in self._find(sequence)[0]) for sequence in sequences)
 
+    def attends_to_padding(self, batch: Batch) -> bool:
+        """On the left only, since no token looks to its right. One such token may be a template's start."""
+        if batch.mask is None or self._pad is None:
+            return False
+        return bool(((batch.ids == self._pad) & (batch.mask != 0))[:, :2].all(dim=1).any())
+
     def _judge_tokens(self, sequence: Sequence, labels: list[int], place: str) -> None:
         tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[1] != IGNORED]
         # Some templates teach the end of one turn at the first token of the next.
@@ -114,6 +137,10 @@ class _Reader:
             self.problems["misaligned"].append(place)
         if any(not attended or token == self._pad != self._eos for token, _, attended in tokens):
             self.problems["supervised_padding"].append(place)
+        hidden = {token for token, seen in zip(sequence.ids, sequence.attended, strict=True) if not seen}
+        # A trainer may pad with any one token, and _sequences pads with 0.
+        if len(hidden - {0, self._eos}) > 1:
+            self.problems["hidden_text"].append(place)
 
     def _judge_row(self, match: Match, marks: str, endings: dict[int, bool]) -> Iterator[str]:
         prompts = "".join(marks[start:end] for answer, start, end in match.spans if not answer)
@@ -168,6 +195,13 @@ def identify_rows(replayer: Replayer) -> dict[str, Any]:
     for number, sequences in enumerate(batches, 1):
         replayer.recorder.beat()
         rows.append([row for sequence in sequences for row in reader.read(sequence, f"micro-batch {number}")])
+    if replayer.job.sequence_parallel == 1:  # A rank's slice of a row need not be in one piece.
+        for problem, holds in (
+            ("misnumbered", _is_misnumbered),
+            ("attended_padding", reader.attends_to_padding),
+        ):
+            numbered = enumerate(replayer.training.batches.seen, 1)
+            reader.problems[problem] = [f"micro-batch {n}" for n, batch in numbered if holds(batch)]
     return {
         "batches": rows,
         "alike": reader.alike,

@@ -45,6 +45,11 @@ class History:
         self._open: tuple[dict[str, Any], Values] | None = None
         folder.mkdir()
 
+    @property
+    def opening(self) -> list[Snapshot]:
+        """The first updates, with none left out between them."""
+        return self.snapshots[:_KEPT_STEPS]
+
     @staticmethod
     def _flags(parameters: Parameters) -> Values:
         adapter = parameters.adapter

@@ -39,7 +39,8 @@ def describe_lora(model: Any) -> dict[str, Any] | None:
     return {
         "ranks": sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
         "scalings": sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
-        "dropouts": sorted({float(getattr(dropout, "p", 0.0)) for dropout in dropouts})[:32],
+        # In evaluation mode, dropout does nothing.
+        "dropouts": sorted({float(getattr(one, "p", 0.0)) * one.training for one in dropouts})[:32],
         "untargeted": sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
     }
 

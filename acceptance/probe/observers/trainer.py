@@ -1,10 +1,19 @@
 """What a transformers Trainer says about itself, and the checkpoint that it is asked for."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..job import Job
 from ..patching import before, wrap
+
+
+class Adam(NamedTuple):
+    """By the names that TrainingArguments gives them."""
+
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    weight_decay: float
 
 
 class TrainerWatch:
@@ -13,6 +22,7 @@ class TrainerWatch:
     ) -> None:
         self.report: dict[str, Any] | None = None
         self.clip: float | None = None
+        self.adam: Adam | None = None
         self._job, self._on_log, self._on_labels = job, on_log, on_labels
 
     def attach(self, module: Any) -> None:
@@ -41,6 +51,8 @@ class TrainerWatch:
 
     def _on_train_begin(self, args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
         self.clip = float(args.max_grad_norm or 0) or None
+        if getattr(args.optim, "value", args.optim) in ("adamw_torch", "adamw_torch_fused"):
+            self.adam = Adam(*(float(self._job.args.get(key, getattr(args, key))) for key in Adam._fields))
         self.report = {
             "planned_steps": int(state.max_steps),
             "first_step": int(state.global_step),

@@ -24,7 +24,7 @@ from .history import History, Snapshot
 from .optimizers import Optimizers
 from .parameters import Parameters, matches, reshard
 from .setup import describe_setup, weights_dtype
-from .trainer import TrainerWatch
+from .trainer import Adam, TrainerWatch
 
 _NON_FINITE_EXIT = 70
 _VOTE_SECONDS = 30
@@ -58,6 +58,11 @@ class Training:
     @property
     def compute_dtype(self) -> torch.dtype:
         return self.batches.autocast or self.batches.activations or weights_dtype(self.parameters)
+
+    @property
+    def adam(self) -> Adam | None:
+        """The settings that were asked for, if a Trainer says that it uses AdamW."""
+        return self._trainer.adam
 
     @property
     def _number(self) -> int:
