@@ -1,5 +1,6 @@
 """The controller by itself: its start, the gate, its memory, and the judge at scale."""
 
+import gc
 import hashlib
 import json
 import os
@@ -95,16 +96,17 @@ def _enlarged(source: Path, target: Path, ranks: int, repeats: int) -> Path:
 
 
 def _judging_seconds(source: Path, target: Path, *sizes: tuple[int, int]) -> dict[tuple[int, int], float]:
-    """The sizes take turns, so that a change in the machine's pace meets them all."""
+    """The fastest of nine. The sizes take turns, so that a change in the machine's pace meets them all."""
     folders = {size: _enlarged(source, target / str(number), *size) for number, size in enumerate(sizes)}
     seconds = {size: [] for size in sizes}
     for size in sizes * 9:
+        gc.collect()  # Or one size would pay for the garbage of the others.
         started = time.monotonic()
         checks = judge_run(read_evidence(folders[size])).cases[0].checks
         seconds[size].append(time.monotonic() - started)
         assert "not-run" not in {check.status for check in checks}
     shutil.rmtree(target)
-    return {size: statistics.median(own) for size, own in seconds.items()}
+    return {size: min(own) for size, own in seconds.items()}
 
 
 def measure(folder: Path) -> bool:
