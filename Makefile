@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS ?= not slow
 
 .PHONY: install demo test lint schemas lock
 
@@ -16,7 +17,7 @@ demo: install
 	$(BIN)/train-acceptance demo --output .demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m '$(MARKS)' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

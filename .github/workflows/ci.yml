@@ -8,6 +8,10 @@ permissions: {}
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        marks: [not slow, slow]
     runs-on: ubuntu-latest
     timeout-minutes: 45
     permissions:
@@ -19,6 +23,8 @@ jobs:
       - name: Make room for the training stacks
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+        env:
+          MARKS: ${{ matrix.marks }}
 
   action:
     runs-on: ubuntu-latest

@@ -50,11 +50,19 @@ def test_a_nan_on_rank_1_only(tmp_path):
         assert part in log
 
 
-@pytest.mark.parametrize("name", ["rank-exits-early-with-0", "missing-module", "kernels-never-switched-on"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rank-exits-early-with-0",
+        pytest.param("missing-module", marks=pytest.mark.slow),
+        pytest.param("kernels-never-switched-on", marks=pytest.mark.slow),
+    ],
+)
 def test_the_right_check_rejects(tmp_path, name):
     assert FAULTS[name].check in failed(reject(FAULTS[name], tmp_path))
 
 
+@pytest.mark.slow
 def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
     # So slow that no load on this machine could hide it.
     crawl = around(
@@ -71,6 +79,7 @@ def test_a_slowdown_and_a_leak_that_the_last_release_did_not_have(tmp_path):
     assert (tmp_path / "out/cases/smoke/perf-256-uncached").is_dir()
 
 
+@pytest.mark.slow
 def test_a_job_that_started_on_an_outdated_resolution_is_run_again(tmp_path):
     environment = {"requirements": [*TRAINER_STACK, "only-in-links"], "find-links": ["links"]}
     cases.write_config(tmp_path, environment, {"a": {"depth": "smoke"}})
@@ -86,6 +95,7 @@ def test_a_job_that_started_on_an_outdated_resolution_is_run_again(tmp_path):
     assert runs[1:] == [("1.0", 1, False), ("2.0", 2, True)]
 
 
+@pytest.mark.slow
 def test_a_hang_keeps_each_ranks_stack(tmp_path):
     fault = replace(FAULTS["hangs-after-training"], edits={LAYER: HANG}, case={"ranks": 2, "stall": "45s"})
     assert failed(reject(fault, tmp_path)) == {"job.exit"}

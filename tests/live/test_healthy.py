@@ -34,7 +34,7 @@ CASES = {
         "overfit": {"freeze": ["q_proj"], "steps": 25},
         "exercises": ["peft.tuners.lora.layer"],
     },
-    "holdout-1": holdout_on(1),
+    "holdout-1": holdout_on(1) | {"perf": {"lengths": [64]}},
     "holdout-2": holdout_on(2) | {"accelerate": {"distributed_type": "MULTI_CPU"}},
     "holdout-3": holdout_on(3),
     "own-data": STANDARD | {"model": "tiny:qwen3-moe", "data": "rows.jsonl", "args": {"bf16": True}},
@@ -98,6 +98,12 @@ def test_the_holdout_loss_does_not_depend_on_the_number_of_ranks(run):
     for key in ("before", "after", "tokens"):
         assert [two[key], three[key]] == pytest.approx([one[key]] * 2, rel=1e-5)
     assert one["after"] < one["before"]
+
+
+def test_a_timed_launch_has_rows_of_the_asked_length_and_steady_memory(run):
+    perf = read(run / "out/cases/holdout-1/perf-64/rank-0.json")["perf"]
+    assert (perf["shortest_row"], perf["longest_row"], len(perf["step_seconds"])) == (64, 64, 10)
+    assert checks(run, "holdout-1")["perf.memory"]["status"] == "passed"
 
 
 def test_jobs_see_no_token_and_the_evidence_no_password(run):

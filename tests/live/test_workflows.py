@@ -84,6 +84,7 @@ def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project,
     assert result.stdout.count("FAILED adapter.saved in llama") == 2  # By the run, and again by the gate.
 
 
+@pytest.mark.slow
 def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp_path):
     workflow = yaml.safe_load(RELEASE.read_text().replace("\non:", '\n"on":'))
     rebuild = f"SOURCE_DATE_EPOCH=1700000000 {sys.executable} -m build --installer uv --wheel"
@@ -95,6 +96,7 @@ def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp
     assert "none-any.whl has changed" in result.stdout
 
 
+@pytest.mark.slow
 def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, project):
     chosen = {"llama": SMOKE, "qwen": SMOKE | {"model": "tiny:qwen2"}}
     cases.write_config(project, {"requirements": TRAINER_STACK}, chosen)
@@ -108,6 +110,7 @@ def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, projec
     assert (gate.returncode, "no evidence of case llama" in gate.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
     name = f"{PEFT.replace('==', '-')}.tar.gz"
     (tmp_path / name).write_bytes(requests.get(Index(None).files("peft")[name].url, timeout=180).content)
