@@ -115,6 +115,7 @@ def test_jobs_see_no_token_and_the_evidence_no_password(run):
         assert not path.is_file() or PASSWORD.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
 def test_the_adapter_is_bit_identical_with_and_without_the_probe(run, tmp_path):
     plan = read(run / "out/run.json")["cases"][0]
     (tmp_path / "plan.json").write_text(json.dumps(plan))

@@ -72,6 +72,7 @@ def test_a_healthy_wheel_is_uploaded_verified_and_accepted_again(act, project, i
     )
 
 
+@pytest.mark.slow
 def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project, index, tmp_path):
     source = project / "offload_trainer.py"
     source.write_text(FAULTS["second-file-holds-zeros"].edits[source.name](source.read_text()))
@@ -127,6 +128,7 @@ def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
     assert "env.as-user" in (act.evidence()[0] / "junit.xml").read_text()
 
 
+@pytest.mark.slow
 def test_the_action_installs_from_a_wheelhouse_with_no_index(tmp_path):
     download = [
         "download",
