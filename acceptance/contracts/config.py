@@ -83,6 +83,7 @@ class Environment(Section):
     """What is installed beside the candidates, and what jobs may see."""
 
     python: Annotated[str, AfterValidator(_python)] | None = None
+    inherit: Name | None = None
     install: Requirements | None = None
     requirements: Requirements = []
     replaces: dict[Name, Annotated[Name, AfterValidator(requirement)]] = {}
@@ -172,7 +173,10 @@ class Policy(Section):
                 raise ValueError(f"{name} judges every run as a whole. Remove it from 'require'.")
         for name in self.waive:
             if name not in catalog.WAIVABLE:
-                raise ValueError(f"{name} cannot be waived; only standard and full checks can.")
+                raise ValueError(
+                    f"{name} cannot be waived; only standard and full checks can, "
+                    f"and {', '.join(catalog.WAIVABLE_AT_SMOKE)}."
+                )
             if name in self.require:
                 raise ValueError(f"{name} is both required and waived. Remove one of the two.")
         return self

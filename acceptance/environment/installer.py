@@ -2,19 +2,22 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import tomli
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from acceptance.contracts.config import Environment
 from acceptance.contracts.run import LockedPackage
+from acceptance.environment.base import SCRIPTS, Base
 from acceptance.environment.candidates import best_fit, python_of
 from acceptance.environment.container import image_cache
 from acceptance.environment.sandbox import Access, Sandbox, readable, writable
@@ -116,7 +119,8 @@ class Installer:
         refresh: bool = False,
         first_index: str | None = None,
     ) -> None:
-        self.python = python_of(environment)
+        self._config = config
+        self._local_only = False
         self.folder = folder
         self._environment, self._redact, self.offline = environment, redact, offline
         self.sandbox, self.root, self._refresh = sandbox or Sandbox(), cache, refresh and not offline
@@ -139,6 +143,40 @@ class Installer:
         self._uv_binary = Path(find_uv_bin())
         named = " ".join(self.variables.get(name, "") for name in _NAME_FILES)
         self._reads = {self._uv_binary, *_local_paths(named.replace(",", " "))}
+
+    @property
+    def python(self) -> str:
+        return ".".join(self.base.python.split(".")[:2]) if self.base else python_of(self._environment)
+
+    @cached_property
+    def _inherited(self) -> str:
+        """A bare name is looked up on PATH. In a container, it is the image's."""
+        given = self._environment.inherit or ""
+        if self.sandbox.image:
+            return given
+        return str(self._config.locate(given)) if "/" in given else shutil.which(given) or given
+
+    @cached_property
+    def base(self) -> Base | None:
+        if not self._environment.inherit:
+            return None
+        script, facts = shutil.copy(SCRIPTS / "describe.py", self.folder), self.folder / "base.json"
+        try:
+            said = " ".join(self._execute(self._inherited, "-I", "-B", script, facts, network=False).tail(2))
+        except RunnerError as error:
+            said = error.problem
+        if not facts.is_file():
+            raise RunnerError(
+                f"The Python to inherit, {self._inherited}, does not run here: {said}",
+                "Name an interpreter of 3.10 or later under 'inherit', such as ENV/bin/python.",
+            )
+        base, wanted = Base.model_validate_json(read_regular(facts)), self._environment.python
+        if wanted and not f"{base.python}.".startswith(f"{wanted}."):
+            raise RunnerError(
+                f"The Python to inherit is {base.python}, and the config asks for {wanted}.",
+                "Remove 'python'.",
+            )
+        return base
 
     def _execute(self, *words: str | Path, network: bool) -> Outcome:
         own = [self._cache, self._cache / "python"] if self.sandbox.image else []
@@ -174,8 +212,8 @@ class Installer:
         raise InstallError(self._summary(outcome))
 
     def _interpreters(self) -> list[str]:
-        if self.sandbox.image:
-            return [self.python]
+        if self.base or self.sandbox.image:
+            return [self._inherited if self.base else self.python]
         own = ".".join(map(str, sys.version_info[:3]))
         # A pyenv shim fails unless its version is active, and uv gives up on meeting one.
         versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
@@ -229,13 +267,66 @@ class Installer:
         constraints: Sequence[str] = (),
         deps: bool = True,
     ) -> list[Locked]:
+        if deps and self.base:
+            return self._resolve_on(self.base, requirements, excluded, constraints)
+        return self._compile(requirements, excluded, constraints, *(() if deps else ("--no-deps",)))
+
+    def _resolve_on(
+        self, base: Base, requirements: Sequence[str], excluded: Sequence[str], constraints: Sequence[str]
+    ) -> list[Locked]:
+        """The base's versions wherever they will do, and no index unless something is lacking."""
+        stubs = self.folder / "inherited"
+        links = ",".join(filter(None, [stubs.as_uri(), self.variables.get("UV_FIND_LINKS")]))
+        compile_ = partial(
+            self._compile,
+            requirements,
+            excluded,
+            constraints,
+            "--find-links",
+            links,
+            preferred=base.write_stubs(stubs),
+        )
+        try:
+            locked, self._local_only = compile_("--no-index"), True
+        except (InstallError, RunnerError) as lack:
+            try:
+                locked, self._local_only = compile_(), False
+            except RunnerError as error:
+                raise RunnerError(
+                    f"The inherited packages do not suffice ({lack}), and no index is in reach. "
+                    f"{error.problem}",
+                    "Put wheels of what is lacking in a folder under 'find-links'.",
+                ) from None
+        versions = {
+            name: package.normal_version or package.version for name, package in base.installed.items()
+        }
+        own = [e for e in locked if " @ " in e.pin or versions.get(e.package.name) != e.package.version]
+        gone = {*map(canonicalize_name, excluded), *(entry.package.name for entry in own)}
+        # All of them, needed or not: a library that finds flash-attn installed will use it.
+        inherited = (
+            Locked(LockedPackage(name=name, version=version, inherited=True), None, f"{name}=={version}")
+            for name, version in versions.items()
+            if name not in gone
+        )
+        return sorted([*own, *inherited], key=lambda entry: entry.package.name)
+
+    def _compile(
+        self,
+        requirements: Sequence[str],
+        excluded: Sequence[str],
+        constraints: Sequence[str],
+        *options: str,
+        preferred: str | None = None,
+    ) -> list[Locked]:
         lock = self.folder / "pylock.toml"
         lock.unlink(missing_ok=True)
+        if preferred:
+            write_atomically(lock, preferred)
         self._uv(
             *("pip", "compile", "--quiet", "--python", self.interpreter, "--output-file", lock),
             *(("--excludes", self._list("excluded.txt", excluded)) if excluded else ()),
             *(("--constraints", self._list("constraints.txt", constraints)) if constraints else ()),
-            *(() if deps else ("--no-deps",)),
+            *options,
             *(("--refresh",) if self._refresh else ()),
             self._list("requirements.txt", requirements),
         )
@@ -256,6 +347,7 @@ class Installer:
                 "install",
                 "--quiet",
                 "--no-deps",
+                *["--no-index"] * self._local_only,
                 "--link-mode",
                 "copy",
                 "--python",
@@ -268,7 +360,7 @@ class Installer:
         """-I -S: nothing that is installed there runs meanwhile."""
         self._writes.add(prefix)
         listing = self._list("sources.txt", [str(prefix / source) for source in sources])
-        self._execute(prefix / "bin/python", "-I", "-S", "-c", _COMPILE, listing, network=False)
+        self._execute(prefix / "bin/python", "-I", "-S", "-B", "-c", _COMPILE, listing, network=False)
 
     def build_wheel(self, sdist: Path) -> Path:
         folder = self.folder / "built" / sdist.name

@@ -1,5 +1,6 @@
 """Builds one environment: resolve, install, audit, import."""
 
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,14 +26,11 @@ from acceptance.environment.sandbox import Access, writable
 from acceptance.environment.store import Loan
 from acceptance.environment.variables import job_variables, lease_variables
 from acceptance.errors import RunnerError
+from acceptance.scheduling.host_faults import host_lack
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.lookout import Lookout
 from acceptance.scheduling.processes import Outcome, run_to_end
-
-
-def _provides(prefix: Path, module: str) -> bool:
-    top = site_packages(prefix) / module.partition(".")[0]
-    return top.is_dir() or top.with_suffix(".py").is_file()
+from acceptance.storage import read_regular
 
 
 def _pins(locked: list[Locked]) -> list[str]:
@@ -74,6 +72,31 @@ class Preparation:
         ]
         return LastResolution(self.installer.root, self.wheels, settings)
 
+    def _provides(self, prefix: Path, module: str) -> bool:
+        top, base = site_packages(prefix) / module.partition(".")[0], self.installer.base
+        inherited = base is not None and any(top.name in package.modules for package in base.packages)
+        return inherited or top.is_dir() or top.with_suffix(".py").is_file()
+
+    @property
+    def torch_cuda(self) -> int | None:
+        """The major version of CUDA that torch is built for."""
+        inherited = self.installer.base.folders if self.installer.base and not self.record.image else []
+        for site in (site_packages(self.prefix), *map(Path, inherited)):
+            with suppress(OSError):
+                match = re.search(
+                    rb"^cuda\b.*['\"](\d+)\.", read_regular(site / "torch/version.py"), re.MULTILINE
+                )
+                return int(match[1]) if match else None
+        return None
+
+    def job_variables(self, prefix: Path, home: Path) -> dict[str, str]:
+        base = self.installer.base
+        return job_variables(self.environment, prefix, home, base.programs if base else None)
+
+    def lease_variables(self, lease: Lease, *, serves: bool) -> dict[str, str]:
+        numbered = serves or self._provides(self.prefix, "vllm")
+        return lease_variables(lease, numbered=numbered, contained=bool(self.environment.container))
+
     def _is_candidate(self, entry: Locked) -> bool:
         return any(entry.package.name == wheel.candidate.name for wheel in self.wheels)
 
@@ -114,10 +137,11 @@ class Preparation:
         return _pins(self._resolve_for_recipes()[0])
 
     def _put_in_place(self, locked: list[Locked], *, build: bool = True) -> Path:
-        self._loans.append(
-            loan := Loan(self.installer, [e for e in locked if not self._is_candidate(e)], build=build)
-        )
+        dependencies = [e for e in locked if not (self._is_candidate(e) or e.package.inherited)]
+        self._loans.append(loan := Loan(self.installer, dependencies, build=build))
         self.installer.install(loan.prefix / "bin/python", [e for e in locked if self._is_candidate(e)])
+        if base := self.installer.base:  # Last, so that uv never sees the base.
+            base.attach(loan.prefix, {entry.package.name for entry in locked if entry.package.inherited})
         return loan.prefix
 
     def _installation(self, install: Callable[[], list[Locked]]) -> Installation:
@@ -130,11 +154,11 @@ class Preparation:
     def _install_for_jobs(self) -> list[Locked]:
         locked, added, doubtful = self._resolve_for_recipes()
         self.prefix = self._put_in_place(locked)
-        if lacking := [need for need in doubtful if not _provides(self.prefix, need)]:
+        if lacking := [need for need in doubtful if not self._provides(self.prefix, need)]:
             locked = self._resolve([*added, *lacking])
             self.prefix = self._put_in_place(locked)
         self.installed_pins = _pins(locked)
-        if not lacking:
+        if not (lacking or self.environment.inherit):
             self._last_resolution.remember([entry for entry in locked if not self._is_candidate(entry)])
         return locked
 
@@ -187,9 +211,9 @@ class Preparation:
             *(name for recipe in self.recipes for name in ENTRY_MODULES[recipe]),
         ]
         modules = [name for wheel in self.wheels for name in wheel.candidate.modules]
-        modules += [name for name in others if not only_present or _provides(prefix, name)]
+        modules += [name for name in others if not only_present or self._provides(prefix, name)]
         home = Path(tempfile.mkdtemp(dir=self.installer.folder))
-        variables = job_variables(self.environment, prefix, home) | lease_variables(lease)
+        variables = self.job_variables(prefix, home) | self.lease_variables(lease, serves=False)
         access = Access([*self.mounts, *writable(prefix, home)], lease.gpus)
 
         def python(words: list[str]) -> Outcome:
@@ -197,7 +221,8 @@ class Preparation:
                 [prefix / "bin/python", *words], variables, home, access
             )
             outcome = run_to_end(start, self.import_timeout, [*lease.holds, *self.holds])
-            if outcome.exit_code and (trouble := Lookout(lease).excuse(outcome.output, afresh=True)):
+            lookout, output = Lookout(lease, self.torch_cuda), outcome.output
+            if outcome.exit_code and (trouble := host_lack(output) or lookout.excuse(output, afresh=True)):
                 raise RunnerError(trouble)
             return outcome
 

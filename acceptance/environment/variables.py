@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
+from acceptance.scheduling.inventory import bus_indices
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.lookout import MARK
 
@@ -76,15 +77,20 @@ def installer_variables(cache: Path, *, contained: bool) -> dict[str, str]:
     return defaults | translated | _inherit((*_MACHINE, *_NETWORK, *_INSTALLER)) | own
 
 
-def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[str, str]:
-    """An empty home as well: the real one holds hub tokens and accelerate's default config."""
+def job_variables(
+    environment: Environment, prefix: Path, home: Path, programs: str | None = None
+) -> dict[str, str]:
+    """An empty home as well: the real one holds hub tokens and accelerate's default config.
+
+    `programs` is an inherited Python's folder of them, where conda keeps its compilers.
+    """
     # torch asks for the user's name, which an image's /etc/passwd does not have.
     outside = (
         {"USER": "job"} if environment.container else {"PATH": os.defpath} | _inherit(_OUTSIDE_CONTAINERS)
     )
     variables = outside | _inherit(_MACHINE)
     variables |= {
-        "PATH": os.pathsep.join(filter(None, [str(prefix / "bin"), variables.get("PATH")])),
+        "PATH": os.pathsep.join(filter(None, [str(prefix / "bin"), programs, variables.get("PATH")])),
         "VIRTUAL_ENV": str(prefix),
         "HOME": str(home),
         "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
@@ -93,15 +99,30 @@ def job_variables(environment: Environment, prefix: Path, home: Path) -> dict[st
         "HF_HUB_OFFLINE": "1",
         "HF_DATASETS_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        # transformers would fetch them for any model on a GPU, and the hub is off.
+        "USE_HUB_KERNELS": "NO",
         "TOKENIZERS_PARALLELISM": "false",
         "WANDB_MODE": "disabled",
     }
-    return variables | _inherit(environment.pass_env) | environment.env
+    if environment.inherit:  # Until the start-up module lets bytecode be written outside the base.
+        variables["PYTHONDONTWRITEBYTECODE"] = "1"
+    stated = _inherit(environment.pass_env) | environment.env
+    if (
+        stated.get("USE_HUB_KERNELS", "NO").upper() in ("YES", "TRUE", "ON", "1")
+        and not environment.container
+    ):
+        variables |= {"HF_HUB_OFFLINE": "0"} | _inherit(_NETWORK)
+    return variables | stated
 
 
-def lease_variables(lease: Lease) -> dict[str, str]:
-    """These go over the config's own."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(lease.gpus)} | ({MARK: lease.id} if lease.gpus else {})
+def lease_variables(lease: Lease, *, numbered: bool = False, contained: bool = False) -> dict[str, str]:
+    """These go over the config's own. UUIDs cannot be mistaken, but vLLM reads numbers only."""
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(lease.gpus)} | ({MARK: lease.id} if lease.gpus else {})
+    if numbered and lease.gpus and (indices := bus_indices(lease.gpus)):
+        # A container is shown the leased GPUs alone.
+        seen = [sorted(indices).index(index) for index in indices] if contained else indices
+        variables |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, seen)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return variables
 
 
 def cpu_variables(ranks: int, *, tiny: bool) -> dict[str, str]:

@@ -62,6 +62,7 @@ def make_lock(
             if (
                 any(entry.candidate.problems for entry in sealer.sealed)
                 or environment.torch_backend == "auto"
+                or environment.inherit
             ):
                 continue
             record = EnvironmentRecord(python=python_of(environment), wheels=[])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from acceptance import __version__
 from acceptance.checks.judge import judge_run
+from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.config import Environment
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord, RunRecord
@@ -21,7 +22,7 @@ from acceptance.environment.from_index import parse_pins
 from acceptance.environment.installer import Installer
 from acceptance.environment.mounts import config_mounts
 from acceptance.environment.preparation import Preparation
-from acceptance.errors import EXIT_CODES, Cancelled, UsageError
+from acceptance.errors import EXIT_CODES, Cancelled, RunnerError, UsageError
 from acceptance.pipeline.advice import differences_from, gate_warnings
 from acceptance.pipeline.baselines import Baselines
 from acceptance.pipeline.dispatch import Dispatcher
@@ -60,7 +61,7 @@ class Run:
         self._environments: dict[str, Environment] = {}
         self._serial = itertools.count(1)
         self._record = RunRecord(
-            format=1,
+            format=EVIDENCE_FORMAT,
             run_id=secrets.token_hex(8),
             tool_version=__version__,
             probe_sha256=probe_digest(),
@@ -124,6 +125,15 @@ class Run:
             first_index=self._request.index_url if for_releases else None,
         )
 
+    def _learn_pythons(self) -> None:
+        """An inherited Python decides which wheels fit."""
+        for key, environment in self._environments.items():
+            if environment.inherit:
+                with suppress(RunnerError):  # Installing will meet it again, and end that environment alone.
+                    self._environments[key] = environment.model_copy(
+                        update={"python": self._installer(environment).python}
+                    )
+
     def _seal(self) -> list[Sealed]:
         sealer = Sealer(self._scratch / "sealed", partial(self._installer, for_releases=bool(self._pins)))
         environments, progress = list(self._environments.values()), self._journal.progress
@@ -140,7 +150,9 @@ class Run:
 
     def _preparations(self, sealed: list[Sealed]) -> dict[str, Preparation]:
         chosen = {key: choose_wheels(key, entry, sealed) for key, entry in self._environments.items()}
-        for problem in gate_warnings(self._request.config, sealed) if self._files else ():
+        for problem in (
+            gate_warnings(self._request.config, sealed, self._environments.values()) if self._files else ()
+        ):
             self._journal.progress.warn(f"{problem}. The gate will refuse it.")
         preparations = {}
         for key, environment in self._environments.items():
@@ -171,6 +183,7 @@ class Run:
         return ReadyCase(planned, plan, model, folder)
 
     def _stages(self) -> None:
+        self._learn_pythons()
         sealed = self._seal()
         if any(entry.candidate.problems for entry in sealed):
             return

@@ -8,7 +8,7 @@ from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
 
 _ON_GPUS = ["self-hosted", "gpu"]
-_LAUNCHES = {"smoke": 1, "standard": 1, "full": 5}
+_LAUNCHES = {"smoke": 2, "standard": 2, "full": 6}
 _SETUP_SECONDS = 3600
 _MOST_MINUTES = 5 * 24 * 60
 _MOST_JOBS = 256

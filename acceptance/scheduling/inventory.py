@@ -84,7 +84,10 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def driver_version() -> str:
-    return str(_optional(pynvml.nvmlSystemGetDriverVersion) or "unknown")
+    try:
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return "unknown"
 
 
 def _memory(gpu: Gpu, handle: Any) -> None:
@@ -178,3 +181,14 @@ def inventory(limits: GpuLimits) -> list[Gpu]:
     except pynvml.NVMLError as error:
         raise RunnerError(f"NVML cannot count the GPUs ({error}).", "Check the driver.") from None
     return _visible([gpu for index in range(count) for gpu in _device(index, limits)])
+
+
+def bus_indices(uuids: list[str]) -> list[int] | None:
+    """The GPUs' places in CUDA's order by PCI bus. None where that order may not be NVML's."""
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        # CUDA does not count a GPU that it cannot open, and MIG instances have no index.
+        every = [str(pynvml.nvmlDeviceGetUUID(handle)) for handle in handles]
+    except pynvml.NVMLError:
+        return None
+    return [every.index(uuid) for uuid in uuids] if set(uuids) <= set(every) else None

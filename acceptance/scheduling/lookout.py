@@ -9,7 +9,8 @@ import psutil
 
 from acceptance.contracts.launch import Stranger
 from acceptance.errors import RunnerError
-from acceptance.scheduling.inventory import describe_process, inventory
+from acceptance.scheduling.host_faults import gpu_fault
+from acceptance.scheduling.inventory import describe_process, driver_version, inventory
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import ran_out_of_gpu_memory
 
@@ -29,12 +30,13 @@ def _carries(process: psutil.Process, mark: str) -> bool:
 
 
 class Lookout:
-    def __init__(self, lease: Lease) -> None:
-        self._lease, self._last = lease, -math.inf
+    def __init__(self, lease: Lease, torch_cuda: int | None = None) -> None:
+        self._lease, self._torch_cuda, self._last = lease, torch_cuda, -math.inf
         self._ours: set[int] = set()
         self._unseen: set[int] = set()
         self._strangers: dict[tuple[str, int], Stranger] = {}
         self._lost: str | None = None
+        self._still_lost = False
         self._unexplained: Counter[str] = Counter()
 
     @property
@@ -57,11 +59,12 @@ class Lookout:
         if not self._lease.gpus or not (now or time.monotonic() - self._last > _INTERVAL_SECONDS):
             return
         self._last = time.monotonic()
+        self._still_lost = False
         with suppress(RunnerError):
             gpus = {gpu.uuid: gpu for gpu in inventory(self._lease.limits)}
             for uuid in self._lease.gpus:
                 if uuid not in gpus or gpus[uuid].unusable:
-                    self._lost = uuid
+                    self._lost, self._still_lost = uuid, True
                     continue
                 # Memory of no listed process may be anyone's, unless it only lags after an exit.
                 unlisted = (
@@ -77,12 +80,22 @@ class Lookout:
                         stranger.memory = max(stranger.memory or 0, memory or 0) or None
         self._lease.disturbed |= bool(self._strangers)
 
-    def excuse(self, output: str, *, afresh: bool = False) -> str | None:
+    def loss(self, *, lasting: bool = True) -> str | None:
+        """A lasting one casts doubt even on a job that ended well."""
+        if self._lost and (self._still_lost or not lasting):
+            return f"{self._lost} was lost during the job. Reset it or reboot, then run again."
+        return None
+
+    def excuse(self, output: str, *, afresh: bool = False, unused: bool = False) -> str | None:
         """Why a failure with this output is not the wheel's. `afresh` is for an unwatched command."""
         for _ in range(2 * afresh):
             self.look(now=True)
-        if self._lost:
-            return f"{self._lost} was lost during the job. Reset it or reboot, then run again."
+        if lost := self.loss(lasting=False):
+            return lost
+        if self._lease.gpus and (
+            fault := gpu_fault(output, driver_version(), self._torch_cuda, unused=unused)
+        ):
+            return fault
         for stranger in self.strangers if ran_out_of_gpu_memory(output) else ():
             who = stranger.process or f"pid {stranger.pid}"
             return f"The job ran out of GPU memory while {who} was on the leased {stranger.gpu}. Run again."

@@ -23,6 +23,7 @@ _WAITING = "waiting for SIGTERM"
 class Supervisor:
     def __init__(self, folder: Path, ranks: int, timeout: float, stall: float) -> None:
         self._folder, self._ranks, self._timeout, self._stall = folder, range(ranks), timeout, stall
+        self.quiet = self.slowest = 0.0
 
     def _file(self, rank: int, suffix: str) -> Path:
         return self._folder / f"rank-{rank}.{suffix}"
@@ -38,6 +39,7 @@ class Supervisor:
     def watch(self, tree: Tree, on_stage: Callable[[str], None]) -> Ending:
         started = moved = time.monotonic()
         last: object = None
+        training = False
         while not tree.wait(_POLL_SECONDS):
             progress = [self._read(rank, "progress") for rank in self._ranks]
             stages = [entry.get("stage", "starting") for entry in progress]
@@ -48,7 +50,9 @@ class Supervisor:
             loading = not any(entry.get("batches") for entry in progress)
             now, state = time.monotonic(), (progress, self._log_bytes() if loading else 0)
             if state != last:
-                last, moved = state, now
+                self.slowest = max(self.slowest, round(now - moved, 1) if training else 0)
+                last, moved, training = state, now, not loading
+            self.quiet = round(now - moved, 1)
             if now - started > self._timeout or now - moved > self._stall:
                 self._ask_for_stacks()
                 return "timeout" if now - started > self._timeout else "stalled"
@@ -72,6 +76,7 @@ class Supervisor:
                     signal=signal_name(-code) if code is not None and code < 0 else None,
                     stopped=record["stopped"],
                     stage=self._read(rank, "progress").get("stage"),
+                    probe=self._read(rank, "progress").get("probe"),
                     log_tail=last_lines(redact(read_end(self._file(rank, "log"))), _TAIL_LINES),
                     stack=last_lines(redact(read_end(self._file(rank, "stack"))), _STACK_LINES),
                 )

@@ -1,0 +1,107 @@
+"""The Python that `inherit` names: what it has, and how the resolver and an environment get at that."""
+
+import shlex
+import shutil
+import zipfile
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+from pydantic import BaseModel, field_validator
+
+from acceptance.environment.provenance import site_packages
+
+SCRIPTS = Path(__file__).with_name("base_scripts")
+_START_UP = "_train_acceptance_inherit"
+_LAUNCHER = """#!/bin/sh
+'''exec' {python} "$0" "$@"
+'''
+import importlib, operator, sys
+
+if __name__ == "__main__":
+    sys.exit(operator.attrgetter({function!r})(importlib.import_module({module!r}))())
+"""
+
+
+class Package(BaseModel):
+    name: str
+    version: str
+    requires: list[str]
+    extras: list[str]
+    modules: list[str]
+    scripts: dict[str, str]
+
+    @field_validator("name")
+    @classmethod
+    def _canonical(cls, name: str) -> str:
+        return canonicalize_name(name)
+
+    @property
+    def normal_version(self) -> str | None:
+        with suppress(InvalidVersion):
+            return str(Version(self.version))
+        return None
+
+    def _requirements_of_extras(self) -> list[str]:
+        """Its plain ones are left out. A base works as it is, and a vendor's often breaks its own pins."""
+        lines = []
+        for line in self.requires:
+            with suppress(InvalidRequirement):
+                requirement = Requirement(line)
+                requirement.url = None
+                lines += [str(requirement)] if "extra" in str(requirement.marker) else []
+        return lines
+
+    def write_stub(self, folder: Path) -> None:
+        """A wheel with metadata alone, for the resolver to choose. It is never installed."""
+        stem = f"{self.name.replace('-', '_')}-{self.normal_version}"
+        fields = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.normal_version}"]
+        fields += [f"Provides-Extra: {extra}" for extra in self.extras]
+        fields += [f"Requires-Dist: {line}" for line in self._requirements_of_extras()]
+        with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(fields) + "\n")
+            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{stem}.dist-info/RECORD", "")
+
+
+class Base(BaseModel):
+    python: str
+    programs: str
+    folders: list[str]
+    packages: list[Package]
+
+    @property
+    def installed(self) -> dict[str, Package]:
+        """Of two with one name, the one that Python would find."""
+        return {package.name: package for package in reversed(self.packages)}
+
+    def write_stubs(self, folder: Path) -> str:
+        """Returns a lock of them, which uv takes as the versions to prefer."""
+        folder.mkdir(exist_ok=True)
+        lock = 'lock-version = "1.0"\ncreated-by = "train-acceptance"\n'
+        for package in (package for package in self.installed.values() if package.normal_version):
+            package.write_stub(folder)
+            lock += f'[[packages]]\nname = "{package.name}"\nversion = "{package.normal_version}"\n'
+        return lock
+
+    def attach(self, prefix: Path, inherited: Collection[str]) -> None:
+        """Lets the environment at `prefix` use these of its packages, and none of the others."""
+        site, used = site_packages(prefix), [p for p in self.installed.values() if p.name in inherited]
+        hidden = [package for package in self.installed.values() if package.name not in inherited]
+        # A namespace such as nvidia is shared by several.
+        modules = {m for p in hidden for m in p.modules} - {m for p in used for m in p.modules}
+        shutil.copyfile(SCRIPTS / "start_up.py", site / f"{_START_UP}.py")
+        arguments = ascii((self.folders, sorted(package.name for package in hidden), sorted(modules)))
+        (site / f"{_START_UP}.pth").write_text(f"import {_START_UP}; {_START_UP}.inherit{arguments}\n")
+        # The base's own commands would start the base's Python, which has no candidate.
+        for name, target in (script for package in used for script in package.scripts.items()):
+            module, _, function = target.partition("[")[0].replace(" ", "").partition(":")
+            if "/" not in name and not (path := prefix / "bin" / name).exists():
+                python = shlex.quote(str(prefix / "bin/python"))
+                path.write_text(
+                    _LAUNCHER.format(python=python, module=module, function=function), encoding="utf-8"
+                )
+                path.chmod(0o755)

@@ -1,0 +1,1 @@
+"""Programs that run in an inherited Python. They need only its standard library."""
