@@ -17,7 +17,7 @@ from acceptance.contracts.launch import Launch
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
-from acceptance.errors import UsageError
+from acceptance.errors import RunnerError, UsageError
 
 BASELINE = "baseline"
 MAX_DOCUMENT_BYTES = 32 * 2**20
@@ -81,9 +81,13 @@ def read_document(path: Path, model: type[Document]) -> Document:
         raise UnreadableError(f"{path.name} cannot be read ({why})") from None
     except ValidationError as error:
         first = error.errors()[0]
-        if first["loc"] == ("format",) and first["type"] == "literal_error":
-            raise UnreadableError(f"{path.name} has a newer format: upgrade train-acceptance") from None
         place = ".".join(map(str, first["loc"])) or "the file"
+        if any(e["loc"] == ("format",) and e["type"] == "literal_error" for e in error.errors()):
+            raise UnreadableError(f"{path.name} has a newer format: upgrade train-acceptance") from None
+        if first["type"] == "extra_forbidden":
+            raise UnreadableError(
+                f"{path.name} has {place}, which a newer release may have added: upgrade train-acceptance"
+            ) from None
         raise UnreadableError(f"{path.name} breaks its contract ({place}: {first['msg']})") from None
 
 
@@ -132,7 +136,8 @@ def read_runs(folders: Iterable[Path], option: str = "--evidence") -> list[Evide
             try:
                 runs.append(read_evidence(place))
             except UnreadableError as error:
-                raise UsageError(f"{option}: in {place}, {error}.") from None
+                kind = RunnerError if option == "--evidence" else UsageError
+                raise kind(f"{option}: in {place}, {error}.") from None
     return sorted(runs, key=lambda evidence: evidence.run.started)
 
 

@@ -43,17 +43,21 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
     )
 
 
-def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str) -> CheckResult:
+def _judge_idle(
+    case: CaseFacts, idle: dict[int, Idle], never: str, always: str, *, reached_only: bool = False
+) -> CheckResult:
+    """With `reached_only`, tensors on which the loss does not depend are excused like unrouted experts."""
     coverage = case.each("coverage", lambda facts: facts.coverage)
     for rank, facts in idle.items():
         concerned = [other for other in idle if idle[other].tensors == facts.tensors]
-        if facts.tensors.count:
+        limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
+        unreached = reached_only and facts.all_disturbed and not exceeds(facts.influence, limit)
+        if facts.tensors.count and (not unreached or facts.tensors.count == coverage[rank].units):
             message = (
                 f"{facts.tensors.count} of {coverage[rank].units} adapter tensors {never}: "
                 f"{listing(facts.tensors)}."
             )
             return finding("failed", message, observed=facts.tensors.count, limit=0, ranks=concerned)
-        limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
         if facts.experts.count and exceeds(facts.influence, limit):
             message = (
                 f"{facts.experts.count} expert tensor(s) {never}, though tokens are routed to them "
@@ -63,6 +67,7 @@ def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str)
     if not coverage[0].units:
         return finding("failed", "'unused' leaves no adapter tensor to judge.", observed=0, limit="above 0")
     excused = {"of unrouted experts": idle[0].experts.count, "declared unused": coverage[0].unused}
+    excused["that the step did not reach"] = idle[0].tensors.count
     aside = "".join(f", but for {count} {why}" for why, count in excused.items() if count)
     return finding("passed", f"All {coverage[0].units} adapter tensors {always}{aside}.", observed=0, limit=0)
 
@@ -88,7 +93,13 @@ def _unlike_adam(case: CaseFacts) -> CheckResult | None:
 
 def adapter_moved(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
-    result = _judge_idle(case, idle, "never changed", "changed")
+    first, *later = case.ranks()[0].steps
+    warms_up = any(value and key.startswith("warmup") for key, value in case.plan.args.items())
+    if not (later or first.learning_rate) and (
+        warms_up or (case.plan.settings.recipe == "script" and first.initial_rate)
+    ):
+        return finding("not-applicable", "The only step is the first of a warm-up, at a learning rate of 0.")
+    result = _judge_idle(case, idle, "never changed", "changed", reached_only=bool(first.learning_rate))
     if result.status != "passed":
         return result
     for rank, facts in case.ranks().items():

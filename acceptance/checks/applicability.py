@@ -83,6 +83,18 @@ def _whole_sequences(plan: CasePlan) -> str | None:
     return "Under sequence parallelism, ranks cannot each run rows of their own." if sliced else None
 
 
+def _one_adapter(plan: CasePlan) -> str | None:
+    given = plan.args.get("adapter_name_or_path")
+    merged = given and (plan.args.get("create_new_adapter") or "," in str(given))
+    return "Earlier adapters are merged into the model, so it differs from its files." if merged else None
+
+
+_PLAIN_LAYERS = (
+    _offer("model"),
+    _whole_sequences,
+    _one_adapter,
+    _argument("makes the layers differ from the model's own", "shift_attn", "mixture_of_depths"),
+)
 _OUR_DATA = (_offer("data"), _supervised, _argument("replaces the case's data", "dataset", "tokenized_path"))
 _ALL_ROWS = (
     *_OUR_DATA,
@@ -100,6 +112,8 @@ _RESUME = (
 
 _RULES: dict[str, tuple[Rule, ...]] = {
     "adapter.moved": (_learns,),
+    "model.layers": _PLAIN_LAYERS,
+    "grad.layers": _PLAIN_LAYERS,
     "loss.replay": (_known_objective,),
     "grad.replay": (_known_objective,),
     "grad.slope": (_known_objective, _true_derivative),

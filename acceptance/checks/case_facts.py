@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from acceptance.checks.applicability import applies
 from acceptance.checks.findings import NotRunError
+from acceptance.checks.launches import PROBE_CURE, launch_problem
 from acceptance.checks.tolerances import TOLERANCES, Precision
+from acceptance.contracts.catalog import CASE_CHECKS, is_newer
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import TRAIN, CasePlan
@@ -31,6 +34,12 @@ class CaseFacts:
         """The fault of the runner that kept the case from running, if there was one."""
         environment = self.run.environments.get(self.plan.environment)
         return self.plan.trouble or (environment.trouble if environment else None) or self.run.trouble
+
+    @property
+    def lacking(self) -> list[str]:
+        """The checks that apply, and that the release which made the evidence did not have."""
+        newer = (name for name in CASE_CHECKS if is_newer(name, self.plan.settings.depth, self.run.format))
+        return [name for name in newer if applies(name, self.plan)]
 
     def world_size(self, phase: str) -> int:
         return self.plan.settings.world_size(phase)
@@ -68,15 +77,23 @@ class CaseFacts:
     def present(self, phase: str | None = None) -> dict[int, RankEvidence]:
         phase = phase or self.plan.settings.main_phase
         if phase not in self._present:  # Checks ask for it once for each rank.
-            ranks = sorted(self.phase(phase).ranks.items())
+            # What a rank saw on a failing host, such as a NaN or the wrong device, is not the wheel's doing.
+            launch = self.phase(phase).launch
+            ranks = [] if launch and launch.trouble else sorted(self.phase(phase).ranks.items())
             self._present[phase] = {at: facts for at, facts in ranks if not self.foreign(phase, at, facts)}
         return self._present[phase]
+
+    def _excuse(self, phase: str) -> str | None:
+        problem = launch_problem(self.phase(phase))
+        return problem.message if problem and problem.status == "not-run" else None
 
     def ranks(self, phase: str = TRAIN) -> dict[int, RankEvidence]:
         if phase not in self._complete:
             absent = set(range(self.world_size(phase))) - self.present(phase).keys()
             if absent:
-                raise NotRunError(f"Rank {min(absent)} left no evidence of the {phase} launch.")
+                raise NotRunError(
+                    self._excuse(phase) or f"Rank {min(absent)} left no evidence of the {phase} launch."
+                )
             self._complete.add(phase)
         return self.present(phase)
 
@@ -90,7 +107,9 @@ class CaseFacts:
                 errors = [other.errors[name] for other in self.ranks(phase).values() if name in other.errors]
                 cause = min(errors, key=lambda error: error.startswith("PeerError"), default=None)
                 raise NotRunError(
-                    f"The probe could not measure it: {cause}" if cause else "Training did not finish."
+                    f"The probe could not measure it: {cause}. {PROBE_CURE}"
+                    if cause
+                    else self._excuse(phase) or "Training did not finish."
                 )
             found[rank] = fact
         return found

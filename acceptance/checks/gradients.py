@@ -77,8 +77,11 @@ def grad_replay(case: CaseFacts) -> CheckResult:
                     f"At step {replay.step} the reported norm is {reported:.6g}, not {replay.grad_norm:.6g}."
                 )
                 return finding("failed", message, observed=gap, limit=limit, ranks=[rank])
-    external = max(setup.external_tensors for setup in case.setups.values())
-    aside = f" This covers the autograd tensors only, not the {external} external ones." if external else ""
+    external, aside = max(setup.external_tensors for setup in case.setups.values()), ""
+    if compared := max(replay.external for _, replay, _ in replays):
+        aside = f" That includes the {compared} tensors of KT's experts."
+    elif external:
+        aside = f" This covers the autograd tensors only, not the {external} external ones."
     message = f"The gradient is that of the objective at {len(replays) // len(case.ranks())} steps.{aside}"
     return finding("passed", message, observed=worst.grad_error, limit=limit)
 

@@ -2,7 +2,7 @@
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, finding
-from acceptance.checks.launches import launch_problem
+from acceptance.checks.launches import LOST_CURE, launch_problem
 from acceptance.contracts.plan import TRAIN
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.verdict import CheckResult
@@ -25,34 +25,41 @@ def _file_problem(case: CaseFacts, name: str) -> CheckResult | None:
         return None
     if (launch.run_id, launch.identity, launch.phase) != (case.run.run_id, case.identity, name):
         return finding("failed", f"{name}/launch.json belongs to another run, launch or training identity.")
-    if phase.unreadable:
-        return finding("failed", f"In the {name} launch, {phase.unreadable[0]}.")
     for number, facts in phase.ranks.items():
         if why := "a rank that was not planned" if number >= size else case.foreign(name, number, facts):
             return finding("failed", f"{name}/rank-{number}.json belongs to {why}.", ranks=[number])
+    if phase.unreadable:
+        return finding("not-run", f"In the {name} launch, {phase.unreadable[0]}. {LOST_CURE}")
     # A rank that never started is job.exit's to report.
     started = {rank.rank for rank in launch.ranks if rank.stage}
     expected = started if launch_problem(phase) else set(range(size))
     if absent := sorted(expected - phase.ranks.keys()):
-        message = f"{name}/rank-{absent[0]}.json is missing."
-        return finding("failed", message, observed=len(phase.ranks), limit=size, ranks=absent)
+        # The probe writes it before the wheel is imported, so the wheel is not why it is gone.
+        message = f"{name}/rank-{absent[0]}.json is missing. {LOST_CURE}"
+        return finding("not-run", message, observed=len(phase.ranks), limit=size, ranks=absent)
     return None
+
+
+def is_mixed_up(case: CaseFacts) -> bool:
+    """Whether files of another run or launch lie in the evidence. That refuses it, and not the wheel."""
+    return any((problem := _file_problem(case, name)) and problem.status == "failed" for name in case.phases)
 
 
 def _left_early(case: CaseFacts) -> list[int]:
     launch = case.phase().launch
-    clean = [rank.rank for rank in launch.ranks if rank.exit_code == 0] if launch else []
+    clean = [rank.rank for rank in launch.ranks if rank.exit_code == 0 and not rank.probe] if launch else []
     return [rank for rank, facts in case.present().items() if rank in clean and facts.state != "finished"]
 
 
 def ranks_complete(case: CaseFacts) -> CheckResult:
     size, launch = case.plan.settings.ranks, case.phase().launch
     if launch is None or launch.trouble or launch.ending == "cancelled":
-        raise NotRunError("The launch was not carried out.")
+        raise NotRunError(job_exit(case).message)
+    early = _left_early(case)
     for name in case.phases:
-        if problem := _file_problem(case, name):
+        if (problem := _file_problem(case, name)) and not early:
             return problem
-    if early := _left_early(case):
+    if early:
         stages = {rank.rank: rank for rank in launch.ranks}
         message = (
             f"Rank {early[0]} exited with 0 at '{stages[early[0]].stage}', before its report was complete."

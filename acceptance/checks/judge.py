@@ -11,6 +11,7 @@ from acceptance.checks import (
     finite,
     gradients,
     job,
+    layers,
     learning,
     performance,
     reloading,
@@ -38,8 +39,10 @@ CHECKS: dict[str, Callable[[CaseFacts], CheckResult]] = {
     "loss.finite": finite.loss_finite,
     "grad.finite": finite.grad_finite,
     "adapter.saved": adapter.adapter_saved,
-    "grad.coverage": adapter.grad_coverage,
     "adapter.moved": adapter.adapter_moved,
+    "model.layers": layers.model_layers,
+    "grad.layers": layers.grad_layers,
+    "grad.coverage": adapter.grad_coverage,
     "loss.replay": gradients.loss_replay,
     "grad.replay": gradients.grad_replay,
     "grad.slope": gradients.grad_slope,
@@ -77,6 +80,9 @@ def _attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
         return named(name, check())
     except NotRunError as error:
         return named(name, finding("not-run", str(error)))
+    except (ArithmeticError, LookupError, ValueError) as error:
+        message = f"The evidence contradicts itself ({type(error).__name__}: {error}). Run again."
+        return named(name, finding("not-run", message))
 
 
 def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
@@ -109,6 +115,9 @@ def _judged(name: str, case: CaseFacts) -> CheckResult:
 def _with_policy(name: str, case: CaseFacts) -> CheckResult:
     if reason := why_not_applicable(name, case.plan):
         result = named(name, finding("not-applicable", reason))
+    elif name in case.lacking:
+        message = "The release that made this evidence did not have the check. A new run would get it."
+        result = named(name, finding("not-run" if name in case.policy.require else "not-applicable", message))
     elif not case.started:
         return named(name, finding("not-run", case.trouble or "No job was started."))
     else:
@@ -179,6 +188,15 @@ def conclude(
     )
 
 
+def lacking_checks(cases: list[CaseFacts]) -> list[str]:
+    return [
+        f"The evidence of case {case.plan.name} is from an earlier release, and lacks these newer checks: "
+        f"{', '.join(case.lacking)}."
+        for case in cases
+        if case.lacking
+    ]
+
+
 def _due(run: RunRecord) -> list[Candidate]:
     """The candidates that some job must use."""
     installed = {name for environment in run.environments.values() for name in environment.wheels}
@@ -200,7 +218,7 @@ def judge_run(evidence: Evidence) -> Verdict:
         *judge_shared(cases, _due(run), partial_run=run.partial),
     ]
     verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
-    verdict.trouble, verdict.notes = run.trouble, run.notes
+    verdict.trouble, verdict.notes = run.trouble, [*run.notes, *lacking_checks(cases)]
     if run.trouble and verdict.status == "passed":
         verdict.status = "inconclusive"
     return verdict

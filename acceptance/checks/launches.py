@@ -5,6 +5,11 @@ from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Launch, RankExit
 from acceptance.contracts.verdict import CheckResult
 
+PROBE_CURE = "That says nothing about the wheel. Run again, with more free memory if it was short."
+LOST_CURE = "Fetch the evidence again, or run the case again."
+# A job that is silent for this share of its timeout hangs, unless its steps take about that long.
+_QUIET_SHARE = 1 / 3
+
 
 def _innermost(stack: list[str]) -> list[str]:
     """faulthandler prints the main thread last, with its most recent call first."""
@@ -12,9 +17,33 @@ def _innermost(stack: list[str]) -> list[str]:
     return stack[start : start + 10]
 
 
-def _hang(launch: Launch) -> CheckResult:
+def _probe_failure(phase: Phase, rank: RankExit, how: str) -> CheckResult:
+    errors = [
+        error for facts in phase.ranks.values() for error in (facts.error, *facts.errors.values()) if error
+    ]
+    why = f" ({min(errors, key=_is_echo).splitlines()[0]})" if errors else ""
+    message = f"Rank {rank.rank} {how} in the probe's own work, at '{rank.stage}'{why}. {PROBE_CURE}"
+    return finding("not-run", message, ranks=[rank.rank], log=rank.log_tail)
+
+
+def _is_echo(error: str | None) -> bool:
+    """When one rank dies the others lose their connection to it. A signal or another error came first."""
+    return any(words in (error or "") for words in ("by peer", "PeerError", "NCCL"))
+
+
+def _hang(phase: Phase, launch: Launch) -> CheckResult:
     hung = [rank for rank in launch.ranks if rank.stack] or launch.ranks
     timed_out = launch.ending == "timeout"
+    patience = max(_QUIET_SHARE * launch.timeout, 2 * (launch.slowest or 0))
+    if timed_out and launch.quiet is not None and launch.quiet <= patience:
+        message = (
+            f"The job was still making progress, at '{hung[0].stage or 'starting'}', when its timeout of "
+            f"{launch.timeout:g} s ran out. Raise 'timeout', or run again on a quieter machine."
+        )
+        return finding("not-run", message)
+    # Not while it records a step: that is where a kernel that hangs is first waited for.
+    if own := [rank for rank in launch.ranks if rank.probe in ("analysing", "failed")]:
+        return _probe_failure(phase, own[0], "made no progress")
     limit = launch.timeout if timed_out else launch.stall
     what = (
         f"did not end within its timeout of {limit:g} s" if timed_out else f"made no progress for {limit:g} s"
@@ -32,14 +61,14 @@ def _hang(launch: Launch) -> CheckResult:
 
 
 def _crash(phase: Phase, culprits: list[RankExit]) -> CheckResult:
-    # When one rank dies the others lose their connection to it. A signal or another error came first.
     def is_echo(rank: RankExit) -> bool:
-        error = phase.ranks[rank.rank].error if rank.rank in phase.ranks else None
-        return any(words in (error or "") for words in ("by peer", "PeerError", "NCCL"))
+        return rank.rank in phase.ranks and _is_echo(phase.ranks[rank.rank].error)
 
     first = min(culprits, key=is_echo)
     facts = phase.ranks.get(first.rank)
     how = f"died of {first.signal}" if first.signal else f"exited with {first.exit_code}"
+    if first.probe in ("analysing", "failed") or (first.probe and first.signal in ("SIGKILL", "SIGSEGV")):
+        return _probe_failure(phase, first, how)
     why = f": {facts.error.splitlines()[0]}" if facts and facts.error else ""
     if facts and facts.state == "non-finite":
         why = ", because the probe stopped all ranks on a non-finite value"
@@ -57,11 +86,11 @@ def launch_problem(phase: Phase) -> CheckResult | None:
     """None if every rank exited with 0 in time, or waited for the SIGTERM of a resume test."""
     launch = phase.launch
     if launch is None:
-        return finding("not-run", "; ".join(phase.unreadable) or "launch.json is missing.")
+        return finding("not-run", f"{'; '.join(phase.unreadable) or 'launch.json is missing'}. {LOST_CURE}")
     if launch.trouble or launch.ending == "cancelled":
         return finding("not-run", launch.trouble or "The run was cancelled during this launch.")
     if launch.ending in ("timeout", "stalled"):
-        return _hang(launch)
+        return _hang(phase, launch)
     if launch.ending == "interrupted":
         return None
     failed = [rank for rank in launch.ranks if rank.exit_code != 0]

@@ -18,10 +18,8 @@ _MAY_BE_RANDOM = re.compile("dropout|noise|jitter|adapter_name_or_path")
 def _facts(case: CaseFacts) -> Reload | CheckResult:
     case.each("logits_kept", lambda facts: facts.logits_kept)
     problem = launch_problem(case.phase(RELOAD))
-    if problem and "OutOfMemoryError" in problem.message:
-        raise NotRunError(
-            "The plain model does not fit the leased GPUs. Use 'depth: standard', or waive this."
-        )
+    if problem and "OutOfMemoryError" in problem.message:  # Evidence of format 1 does not say whose it was.
+        raise NotRunError("The plain model did not fit in memory. Run again.")
     return problem or case.each("reload", lambda facts: facts.reload, RELOAD)[0]
 
 

@@ -1,13 +1,19 @@
 """Does a run that is stopped and resumed go on as if it had not been?"""
 
+import math
 from dataclasses import dataclass
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.tolerances import RESUMED_DISTANCE, RESUMED_LOSS_MARGIN
+from acceptance.checks.tolerances import (
+    HANDOVER_DISTANCE,
+    RESUMED_DISTANCE,
+    RESUMED_LOSS_MARGIN,
+    RESUMED_LOSS_SHARE,
+)
 from acceptance.contracts.plan import INTERRUPT, RESUMES, resume_stops
-from acceptance.contracts.rank import Step
+from acceptance.contracts.rank import Step, TrainingState
 from acceptance.contracts.verdict import CheckResult
 
 
@@ -136,36 +142,90 @@ def _loss_gaps(case: CaseFacts, phases: list[str]) -> list[tuple[float, int, int
     ]
 
 
-def _identical_before_stop(case: CaseFacts) -> bool:
-    """The gradient of the step after the stop counts too: it is the first to involve A."""
-    for rank, facts in case.ranks(INTERRUPT).items():
-        if facts.saved_state is None:
-            raise NotRunError(f"Rank {rank} recorded no state at the stop.")
-        gradients = [*(step.grad_digest for step in facts.steps), facts.saved_state.next_gradient]
-        if gradients != [step.grad_digest for step in case.ranks()[rank].steps[: len(gradients)]]:
+def _handovers(case: CaseFacts, legs: list[Leg]) -> list[tuple[Leg, int, TrainingState, TrainingState]]:
+    """A stopped launch goes on to the next gradient, and so does the one that resumes its checkpoint."""
+    return [
+        (leg, rank, saved, resumed)
+        for leg in legs
+        for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, leg.stopped).items()
+        if (resumed := case.ranks(leg.resumed)[rank].resumed_state)
+    ]
+
+
+def _handover_distance(saved: TrainingState, resumed: TrainingState) -> float:
+    if not (saved.next_sketch and resumed.next_sketch):
+        raise NotRunError("The gradient at a resume was not recorded. Run again.")
+    gap = math.dist(saved.next_sketch, resumed.next_sketch)
+    return gap and gap / max(math.hypot(*saved.next_sketch), math.hypot(*resumed.next_sketch))
+
+
+def _lost_state(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
+    """What rounding cannot explain, however it has grown by then: one pass from one state, and the rates."""
+    limit = HANDOVER_DISTANCE[case.precision]
+    for leg, rank, saved, resumed in _handovers(case, legs) if case.run.format > 1 else ():
+        if exceeds(distance := _handover_distance(saved, resumed), limit):
+            message = (
+                f"Resumed from step {leg.stop}, the next gradient is not the one that the stopped launch got."
+            )
+            return finding("failed", message, observed=distance, limit=limit, ranks=[rank])
+    for rank in case.ranks():
+        pairs = _pairs(case, [leg.resumed for leg in legs], rank)
+        # A schedule stands still on a step that an fp16 scaler skips, and rounding decides which it does.
+        if any(step.skipped_at_scale for step in (*case.ranks()[rank].steps, *(step for step, _ in pairs))):
+            continue
+        for step, other in pairs:
+            if other and not math.isclose(step.learning_rate, other.learning_rate, rel_tol=1e-6):
+                message = f"After resuming, step {step.number} has another learning rate than without a stop."
+                return finding(
+                    "failed", message, observed=step.learning_rate, limit=other.learning_rate, ranks=[rank]
+                )
+    return None
+
+
+def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
+    """Whether all that was computed twice came out bit-equal. The gradient after a stop is the first of A."""
+    for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, INTERRUPT).items():
+        again, first = case.ranks(INTERRUPT)[rank].steps, case.ranks()[rank].steps
+        gradients = [*(step.grad_digest for step in again), saved.next_gradient]
+        if gradients != [step.grad_digest for step in first[: len(gradients)]]:
             return False
-    return True
+        if any(
+            one.update_norm != other.update_norm
+            for one, other in zip(again, first, strict=False)
+            if one.update_norm
+        ):
+            return False
+    # In 16 bits, the changed order of a sum after a restart is enough to part two runs.
+    exact = case.precision == "fp32" or case.run.format == 1
+    return exact or all(
+        saved.next_gradient == resumed.next_gradient for *_, saved, resumed in _handovers(case, legs)
+    )
 
 
 def resume_continuity(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)
-    if problem := _ends_elsewhere(case, legs):
+    if problem := _ends_elsewhere(case, legs) or _lost_state(case, legs):
         return problem
     before, after = _loss_gaps(case, [INTERRUPT]), _loss_gaps(case, [leg.resumed for leg in legs])
     if not before or not after:
         return finding("failed", "There were no losses to compare.", observed=0, limit="above 0")
-    limit = 2 * max(before)[0] + case.policy.tolerances.get("resume.continuity", RESUMED_LOSS_MARGIN)
+    repeatable, margin = _is_repeatable(case, legs), RESUMED_LOSS_MARGIN
+    if not repeatable:
+        largest = max(
+            abs(sum(step.backward_losses)) for facts in case.ranks().values() for step in facts.steps
+        )
+        margin = max(margin, RESUMED_LOSS_SHARE * largest)
+    limit = 2 * max(before)[0] + case.policy.tolerances.get("resume.continuity", margin)
     gap, rank, number = max(after, key=lambda entry: severity(entry[0]))
     if exceeds(gap, limit):
         message = f"After resuming, the loss at step {number} strays from that of the uninterrupted run."
         return finding("failed", message, observed=gap, limit=limit, ranks=[rank])
     distances = case.each("final_distance", lambda facts: facts.final_distance, legs[-1].resumed)
     distance, allowed = max(distances.values(), key=severity), RESUMED_DISTANCE[case.precision]
-    identical = _identical_before_stop(case)
-    if identical and exceeds(distance, allowed):
+    if repeatable and exceeds(distance, allowed):
         message = "The two runs were identical before the stop, and their final B matrices are not."
         return finding("failed", message, observed=distance, limit=allowed, ranks=distances)
-    aside = "" if identical else ", not enforced since the runs differed before the stop"
+    aside = "" if repeatable else ", not enforced since the runs are not bit-equal"
     message = f"Losses follow the uninterrupted run's; the final B matrices differ by {distance:.2g}{aside}."
     return finding("passed", message, observed=gap, limit=limit)

@@ -5,6 +5,8 @@ from typing import Literal
 Precision = Literal["fp32", "fp16", "bf16"]
 
 TOLERANCES: dict[str, dict[Precision, float]] = {
+    "model.layers": {"fp32": 1e-3, "fp16": 1e-2, "bf16": 2e-2},
+    "grad.layers": {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2},
     "loss.replay": {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2},
     "grad.replay": {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1},
     "grad.slope": {"fp32": 2e-2, "fp16": 0.2, "bf16": 0.3},
@@ -13,6 +15,9 @@ TOLERANCES: dict[str, dict[Precision, float]] = {
     "adapter.reload": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1},
     "adapter.merge": {"fp32": 1e-4, "fp16": 3e-2, "bf16": 1.5e-1},
 }
+
+# The layer checks add this many times the error that the plain layer has in the dtype of training.
+NOISE_FACTOR = 2
 
 # One tensor's gradient is noisier than the whole.
 SINGLE_TENSOR_FACTOR = 5
@@ -28,4 +33,8 @@ REQUIRED_SHARE = 0.03
 UPDATE_ERROR = 1e-2
 
 RESUMED_LOSS_MARGIN = 5e-3
+# Where two runs are not bit-equal, Adam lets their rounding grow. This share of the loss is allowed then.
+RESUMED_LOSS_SHARE = 0.02
+# Between the gradients that the stopped and the resumed launch get from one state and the same rows.
+HANDOVER_DISTANCE: dict[Precision, float] = {"fp32": 2e-2, "fp16": 5e-2, "bf16": 0.1}
 RESUMED_DISTANCE: dict[Precision, float] = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.2}

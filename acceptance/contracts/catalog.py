@@ -25,8 +25,10 @@ CASE_CHECKS: dict[str, Depth | Literal["opt-in"]] = {
     "loss.finite": "smoke",
     "grad.finite": "smoke",
     "adapter.saved": "smoke",
+    "adapter.moved": "smoke",
+    "model.layers": "smoke",
+    "grad.layers": "smoke",
     "grad.coverage": "standard",
-    "adapter.moved": "standard",
     "loss.replay": "standard",
     "grad.replay": "standard",
     "grad.slope": "standard",
@@ -54,10 +56,16 @@ CASE_CHECKS: dict[str, Depth | Literal["opt-in"]] = {
 
 SERVING_CHECKS = ("job.exit", "ranks.complete", "serve.answer")
 
-WAIVABLE = tuple(name for name, depth in CASE_CHECKS.items() if depth in ("standard", "full"))
+WAIVABLE_AT_SMOKE = ("adapter.moved", "model.layers", "grad.layers")
+WAIVABLE = (
+    *WAIVABLE_AT_SMOKE,
+    *(name for name, depth in CASE_CHECKS.items() if depth in ("standard", "full")),
+)
 
 ADJUSTABLE = (
     "loss.finite",
+    "model.layers",
+    "grad.layers",
     "loss.replay",
     "grad.replay",
     "grad.slope",
@@ -75,3 +83,9 @@ ADJUSTABLE = (
 def within_depth(check: str, depth: Depth) -> bool:
     """Whether a case of this depth gets the check without opting in."""
     return CASE_CHECKS[check] in DEPTHS[: DEPTHS.index(depth) + 1]
+
+
+def is_newer(check: str, depth: Depth, evidence_format: int) -> bool:
+    """Whether the release that wrote evidence of this format measured nothing for the check."""
+    added = check in ("model.layers", "grad.layers") or (check, depth) == ("adapter.moved", "smoke")
+    return added and evidence_format < 2

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime
 
-from acceptance.contracts.base import FormatVersion, Record
+from acceptance.contracts.base import EvidenceFormat, Record
 
 Ending = Literal["exited", "timeout", "stalled", "interrupted", "cancelled"]
 
@@ -16,6 +16,8 @@ class RankExit(Record):
     stopped: bool = False
     """Whether the launcher or the supervisor had asked the rank to stop."""
     stage: str | None = None
+    probe: Literal["recording", "analysing", "failed"] | None = None
+    """What the probe itself was doing as the rank ended; `failed` if its own code raised."""
     log_tail: list[str] = []
     stack: list[str] = []
     """The rank's Python stack when the launch timed out or stalled."""
@@ -40,7 +42,7 @@ class Stranger(Record):
 
 
 class Launch(Record):
-    format: FormatVersion
+    format: EvidenceFormat
     run_id: str
     identity: str
     phase: str
@@ -52,6 +54,10 @@ class Launch(Record):
     timeout: float
     stall: float
     seconds: float
+    quiet: float | None = None
+    """For a timeout: the seconds since the last sign of progress."""
+    slowest: float | None = None
+    """For a timeout: the longest time between two signs of progress, since the first batch."""
     ending: Ending
     """`interrupted` is the planned SIGTERM of a resume test."""
     exit_code: int | None

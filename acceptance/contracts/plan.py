@@ -12,6 +12,7 @@ Dtype = Literal["fp32", "bf16", "fp16"]
 TRAIN = "train"
 INTERRUPT = "interrupt"
 RESUMES = ("resume-1", "resume-2")
+LAYERS = "layers"
 RELOAD = "reload"
 OVERFIT = "overfit"
 SERVE = "serve"
@@ -93,11 +94,11 @@ class Settings(Training):
     @property
     def phases(self) -> list[str]:
         measured = (name + suffix for name in self.perf_phases for suffix in ("", AGAIN, UNCACHED))
-        return [self.main_phase, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
+        return [self.main_phase, LAYERS, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
 
     def world_size(self, phase: str) -> int:
         """A server is one process to us, however many GPUs it is given."""
-        return 1 if phase in (RELOAD, SERVE) else self.ranks
+        return 1 if phase in (LAYERS, RELOAD, SERVE) else self.ranks
 
     def provides(self, offer: str) -> bool:
         """Built-in recipes offer everything; a script offers what its case says."""

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from acceptance.contracts.base import FormatVersion, Number, Record
+from pydantic import model_validator
+
+from acceptance.contracts.base import EvidenceFormat, Number, Record
 
 
 class Names(Record):
@@ -73,6 +75,8 @@ class Step(Record):
     skipped_at_scale: Number | None = None
     """Set when an fp16 scaler withheld the update."""
     learning_rate: Number = 0
+    initial_rate: Number = 0
+    """The rate that a schedule starts from, if there is one."""
     clip: Number | None = None
     grad_norm: Number = 0
     layer_norms: dict[str, Number] = {}
@@ -131,6 +135,8 @@ class Idle(Record):
     """The largest change in a step's loss when those experts are disturbed."""
     noise: Number = 0
     """The same change when nothing is disturbed."""
+    all_disturbed: bool = False
+    """Whether `tensors` were disturbed along with the experts, as they are in a run of one step."""
 
 
 class TensorError(Record):
@@ -161,6 +167,8 @@ class Replay(Record):
     grad_norm: Number
     """Of the reference, before clipping."""
     worst: list[TensorError]
+    external: int = 0
+    """How many of the compared tensors KT manages."""
 
 
 class Slope(Record):
@@ -239,6 +247,8 @@ class TrainingState(Record):
     step: int
     parts: dict[str, str]
     next_gradient: str
+    next_sketch: list[Number] | None = None
+    """Random sums of that gradient's elements, from which its distance to another can be told."""
 
 
 class Reload(Record):
@@ -254,6 +264,39 @@ class Reload(Record):
     reload_error: Number | None = None
     merged_effect: Number | None = None
     merge_error: Number | None = None
+    streamed: bool = False
+    """Whether the model was read a layer at a time."""
+
+
+class Deviation(Record):
+    """A relative error against the plain layer in fp32."""
+
+    module: str
+    """Within the layer; empty for the layer's own code."""
+    what: Literal["output", "input", "tensor", "weight"]
+    error: Number
+    noise: Number
+    """The same error, for the plain layer in the dtype of training."""
+    rank: int | None = None
+
+
+class Part(Record):
+    """The embedding, one layer or the head."""
+
+    name: str
+    reason: str | None = None
+    """Why it could not be rebuilt."""
+    forward: list[Deviation]
+    backward: list[Deviation]
+
+
+class Layers(Record):
+    source: Literal["formulas", "model code"]
+    dtype: Literal["fp32", "fp16", "bf16"]
+    parts: list[Part]
+    uncovered: Names
+    """Trained tensors of no known kind, which were put back to their start."""
+    trainer_modules: list[str]
 
 
 class Performance(Record):
@@ -286,7 +329,7 @@ class Answer(Record):
 
 
 class RankEvidence(Record):
-    format: FormatVersion
+    format: EvidenceFormat
     run_id: str
     identity: str
     case: str
@@ -318,9 +361,17 @@ class RankEvidence(Record):
     overfit: Overfit | None = None
     logits_kept: bool | None = None
     reload: Reload | None = None
+    layers_recorded: bool | None = None
+    layers: Layers | None = None
     perf: Performance | None = None
     answer: Answer | None = None
     saved_state: TrainingState | None = None
     resumed_state: TrainingState | None = None
     final_distance: Number | None = None
     """The relative distance of the B matrices from those of the uninterrupted run."""
+
+    @model_validator(mode="after")
+    def _whole(self) -> "RankEvidence":
+        if self.state in ("trained", "finished") and self.setup and not self.steps:
+            raise ValueError("it describes training, and has no steps")
+        return self

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import AwareDatetime
 
-from acceptance.contracts.base import FormatVersion, Record, digest_of
+from acceptance.contracts.base import EvidenceFormat, Record, digest_of
 from acceptance.contracts.config import Publish
 from acceptance.contracts.plan import CasePlan
 
 Activity = Literal["seal", "model", "install", "wait", "import"]
+_LOCK_FIELDS = {"name", "version", "filename", "sha256"}
 
 
 class Candidate(Record):
@@ -40,6 +41,8 @@ class LockedPackage(Record):
     version: str
     filename: str | None = None
     sha256: str | None = None
+    inherited: bool = False
+    """Whether it is one of the packages of the Python that the environment is built on."""
 
 
 class FileAudit(Record):
@@ -96,7 +99,7 @@ class Span(Record):
 
 
 class RunRecord(Record):
-    format: FormatVersion
+    format: EvidenceFormat
     run_id: str
     tool_version: str
     probe_sha256: str
@@ -125,9 +128,13 @@ class RunRecord(Record):
         installation = environment.installation if environment else None
         return digest_of(
             {
+                # Which checks the evidence can be held to follows from its format.
+                **({"format": self.format} if self.format > 1 else {}),
                 "wheels": sorted(wheel.sha256 for wheel in self.wheels_of(plan.environment)),
                 "python": environment.python if environment else None,
-                "lock": [package.model_dump() for package in installation.lock] if installation else None,
+                "lock": [package.model_dump(include=_LOCK_FIELDS) for package in installation.lock]
+                if installation
+                else None,
                 # Defaults are left out, so that a key added by a later release keeps old identities.
                 "case": plan.model_dump(
                     mode="json", include={"settings", "args", "lora", "data", "model"}, exclude_defaults=True

@@ -1,9 +1,10 @@
 """What a run can tell its user beyond the verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from acceptance.checks.wheels import sdist_mismatch, unpublishable
+from acceptance.contracts.config import Environment
 from acceptance.contracts.run import RunRecord
 from acceptance.environment.archives import Sealed
 from acceptance.environment.candidates import choose_wheels
@@ -11,13 +12,18 @@ from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
 
 
-def gate_warnings(config: ConfigFile, sealed: list[Sealed]) -> Iterator[str]:
+def gate_warnings(
+    config: ConfigFile, sealed: list[Sealed], known: Iterable[Environment] = ()
+) -> Iterator[str]:
     """What the gate will refuse however well the training goes. It considers every case of the config."""
     files, limits, installed = [entry.candidate for entry in sealed], config.config.publish, []
     yield from (f"wheel.publishable: {problem}" for problem in unpublishable(files, limits))
+    pythons = {environment.inherit: environment.python for environment in known if environment.inherit}
     for name, case in config.select().items():
+        python = pythons.get(case.environment.inherit or "", case.environment.python)
+        environment = case.environment.model_copy(update={"python": python})
         with suppress(UsageError):  # A case that was not chosen may be for another machine.
-            installed += [wheel.candidate for wheel in choose_wheels(name, case.environment, sealed)]
+            installed += [wheel.candidate for wheel in choose_wheels(name, environment, sealed)]
     for file in files:
         if file.kind == "sdist" and (mismatch := sdist_mismatch(file, installed, limits)):
             yield f"gate.dist: {mismatch}"

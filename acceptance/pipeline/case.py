@@ -10,6 +10,7 @@ from acceptance.checks.launches import launch_problem
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
     INTERRUPT,
+    LAYERS,
     OVERFIT,
     RELOAD,
     RESUMES,
@@ -24,6 +25,8 @@ from acceptance.planning.data_file import Row
 # The probe's analyses, in the order that they run, each with the checks that read it.
 _ANALYSES = {
     "saved": ("adapter.saved",),
+    # Before any analysis has touched the adapter.
+    "layers_recorded": ("model.layers", "grad.layers"),
     "base": ("base.loaded", "base.frozen"),
     "sync": ("ranks.in-sync",),
     "final_distance": ("resume.continuity",),
@@ -112,6 +115,8 @@ class CaseRun(Jobs):
     def deepen(self) -> None:
         if not self._trained:
             return
+        if all(facts.layers_recorded for facts in self._trained.ranks.values()):
+            self.launch(LAYERS)
         if self._trained.ranks[0].logits_kept:
             self.launch(RELOAD)
         if self._needs("resume.state"):

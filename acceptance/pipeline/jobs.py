@@ -10,8 +10,10 @@ from typing import Any
 
 from acceptance.checks.applicability import applies
 from acceptance.checks.wheels import is_metapackage
+from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
+    LAYERS,
     RELOAD,
     SERVE,
     TRAIN,
@@ -19,7 +21,7 @@ from acceptance.contracts.plan import (
 )
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.sandbox import Access, readable, writable
-from acceptance.environment.variables import cpu_variables, job_variables, lease_variables
+from acceptance.environment.variables import cpu_variables, lease_variables
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe
@@ -87,7 +89,15 @@ class Jobs:
 
     def use(self, lease: Lease) -> None:
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
-        self._site = Site(lease, holds, case.timeout, case.stall, self._evidence, self._journal.redact)
+        self._site = Site(
+            lease,
+            holds,
+            case.timeout,
+            case.stall,
+            self._evidence,
+            self._journal.redact,
+            self.preparation.torch_cuda,
+        )
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
@@ -98,7 +108,7 @@ class Jobs:
         planned, settings = self.planned, self.plan.settings
         ranks = settings.world_size(phase)
         stamp = {
-            "format": 1,
+            "format": EVIDENCE_FORMAT,
             "run_id": self._journal.record.run_id,
             "identity": self.plan.identity,
             "case": planned.name,
@@ -118,6 +128,7 @@ class Jobs:
             "kept": str(self.folder / "kept"),
             "holds": [str(path) for path in self._site.lease.files],
             "analyses": [],
+            "trained_ranks": settings.ranks,
             "objective": settings.planned_objective,
             "sequence_parallel": settings.sequence_parallel,
             "unused": settings.unused,
@@ -158,17 +169,22 @@ class Jobs:
         ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
         launcher: Launcher = (
             Direct()
-            if phase in (RELOAD, SERVE)
+            if phase in (LAYERS, RELOAD, SERVE)
             else Torchrun()
             if accelerate is None
             else Accelerate(accelerate)
         )
         start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
         variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
-        variables |= job_variables(preparation.environment, preparation.prefix, self.folder / "home")
+        variables |= preparation.job_variables(preparation.prefix, self.folder / "home")
+        devices = (
+            lease_variables(Lease())
+            if phase == LAYERS
+            else preparation.lease_variables(lease, serves=phase == SERVE)
+        )
         invocation = preparation.installer.sandbox.invocation(
             [*start, self._entry, folder / "job.json"],
-            variables | lease_variables(lease) | dict(overrides or {}),
+            variables | devices | dict(overrides or {}),
             self.folder / "cwd",
             self._access(phase),
         )

@@ -9,10 +9,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
 from acceptance.contracts.plan import SERVE
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
+from acceptance.scheduling.host_faults import host_lack
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import last_lines, ran_out_of_disk, read_end
 from acceptance.scheduling.lookout import Lookout
@@ -36,6 +38,8 @@ class Site:
     stall: float
     evidence: Path
     redact: Callable[[str], str]
+    torch_cuda: int | None = None
+    """The major version of CUDA that the environment's torch was built for."""
 
 
 def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str]) -> None:
@@ -76,7 +80,15 @@ def _trouble(record: Launch, invocation: Invocation, folder: Path, lookout: Look
     logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
     if record.ending == "exited" and record.exit_code == 0:
         # A server survives running out of memory, and answers with an error.
-        return lookout.excuse(logs) if record.phase == SERVE else None
+        # A trainer survives the lack of a GPU, and quietly takes the CPU.
+        off_gpu = (
+            any(rank.setup and rank.setup.device.type != "cuda" for rank in read_phase(folder).ranks.values())
+            if record.lease
+            else False
+        )
+        return lookout.excuse(logs, unused=off_gpu) if record.phase == SERVE or off_gpu else lookout.loss()
+    if lacking := host_lack(logs):
+        return lacking
     if ran_out_of_disk(logs, folder):
         return "The disk filled up during the job. Free some space, then run again."
     if (excuse := lookout.excuse(logs)) or record.ending != "exited":
@@ -90,7 +102,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
     folder, stamp = Path(job["folder"]), job["stamp"]
     supervisor, lookout = (
         Supervisor(folder, stamp["world_size"], site.timeout, site.stall),
-        Lookout(site.lease),
+        Lookout(site.lease, site.torch_cuda),
     )
     saved, log = Path(job["output"], f"checkpoint-{job['save_step']}"), folder / "launcher.log"
 
@@ -111,7 +123,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
     finally:
         with shielded():
             record = Launch(
-                format=1,
+                format=EVIDENCE_FORMAT,
                 run_id=stamp["run_id"],
                 identity=stamp["identity"],
                 phase=stamp["phase"],
@@ -122,6 +134,8 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 timeout=site.timeout,
                 stall=site.stall,
                 seconds=round(time.monotonic() - started, 1),
+                quiet=supervisor.quiet if ending == "timeout" else None,
+                slowest=supervisor.slowest if ending == "timeout" else None,
                 ending=ending,
                 exit_code=tree.exit_code if tree else None,
                 ranks=supervisor.exits(site.redact),

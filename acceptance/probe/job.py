@@ -28,6 +28,8 @@ class Job:
     holds: list[str]
     """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
     analyses: list[str]
+    trained_ranks: int
+    """How many ranks the case trains with, whatever this launch has."""
     objective: str
     sequence_parallel: int
     unused: list[str]

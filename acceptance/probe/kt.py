@@ -3,12 +3,21 @@
 import sys
 from typing import Any
 
+from .tensors import plain_name
+from .weight_files import base_name
+
 _FUSED = ("gate_lora_a", "gate_lora_b", "up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b")
 
 
+def is_layer(module: Any) -> bool:
+    """An MoE block that KT has taken over. KT has other modules too, such as DeepSeek's router."""
+    return any(kind.__module__.startswith("kt_kernel.") for kind in type(module).__mro__) and hasattr(
+        module, "layer_idx"
+    )
+
+
 def layers(model: Any) -> list[Any]:
-    """The MoE layers that KT has taken over."""
-    return [module for module in model.modules() if type(module).__module__.startswith("kt_kernel.")]
+    return [module for module in model.modules() if is_layer(module)]
 
 
 def adds(name: str) -> bool:
@@ -40,3 +49,36 @@ def refresh(model: Any) -> None:
     """KT's kernels keep a packed copy of the adapter, and must be told when it changes."""
     if update := getattr(sys.modules.get("kt_kernel.sft"), "update_kt_lora_pointers", None):
         update(model)
+
+
+def _backends(model: Any) -> list[Any]:
+    """Only rank 0 has any."""
+    return [backend for layer in layers(model) if (backend := getattr(layer, "wrapper", None)) is not None]
+
+
+def is_repeatable(model: Any) -> bool:
+    """Whether KT's kernels apply the adapter, and in the same way twice. Their dropout cannot be steered."""
+    backends = _backends(model)
+    return bool(backends) and not any(
+        getattr(backend, "lora_dropout", 0) or "SkipLoRA" in backend.method for backend in backends
+    )
+
+
+def rounds_to(layer: Any) -> int | None:
+    """The bits that KT quantises a layer's experts to, where it does not take them as the files have them."""
+    method = str(getattr(getattr(layer, "wrapper", None), "method", ""))
+    # Activations are rounded to 8 bits as well, which costs 8-bit weights about one more.
+    return 4 if method.startswith("AMXINT4_SFT") else 7 if "INT8" in method else None
+
+
+def routers(model: Any) -> list[str]:
+    """The routers that KT has turned into linear layers, so that peft would adapt them."""
+    proxies = {
+        id(getattr(layer, layer._router_attr))
+        for layer in layers(model)
+        if getattr(layer, "_original_router", None) is not None
+    }
+    adapted = (
+        name for name, module in model.named_modules() if id(module) in proxies and hasattr(module, "lora_A")
+    )
+    return [base_name(plain_name(name)) for name in adapted]

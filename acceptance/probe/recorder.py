@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .job import Job, replace_file
@@ -39,6 +40,7 @@ class Recorder:
         self.stage = "starting"
         self.batches = 0
         self._beats = 0
+        self._probe: str | None = None
 
     def write(self, **facts: Any) -> None:
         self.facts.update(facts)
@@ -47,5 +49,16 @@ class Recorder:
     def beat(self, stage: str | None = None) -> None:
         self.stage = stage or self.stage
         self._beats += 1
-        progress = {"stage": self.stage, "beat": self._beats, "batches": self.batches}
+        progress = {"stage": self.stage, "beat": self._beats, "batches": self.batches, "probe": self._probe}
         replace_file(self.job.rank_file("progress"), json.dumps(progress).encode())
+
+    def note_own(self, work: str | None) -> None:
+        self._probe = work
+        self.beat()
+
+    @contextmanager
+    def own_stage(self, work: str = "recording") -> Iterator[None]:
+        """Tells the supervisor that the probe is at work, in case the rank dies without a word."""
+        self.note_own(work)
+        yield
+        self.note_own(None)

@@ -1,6 +1,10 @@
 """A new process: the plain model, then the saved adapter on top of it, then the two merged."""
 
+import json
+import re
 import sys
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +12,78 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from . import routing
+from .blame import as_own
 from .job import Job
 from .observers.setup import describe_lora
 from .recorder import Recorder, describe
+from .reference.layers import TRAINERS
+from .reference.recording import CannotRebuildError
+from .reference.streaming import Streamed
+from .reference.weights import Files
 from .tensors import norm, ratio, relative_error
 
-_TRAINERS = ("trl", "llamafactory")
+_ROOM = 0.6
+"""The share of the free memory that a whole model may take. Loading and merging need the rest."""
 
 
-def _plain_model(job: Job, kept: dict[str, Any]) -> Any:
-    options = {"torch_dtype": kept["weights"], "trust_remote_code": bool(job.args.get("trust_remote_code"))}
+def _free_bytes(device: str) -> int:
+    if device == "cuda":
+        return sum(torch.cuda.mem_get_info(at)[0] for at in range(torch.cuda.device_count()))
+    free = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+    with suppress(OSError, ValueError):  # A container's own limit.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _saved_config(job: Job) -> dict[str, Any]:
+    with suppress(OSError, ValueError):  # peft will say what is wrong with it.
+        return dict(json.loads(Path(job.output, "adapter_config.json").read_bytes()))
+    return {}
+
+
+def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[Any, Streamed | None]:
+    files, remote = Files(Path(job.model)), bool(job.args.get("trust_remote_code"))
+    fits = files.index.elements * kept["weights"].itemsize < _ROOM * _free_bytes(job.device)
+    # KT reads quantised experts by itself, so transformers may lack the library that loading them needs.
+    if not fits or (files.quantised and kept["under_kt"]):
+        saved = _saved_config(job)
+        if saved.get("init_lora_weights", True) not in (True, False, "gaussian"):
+            raise CannotRebuildError(
+                "the model does not fit in memory, and loading this adapter rewrites all of it"
+            )
+        streamed = Streamed(
+            files, kept["weights"], saved.get("modules_to_save") or (), recorder.beat, remote=remote
+        )
+        return streamed.model, streamed
+    options = {"torch_dtype": kept["weights"], "trust_remote_code": remote}
     if job.device == "cuda":
         options["device_map"] = "auto"
     if kept["weights"] == torch.float32 and kept["autocast"] is None:
         # Another attention kernel than the trainer's, where the precision lets the two be compared.
         options["attn_implementation"] = "eager"
-    return AutoModelForCausalLM.from_pretrained(job.model, **options).eval()
+    return AutoModelForCausalLM.from_pretrained(job.model, **options).eval(), None
+
+
+def _with_adapter(job: Job, model: Any, routers: list[str]) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(job.output)
+    if routers:
+        # KT made linear layers of them. In the plain model, the same factors adapt a bare weight.
+        config.exclude_modules = routers
+        config.target_parameters = [f"{router}.weight" for router in routers]
+        config.lora_dropout = 0.0  # peft refuses it there, and it is idle in evaluation mode.
+    return PeftModel.from_pretrained(model, job.output, config=config).eval()
+
+
+def _is_ours(error: Exception) -> bool:
+    """Holding a second model is the probe's wish, so a lack of room for it says nothing of the wheel."""
+    lacks_room = isinstance(error, MemoryError) or re.search(
+        "out of memory|allocate memory|enough memory", str(error)
+    )
+    return bool(lacks_room) or Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(
+        Path(__file__).parent
+    )
 
 
 def measure_reload(job: Job, recorder: Recorder) -> None:
@@ -31,49 +91,57 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
 
     def logits(model: Any, like: str = "trained") -> torch.Tensor:
         recorder.beat()
-        found = []
+        found, device = [], model.device
         ties = routing.repeated(
             kept["choices"][like], routing.close_call(kept["autocast"] or kept["weights"])
         )
         with (
             ties,
             torch.no_grad(),
-            torch.autocast(job.device, kept["autocast"], kept["autocast"] is not None),
+            torch.autocast(device.type, kept["autocast"], kept["autocast"] is not None),
         ):
             for sample in kept["samples"]:
-                inputs = {key: value.to(model.device) for key, value in sample.items()}
+                inputs = {key: value.to(device) for key, value in sample.items()}
                 found.append(model(**inputs).logits.float().cpu()[sample["attention_mask"].bool()])
         return torch.cat(found)
-
-    recorder.beat("loading the plain model")
-    model = _plain_model(job, kept)
-    plain = logits(model, like="initial")
-    # A trainer may pad the vocabulary.
-    initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
-    facts: dict[str, Any] = {
-        "trainer_modules": [name for name in _TRAINERS if name in sys.modules],
-        "reference_error": relative_error(initial, plain),
-        "effect": relative_error(trained, initial),
-    }
-    recorder.write(reload=facts)
 
     def compare(found: torch.Tensor) -> tuple[float, float]:
         # Comparing what the adapter adds keeps a difference between the two bases out of the result.
         error = norm([(found - plain) - (trained - initial)])
         return relative_error(found, plain), ratio(error, norm([trained]))
 
-    if not kept["adapter"]:
-        return
-    stage = "reload"
+    stage = None
     try:
-        from peft import PeftModel
-
+        recorder.beat("loading the plain model")
+        model, streamed = _plain_model(job, kept, recorder)
+        plain = logits(model, like="initial")
+        # A trainer may pad the vocabulary.
+        initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
+        facts: dict[str, Any] = {
+            "trainer_modules": [name for name in TRAINERS if name in sys.modules],
+            "reference_error": relative_error(initial, plain),
+            "effect": relative_error(trained, initial),
+            "streamed": streamed is not None,
+        }
+        recorder.write(reload=facts)
+        if not kept["adapter"]:
+            return
+        stage = "reload"
         recorder.beat("loading the adapter")
-        model = PeftModel.from_pretrained(model, job.output).eval()
+        model = _with_adapter(job, model, kept["routers"])
         facts["scalings"] = (describe_lora(model) or {}).get("scalings")
         facts["reloaded_effect"], facts["reload_error"] = compare(logits(model))
         if job.merge:
             stage = "merge"
-            facts["merged_effect"], facts["merge_error"] = compare(logits(model.merge_and_unload()))
+            if streamed:
+                streamed.merge()
+            facts["merged_effect"], facts["merge_error"] = compare(
+                logits(model if streamed else model.merge_and_unload())
+            )
     except Exception as error:
+        if _is_ours(error):
+            as_own(error)
+            raise
+        if stage is None:
+            raise
         recorder.facts["errors"][stage] = describe(error)

@@ -14,6 +14,8 @@ from .patching import wrap
 Choices = list[torch.Tensor]
 """The indices of each top-k call of a forward pass, in order."""
 
+_TOPK = (torch.topk, torch.Tensor.topk)
+
 
 @contextmanager
 def _intercepted(wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -23,6 +25,17 @@ def _intercepted(wrapper: Callable[..., Any]) -> Iterator[None]:
     finally:
         for undo in undos:
             undo()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For a pass that is none of those being compared."""
+    present = torch.topk, torch.Tensor.topk
+    torch.topk, torch.Tensor.topk = _TOPK
+    try:
+        yield
+    finally:
+        torch.topk, torch.Tensor.topk = present
 
 
 @contextmanager

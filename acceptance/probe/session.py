@@ -2,12 +2,15 @@
 
 import gc
 import importlib
+import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .blame import is_own, own_work
 from .job import Job
 from .observers.usage import Usage
 from .patching import Imports
@@ -15,7 +18,11 @@ from .peers import PeerError, Peers
 from .recorder import Recorder, describe
 
 if TYPE_CHECKING:
+    from .analyses.replayer import Replayer
     from .observers.training import Training
+
+_ABANDONED_EXIT = 71
+_PATIENCE_SECONDS = 10
 
 
 def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
@@ -29,19 +36,41 @@ def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
             raise
 
 
+def _may_go_on(replayer: "Replayer", name: str) -> bool:
+    """After an analysis. If it failed on this rank alone, the others may be waiting in a collective."""
+    errors, peers = replayer.recorder.facts["errors"], replayer.peers
+    impatient, deadline = name in errors and replayer.collective, time.monotonic() + _PATIENCE_SECONDS
+    peers.begin(f"after-{name}")
+    try:
+        spoilt = peers.gather(replayer.interrupted, lambda _rank: impatient and time.monotonic() > deadline)
+    except PeerError:
+        replayer.recorder.write()
+        sys.stderr.flush()
+        os._exit(_ABANDONED_EXIT)  # The launcher then ends them.
+    return not (replayer.collective and any(spoilt))
+
+
+@own_work
 def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -> None:
     from .analyses.registry import ANALYSES
     from .analyses.replayer import Replayer
 
-    replayer = Replayer(job, recorder, peers, training)
-    for name in job.analyses:
+    if not training.finish():
+        return
+    replayer, errors = Replayer(job, recorder, peers, training), recorder.facts["errors"]
+    for at, name in enumerate(job.analyses):
         recorder.beat(f"checking {name}")
         peers.begin(name)
         try:
             recorder.write(**{name: ANALYSES[name](replayer)})
         except Exception as error:
             traceback.print_exc()
-            recorder.facts["errors"][name] = describe(error)
+            errors[name] = describe(error)
+            recorder.write()
+        if not _may_go_on(replayer, name):
+            # A sharded model that was left in the middle of a pass would give wrong results, or hang.
+            errors |= dict.fromkeys(job.analyses[at + 1 :], errors.get(name, f"PeerError: '{name}' failed"))
+            break
     # A rank that left now would look dead to one that is still reading its last message.
     peers.begin("analysed")
     peers.gather(None)
@@ -66,7 +95,7 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
         peers.gather(None, give_up=lambda rank: peers.batches_of(rank) > recorder.batches)
     except PeerError as error:
         raise PeerError(f"this rank stopped training, and {error}") from None
-    if training.finish():
+    with recorder.own_stage("analysing"):
         _analyse(job, recorder, peers, training)
     training.release_group()
 
@@ -89,7 +118,13 @@ def run_rank(job: Job) -> None:
         if job.stamp["phase"] == "reload":
             from .reload import measure_reload
 
-            measure_reload(job, recorder)
+            with recorder.own_stage():
+                measure_reload(job, recorder)
+        elif job.stamp["phase"] == "layers":
+            from .reference.layers import compare_layers
+
+            with recorder.own_stage("analysing"):
+                recorder.write(layers=compare_layers(job, recorder))
         elif job.serve:
             from .serving.client import ask_server
 
@@ -100,6 +135,8 @@ def run_rank(job: Job) -> None:
             _observe(job, recorder, imports)
     except BaseException as error:
         recorder.write(state="failed", error=describe(error))
+        if is_own(error):
+            recorder.note_own("failed")
         raise
     recorder.write(state="finished")
     recorder.beat("exiting")

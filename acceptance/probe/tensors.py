@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 Values = dict[str, torch.Tensor]
+Tensors = Mapping[str, torch.Tensor]
+Pairs = Iterator[tuple[str, torch.Tensor]]
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_AT_ONCE = 2**22
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -56,17 +59,32 @@ def assign(parameter: torch.Tensor, value: torch.Tensor) -> None:
     local(parameter).copy_(local(value))
 
 
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, for as long as it lives."""
+    size = tensor.numel() * tensor.element_size()
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")
+
+
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     state = hashlib.sha256()
     for tensor in tensors:
         block = tensor.detach().cpu().contiguous()
-        if size := block.numel() * block.element_size():
-            state.update((ctypes.c_char * size).from_address(block.data_ptr()))
+        state.update(memory_of(block))
     return state.hexdigest()[:32]
 
 
 def squared(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) ** 2
+    pieces = tensor.detach().reshape(-1).split(_AT_ONCE)
+    return sum(float(torch.linalg.vector_norm(piece, dtype=torch.float64)) ** 2 for piece in pieces)
+
+
+def sketch(tensors: Iterable[torch.Tensor], size: int) -> list[float]:
+    """Sums with fixed random signs. Two sketches are about as far apart as what they were made from."""
+    total, generator = torch.zeros(size), torch.Generator().manual_seed(0)
+    for piece in (piece for tensor in tensors for piece in tensor.reshape(-1).split(_AT_ONCE)):
+        signed = piece.float() * (2 * torch.randint(2, piece.shape, generator=generator) - 1)
+        total += torch.nn.functional.pad(signed, (0, -len(signed) % size)).view(-1, size).sum(dim=0)
+    return list(total.tolist())
 
 
 def norm(tensors: Iterable[torch.Tensor]) -> float:

@@ -17,6 +17,14 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
 }
+_CODES = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 # transformers 5 fuses experts as it loads them. For each fused name: the parts, in their order.
 _FUSED = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
@@ -29,6 +37,12 @@ class Stored:
     shape: tuple[int, ...]
     read: Callable[[int, int], torch.Tensor]
     """The elements from a start to a stop, flat."""
+    coded: bool = False
+    """Whether it holds integers or 8-bit floats, which mean nothing without their scales."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Stored":
+        return cls(tuple(tensor.shape), partial(_slice, tensor), tensor.dtype not in _DTYPES.values())
 
     @property
     def numel(self) -> int:
@@ -37,8 +51,12 @@ class Stored:
     def load(self) -> torch.Tensor:
         return self.read(0, self.numel).reshape(self.shape)
 
+    def row(self, index: int) -> torch.Tensor:
+        size = self.numel // self.shape[0]
+        return self.read(index * size, (index + 1) * size).reshape(self.shape[1:])
 
-def _read_bytes(path: Path, offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
+
+def read_elements(path: Path, offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
     if stop <= start:
         return torch.empty(0, dtype=dtype)
     buffer = bytearray((stop - start) * dtype.itemsize)
@@ -54,24 +72,22 @@ def _slice(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
 
 
 def read_index(path: Path) -> dict[str, Stored]:
-    """The floating-point tensors of one file, by key."""
+    """The tensors of one file, by key."""
     if path.suffix != ".safetensors":
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return {
-            str(key): Stored(tuple(tensor.shape), partial(_slice, tensor))
-            for key, tensor in state.items()
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-        }
+        return {str(key): Stored.of(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(min(length, path.stat().st_size)))
+    known = _DTYPES | _CODES
     return {
         key: Stored(
             tuple(entry["shape"]),
-            partial(_read_bytes, path, 8 + length + entry["data_offsets"][0], _DTYPES[entry["dtype"]]),
+            partial(read_elements, path, 8 + length + entry["data_offsets"][0], known[entry["dtype"]]),
+            entry["dtype"] in _CODES,
         )
         for key, entry in header.items()
-        if key != "__metadata__" and entry["dtype"] in _DTYPES
+        if key != "__metadata__" and entry["dtype"] in known
     }
 
 
@@ -84,27 +100,59 @@ def _read_joined(parts: list[Stored], start: int, stop: int) -> torch.Tensor:
     return torch.cat(pieces)
 
 
+def base_name(name: str) -> str:
+    """A frozen tensor's name without what peft adds to it."""
+    return re.sub(r"\.(base_layer|original_module)(?=\.|$)", "", name.removeprefix("base_model.model."))
+
+
 class ModelFiles:
     """A pretrained model's tensors, found by the names that they have in memory."""
 
     def __init__(self, folder: Path) -> None:
         files: Iterable[Path] = sorted(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin")
         self._stored = {key: stored for path in files for key, stored in read_index(path).items()}
+        self._renamed: dict[str, Stored] = {}
 
-    def _lookup(self, key: str) -> Stored | None:
-        # Some checkpoints leave out the backbone's prefix.
-        return self._stored.get(key) or self._stored.get(key.partition(".")[2])
+    @property
+    def elements(self) -> int:
+        return sum(stored.numel for stored in self._stored.values())
+
+    def rename(self, renamed: Callable[[str], str]) -> None:
+        """Lets each tensor be found under a second name."""
+        self._renamed = {renamed(key): stored for key, stored in self._stored.items()}
+
+    def lookup(self, name: str) -> Stored | None:
+        keys = (
+            name,
+            name.partition(".")[2],  # Some checkpoints leave out the backbone's prefix.
+            name.replace(".mlp.", ".block_sparse_moe."),
+            # Those that also take images or sound hold the language model one level down.
+            name.replace("model.language_model.", "language_model.model.", 1),
+            name.replace("model.", "model.language_model.", 1),
+            f"language_model.{name}",
+        )
+        return next(
+            (found[key] for found in (self._renamed, self._stored) for key in keys if key in found), None
+        )
+
+    def holds(self, module: str) -> bool:
+        return any(self.lookup(f"{module}.{kind}") for kind in ("weight", "weight_packed", "qweight"))
+
+    def parts_of(self, fused: str, expert: int) -> list[str] | None:
+        """The modules whose weights make one expert's slice of a fused tensor, in their order."""
+        module, _, last = fused.rpartition(".")
+        choices = ([f"{module}.{expert}.{part}" for part in parts] for parts in _FUSED.get(last, ()))
+        return next((parts for parts in choices if all(map(self.holds, parts))), None)
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
-        key = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix("base_model.model."))
-        if stored := self._lookup(key):
-            return stored
-        module, _, last = key.rpartition(".")
-        for parts in _FUSED.get(last, ()) if len(shape) == 3 else ():
-            for place in (module, module.replace(".mlp.", ".block_sparse_moe.")):
-                keys = [f"{place}.{expert}.{part}.weight" for expert in range(shape[0]) for part in parts]
-                found = [stored for key in keys if (stored := self._lookup(key))]
-                if len(found) == len(keys):
-                    joined = (shape[0], found[0].shape[0] * len(parts), found[0].shape[1])
-                    return Stored(joined, partial(_read_joined, found))
-        return None
+        """Only what is stored as plain floating point."""
+        key = base_name(name)
+        if stored := self.lookup(key):
+            return None if stored.coded else stored
+        experts = [self.parts_of(key, expert) for expert in range(shape[0])] if len(shape) == 3 else [None]
+        found = [self.find(f"{part}.weight", ()) for parts in experts for part in parts or ()]
+        plain = [stored for stored in found if stored]
+        if not (all(experts) and plain and all(found)):
+            return None
+        joined = (shape[0], plain[0].shape[0] * len(plain) // shape[0], plain[0].shape[1])
+        return Stored(joined, partial(_read_joined, plain))

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import finding
-from acceptance.checks.judge import case_facts, conclude, judge_case, judge_shared, named
+from acceptance.checks.job import is_mixed_up
+from acceptance.checks.judge import case_facts, conclude, judge_case, judge_shared, lacking_checks, named
+from acceptance.checks.launches import LOST_CURE
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Publish
 from acceptance.contracts.evidence import Evidence
@@ -43,6 +45,14 @@ class Attempt:
         sdists = [file for file in run.candidates if file.kind == "sdist" and file.name in projects]
         return [*wheels, *sdists] if wheels else run.candidates
 
+    @property
+    def precedence(self) -> int:
+        """A rejection stands, unless all that is wrong is that the run's files were mixed with another's."""
+        failed = {check.id for check in self.verdict.checks if check.status == "failed"}
+        if failed == {"ranks.complete"} and is_mixed_up(self.facts):
+            return len(_DECISIVE_FIRST)
+        return _DECISIVE_FIRST.index(self.verdict.status)
+
     def is_about(self, dist: Dist) -> bool:
         """Whether it tested these bytes. A changed sdist does not wash away its wheel's rejection."""
         built = {file.built_from for file in self.files}
@@ -69,8 +79,9 @@ def _unfit(run: RunRecord, origin: Origin | None) -> str | None:
     return None
 
 
-def _read_all(folders: Iterable[Path], origin: Origin | None) -> tuple[list[Evidence], list[str]]:
-    runs, problems = [], []
+def _read_all(folders: Iterable[Path], origin: Origin | None) -> tuple[list[Evidence], list[str], list[str]]:
+    """The runs, why others are refused, and why others cannot be read."""
+    runs, problems, unreadable = [], [], []
     for folder in dict.fromkeys(folders):
         if not (places := find_runs(folder)):
             problems.append(f"{folder} holds no run.json")
@@ -78,13 +89,13 @@ def _read_all(folders: Iterable[Path], origin: Origin | None) -> tuple[list[Evid
             try:
                 evidence = read_evidence(place)
             except UnreadableError as error:
-                problems.append(f"in {place}, {error}")
+                unreadable.append(f"in {place}, {error}")
                 continue
             if reason := _unfit(evidence.run, origin):
                 problems.append(f"{place} {reason}")
             else:
                 runs.append(evidence)
-    return runs, problems
+    return runs, problems, unreadable
 
 
 def _difference(ran: Settings, configured: Settings) -> str:
@@ -118,8 +129,8 @@ def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> list[Atte
     # With no attempt at these bytes, the latest is shown, and gate.dist names the files that differ.
     attempts.sort(key=lambda attempt: attempt.facts.run.started, reverse=True)
     relevant = [attempt for attempt in attempts if attempt.is_about(dist)] or attempts[:1]
-    status = min((attempt.verdict.status for attempt in relevant), key=_DECISIVE_FIRST.index)
-    return [attempt for attempt in relevant if attempt.verdict.status == status]
+    first = min(attempt.precedence for attempt in relevant)
+    return [attempt for attempt in relevant if attempt.precedence == first]
 
 
 def _shared_checks(attempts: list[Attempt], tested: list[Candidate], cases: int) -> list[CheckResult]:
@@ -190,7 +201,7 @@ def gate(
 ) -> Decision:
     planned = [plan_case(name, case, config) for name, case in config.select().items()]
     dist, limits = read_dist(dist_folder), config.config.publish
-    runs, problems = _read_all(evidence, origin)
+    runs, problems, unreadable = _read_all(evidence, origin)
     decisions = {case.name: _decide(case, runs, dist) for case in planned}
     attempts = [
         attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
@@ -200,23 +211,27 @@ def gate(
     tested = [
         file for file in tested if dist.holds(file) or file.kind == "wheel" or file.filename not in current
     ]
-    problems += [decision for decision in decisions.values() if isinstance(decision, str)]
-    checks = [named("gate.evidence", _evidence_check(problems, attempts, tested, dist))]
+    lacking = [decision for decision in decisions.values() if isinstance(decision, str)]
+    # What is lacking may well be in a run that cannot be read.
+    check = _evidence_check(problems + ([] if unreadable else lacking), attempts, tested, dist)
+    if lacking and check.status == "passed":
+        check = finding("not-run", f"So far {'; '.join([*lacking, *unreadable])}. {LOST_CURE}")
+    checks = [named("gate.evidence", check)]
     sealed = [file for run in runs for file in run.run.candidates]
     untested = let_through(dist, tested, sealed, limits)
     released, uploaded = [*(file for file in tested if dist.holds(file)), *untested], set[str]()
-    if tested:
+    if tested and check.status != "not-run":
         publishable, uploaded = _publishable(released, limits, index)
         checks += [
             named("gate.dist", judge_dist(dist, tested, untested, sealed, limits)),
             named("wheel.valid", wheel_valid([*tested, *untested])),
             named("wheel.publishable", publishable),
         ]
-    checks += _shared_checks(attempts, tested, len(planned))
+    checks += _shared_checks(attempts, tested, len(planned)) if check.status != "not-run" else []
     cases = [
         decision[0].verdict
         if isinstance(decision, list)
-        else CaseVerdict(name=name, status="rejected", checks=[])
+        else CaseVerdict(name=name, status="inconclusive" if unreadable else "rejected", checks=[])
         for name, decision in decisions.items()
     ]
     deciding = sorted({attempt.facts.run.run_id for attempt in attempts})
@@ -225,6 +240,8 @@ def gate(
     )
     verdict.untested = [SealedFile(filename=file.filename, sha256=file.sha256) for file in untested]
     verdict.notes = [f"{name} is on the index already, with the same bytes." for name in sorted(uploaded)]
+    verdict.notes += [f"Left aside: {problem}." for problem in unreadable]
+    verdict.notes += dict.fromkeys(lacking_checks([attempt.facts for attempt in attempts]))
     pending = {dist.path_of(file): file for file in released if file.filename not in uploaded}
     return Decision(
         verdict,

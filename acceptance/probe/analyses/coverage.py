@@ -7,21 +7,20 @@ import torch
 from ..observers.history import Snapshot
 from ..observers.parameters import matches
 from ..recorder import names
-from ..tensors import Values
+from ..tensors import Pairs, Tensors, Values
 from .replayer import Replayer
 from .updates import replay_updates
 
 _DISTURBANCE = 0.5
 
 
-def _disturbed(replayer: Replayer, values: Values, idle: Values) -> Values:
+def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
     generator = torch.Generator().manual_seed(0)
-    changed = {}
     for name, flags in idle.items():
-        noise = _DISTURBANCE * torch.randn(values[name].shape, generator=generator)
+        value = values[name]
+        noise = _DISTURBANCE * torch.randn(value.shape, generator=generator)
         replayer.adapter[name].by_expert(noise)[~flags] = 0
-        changed[name] = (values[name] + noise).to(values[name].dtype)
-    return changed
+        yield name, (value + noise).to(value.dtype)
 
 
 def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
@@ -29,9 +28,9 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     influence = noise = 0.0
     replayer.set_mode(training=True)
     for snapshot in snapshots:
-        values = snapshot.load()[0]
+        values = snapshot.values
         weights = replayer.weights(snapshot.batches)["token-mean"]
-        replayer.parameters.set_values(values)
+        replayer.parameters.set_values(values.items())
         first, second = (replayer.loss(snapshot.batches, weights) for _ in range(2))
         replayer.parameters.set_values(_disturbed(replayer, values, idle))
         change = abs(replayer.loss(snapshot.batches, weights) - first)
@@ -45,9 +44,11 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
 def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> dict[str, Any]:
     idle = {name: ~active[name] for name in judged if not active[name].all()}
     experts = {name: flags for name, flags in idle.items() if replayer.adapter[name].experts}
+    # One step does not reach every tensor that a longer run would.
+    disturbed = idle if len(replayer.training.steps) == 1 else experts
     influence = noise = 0.0
-    if any(replayer.peers.gather(bool(experts))):
-        influence, noise = _influence(replayer, experts, snapshots)
+    if any(replayer.peers.gather(bool(disturbed))):
+        influence, noise = _influence(replayer, disturbed, snapshots)
     return {
         "tensors": names(name for name in idle if name not in experts),
         "experts": names(
@@ -57,6 +58,7 @@ def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list
         ),
         "influence": influence,
         "noise": noise,
+        "all_disturbed": disturbed is idle,
     }
 
 
@@ -67,10 +69,16 @@ def measure_coverage(replayer: Replayer) -> dict[str, Any]:
     updates = sum(step.get("learning_rate", 0) > 0 for step in replayer.training.steps)
     judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
     learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts["learning_rate"] > 0]
+    no_gradient = _idle(replayer, history.had_gradient, judged, replayer.snapshots)
+    alike = len(learning) == len(replayer.snapshots) and all(
+        history.had_gradient[name].equal(history.moved[name]) for name in judged
+    )
     return {
         "units": sum(len(history.moved[name]) for name in judged),
         "unused": len(replayer.adapter) - len(used),
-        "no_gradient": _idle(replayer, history.had_gradient, judged, replayer.snapshots),
-        "unmoved": _idle(replayer, history.moved, judged, learning),
+        "no_gradient": no_gradient,
+        "unmoved": no_gradient
+        if all(replayer.peers.gather(alike))
+        else _idle(replayer, history.moved, judged, learning),
         "updates": replay_updates(replayer),
     }

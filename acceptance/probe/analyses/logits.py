@@ -9,7 +9,7 @@ from .. import kt, routing
 from ..encoding import IGNORED
 from ..observers.batches import Batch
 from ..observers.setup import weights_dtype
-from ..tensors import Values, relative_error
+from ..tensors import Tensors, Values, relative_error
 from .replayer import Replayer
 
 _LENGTH = 48
@@ -39,14 +39,14 @@ def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: tor
     )
     with torch.no_grad():
         with routing.recorded() as choices:
-            expected = replayer.logits(batch).cpu()[compared]
+            expected = replayer.logits_at(batch, compared)
         with routing.repeated(choices, routing.close_call(replayer.training.compute_dtype)):
-            found = replayer.logits(replace(batch, args=inputs[0], kwargs=inputs[1])).cpu()[compared]
+            found = replayer.logits_at(replace(batch, args=inputs[0], kwargs=inputs[1]), compared)
     return relative_error(found, expected)
 
 
 def measure_causality(replayer: Replayer) -> float:
-    replayer.parameters.set_values(replayer.final)
+    replayer.parameters.set_values(replayer.final.items())
     replayer.set_mode(training=True)
     for module, _ in replayer.training.modes:
         # Later tokens decide how many rows an expert gets, and with that its dropout mask.
@@ -70,7 +70,7 @@ def measure_causality(replayer: Replayer) -> float:
 
 def measure_randomness(replayer: Replayer) -> float:
     """How far two passes in training mode are apart, as the generator moves on."""
-    replayer.parameters.set_values(replayer.final)
+    replayer.parameters.set_values(replayer.final.items())
     replayer.set_mode(training=True)
     sample = _samples(replayer)[0]
     with routing.recorded() as choices:
@@ -82,26 +82,22 @@ def measure_randomness(replayer: Replayer) -> float:
 def keep_logits(replayer: Replayer) -> bool:
     """Leaves the logits before and after training for the reload launch."""
     samples = _samples(replayer)
+    # peft cannot load external tensors, so they are left as they began.
+    unloadable = {name for name, entry in replayer.adapter.items() if entry.external or kt.adds(name)}
 
-    def logits(values: Values) -> torch.Tensor:
-        replayer.parameters.set_values(values)
+    def logits(values: Tensors, external: Tensors) -> torch.Tensor:
+        replayer.parameters.set_values((n, (external if n in unloadable else values)[n]) for n in values)
         return torch.cat([_logits(replayer, sample)[sample["attention_mask"].bool()] for sample in samples])
 
     # Training mode is the one that matters, but only without dropout can it be compared.
     replayer.set_mode(training=True)
-    repeatable = torch.equal(logits(replayer.final), logits(replayer.final))
+    repeatable = torch.equal(*(logits(replayer.final, replayer.final) for _ in range(2)))
     replayer.set_mode(training=all(replayer.peers.gather(repeatable)))
-    # peft cannot load external tensors, so they are left as they began.
-    external = {
-        name: replayer.initial[name]
-        for name, entry in replayer.adapter.items()
-        if entry.external or kt.adds(name)
-    }
     compute, autocast = replayer.training.compute_dtype, replayer.training.batches.autocast
     with routing.recorded() as initial_choices:
-        initial = logits(replayer.initial)
+        initial = logits(replayer.initial, replayer.initial)
     with routing.recorded() as trained_choices:
-        trained = logits(replayer.final | external)
+        trained = logits(replayer.final, replayer.initial)
     kept = {
         "samples": samples,
         "initial": initial,
@@ -109,6 +105,8 @@ def keep_logits(replayer: Replayer) -> bool:
         "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
+        "under_kt": bool(kt.layers(replayer.parameters.model)),
+        "routers": kt.routers(replayer.parameters.model),
         "adapter": replayer.job.saves_peft
         and any(entry.key and not entry.external for entry in replayer.adapter.values()),
     }

@@ -16,7 +16,7 @@ def _before_and_after(replayer: Replayer, batches: list[Batch], counted: list[bo
     replayer.set_mode(training=False)
     facts: dict[str, Any] = {"tokens": int(tokens)}
     for name, values in (("before", replayer.initial), ("after", replayer.final)):
-        replayer.parameters.set_values(values)
+        replayer.parameters.set_values(values.items())
         facts[name] = replayer.loss(batches, weights)
     return facts
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import coverage, logits, losses, replay, rows, saved, slope, weights
+from . import coverage, layers, logits, losses, replay, rows, saved, slope, weights
 from .replayer import Replayer
 
 ANALYSES: dict[str, Callable[[Replayer], Any]] = {
     "saved": saved.compare_saved,
+    "layers_recorded": layers.record_layers,
     "base": weights.compare_base,
     "sync": weights.digest_layers,
     "final_distance": weights.distance_from_uninterrupted,

@@ -1,57 +1,72 @@
 """Recomputes each kept step's loss and gradient from logits, with no help from the trainer."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ..encoding import IGNORED
+from .. import kt
 from ..observers.history import Snapshot
-from ..tensors import Values, is_sharded, norm, ratio, squared, whole
-from .replayer import OBJECTIVES, Clipping, Replayer, count_targets, cross_entropy_sum
+from ..stash import Stash
+from ..tensors import Pairs, is_sharded, norm, ratio, squared, whole
+from .replayer import OBJECTIVES, Clipping, Replayer, count_targets
 
 _WORST = 5
 # A tensor is measured against at least this share of an average tensor's gradient; below it is noise.
 _SMALLEST_SHARE = 0.1
+_SHARED_AT_ONCE = 2**22
 
 
-def _reset_reduction(model: Any) -> None:
-    """FSDP2 reduces the replay's gradients too. Its settings must be torch's, not the trainer's."""
-    for module in model.modules():
-        if hasattr(type(module), "set_requires_gradient_sync"):
-            module.set_requires_gradient_sync(True)
-        if hasattr(type(module), "set_gradient_divide_factor"):
-            module.set_gradient_divide_factor(None)
+def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(parameter.shape) if parameter.grad is None else whole(parameter.grad).float()
 
 
-def _summed_over_ranks(replayer: Replayer, parameters: Values, scale: float) -> Values:
-    reference: Values = {}
+def _groups(parameters: dict[str, torch.Tensor]) -> Iterator[list[str]]:
+    group, size = [], 0
     for name, parameter in parameters.items():
-        gradient = torch.zeros(parameter.shape) if parameter.grad is None else whole(parameter.grad).float()
-        reference[name] = gradient * (replayer.job.world_size if is_sharded(parameter) else 1) / scale
-    if replicated := [name for name, parameter in parameters.items() if not is_sharded(parameter)]:
-        total = sum(replayer.peers.gather(torch.cat([reference[name].reshape(-1) for name in replicated])))
-        pieces = torch.split(total, [reference[name].numel() for name in replicated])
-        reference |= {name: p.view_as(reference[name]) for name, p in zip(replicated, pieces, strict=True)}
-    return reference
+        group.append(name)
+        if (size := size + parameter.numel()) >= _SHARED_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
-def _reference(replayer: Replayer, snapshot: Snapshot, weights: list[float]) -> tuple[Values, list[float]]:
+def _mean_over_ranks(replayer: Replayer, scale: float) -> Pairs:
     parameters = {name: entry.parameter for name, entry in replayer.adapter.items() if not entry.external}
-    for name, parameter in parameters.items():
-        parameter.grad = None
-        if replayer.adapter[name].optimized:
-            parameter.requires_grad_(True)
-    sums = []
+    yield from ((name, _gradient(p) / scale) for name, p in parameters.items() if is_sharded(p))
+    for group in _groups({name: p for name, p in parameters.items() if not is_sharded(p)}):
+        total = sum(replayer.peers.gather(torch.cat([_gradient(parameters[n]).reshape(-1) for n in group])))
+        pieces = torch.split(total / scale / replayer.job.world_size, [parameters[n].numel() for n in group])
+        yield from (
+            (name, piece.view(parameters[name].shape)) for name, piece in zip(group, pieces, strict=True)
+        )
+
+
+def _add_kt_gradients(replayer: Replayer, total: Stash, scale: float) -> Pairs:
+    """KT accumulates in its own kernels. Here they give one micro-batch at a time, averaged over ranks."""
+    for name, entry in replayer.adapter.items():
+        if entry.under_kt and replayer.job.rank == 0:
+            yield name, total.get(name, 0) + _gradient(entry.parameter) / scale
+            entry.drop_gradient()
+    total.discard()
+
+
+def _reference(
+    replayer: Replayer, snapshot: Snapshot, weights: list[float]
+) -> tuple[Stash, Stash, list[float]]:
+    """The gradients that autograd makes, those that KT makes, and each batch's summed cross-entropy."""
+    stash = replayer.training.history.stash
+    replayer.parameters.clear_gradients()
+    sums, of_kt = [], stash(iter(()))
     for batch, weight in zip(snapshot.batches, weights, strict=True):
-        logits, targets = replayer.logits(batch), batch.targets
-        sums.append(cross_entropy_sum(logits, targets))
-        flat = logits.float().flatten(0, 1), targets.to(logits.device).flatten()
-        loss = torch.nn.functional.cross_entropy(*flat, ignore_index=IGNORED, reduction="sum")
         # Trainers scale by the number of ranks too; doing the same rounds 16-bit gradients as they do.
-        # Reentrant checkpointing refuses torch.autograd.grad, so the gradients are left on the parameters.
-        (loss * (weight * snapshot.scale * replayer.job.world_size)).backward()
-    return _summed_over_ranks(replayer, parameters, snapshot.scale * replayer.job.world_size), sums
+        sums.append(replayer.cross_entropy(batch, weight * snapshot.scale * replayer.job.world_size))
+        if kt.is_repeatable(replayer.parameters.model):
+            of_kt = stash(_add_kt_gradients(replayer, of_kt, snapshot.scale))
+            kt.refresh(replayer.parameters.model)
+    return stash(_mean_over_ranks(replayer, snapshot.scale)), of_kt, sums
 
 
 def _clipping(step: dict[str, Any], inside: float, outside: float, observed: float) -> Clipping:
@@ -76,22 +91,23 @@ def _clipping(step: dict[str, Any], inside: float, outside: float, observed: flo
 
 
 def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
-    values, observed = snapshot.load()
-    replayer.parameters.set_values(values)
+    observed = snapshot.gradients
+    replayer.parameters.set_values(snapshot.values.items())
     weights = replayer.weights(snapshot.batches)
-    reference, sums = _reference(replayer, snapshot, weights[replayer.job.objective])
-    external = (g for name, g in observed.items() if name not in reference and replayer.owns(name))
+    reference, of_kt, sums = _reference(replayer, snapshot, weights[replayer.job.objective])
+    external = (observed[name] for name in observed if name not in reference and replayer.owns(name))
     outside = math.sqrt(replayer.peers.total(norm(external) ** 2))
-    seen = norm(gradient for name, gradient in observed.items() if name in reference)
-    size = norm(reference.values())
-    clipping = _clipping(snapshot.facts, size, outside, seen)
-    replayer.clippings[snapshot.facts["number"]], factor = clipping, clipping.inside
-    gaps = {
-        name: squared(observed.get(name, torch.zeros(())).float() - factor * expected)
-        for name, expected in reference.items()
-    }
-    floor = _SMALLEST_SHARE * size / math.sqrt(max(len(reference), 1))
-    errors = {n: ratio(math.sqrt(gap), factor * max(norm([reference[n]]), floor)) for n, gap in gaps.items()}
+    seen = norm(observed[name] for name in observed if name in reference)
+    clipping = _clipping(snapshot.facts, norm(reference.values()), outside, seen)
+    replayer.clippings[snapshot.facts["number"]] = clipping
+    gaps, sizes = {}, {}
+    for stash, factor in ((reference, clipping.inside), (of_kt, clipping.outside)):
+        for name, expected in stash.items():
+            gaps[name] = squared(observed.get(name, torch.zeros(())).float() - factor * expected)
+            sizes[name] = squared(factor * expected)
+        stash.discard()
+    floor = _SMALLEST_SHARE**2 * sum(sizes.values()) / max(len(sizes), 1)
+    errors = {name: math.sqrt(ratio(gap, max(sizes[name], floor))) for name, gap in gaps.items()}
     return {
         "step": snapshot.facts["number"],
         "losses": {
@@ -99,7 +115,8 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
             for objective in OBJECTIVES
         },
         "tokens": int(replayer.peers.total(sum(map(count_targets, snapshot.batches)))),
-        "grad_error": ratio(math.sqrt(sum(gaps.values())), factor * size),
+        "grad_error": math.sqrt(ratio(sum(gaps.values()), sum(sizes.values()))),
+        "external": len(of_kt),
         "grad_norm": clipping.norm,
         "worst": [
             {"name": name, "error": errors[name]}
@@ -110,6 +127,4 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> dict[str, Any]:
 
 def replay_steps(replayer: Replayer) -> list[dict[str, Any]]:
     replayer.set_mode(training=True)
-    _reset_reduction(replayer.parameters.model)
-    with torch.enable_grad():
-        return [_replay(replayer, snapshot) for snapshot in replayer.snapshots if snapshot.batches]
+    return [_replay(replayer, snapshot) for snapshot in replayer.snapshots if snapshot.batches]

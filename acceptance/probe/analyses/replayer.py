@@ -3,32 +3,26 @@
 Under FSDP2 a forward pass is a collective, so every analysis makes the same number on each rank.
 """
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import routing
 from ..encoding import IGNORED, load_tokenizer
 from ..job import Job
 from ..observers.batches import Batch
 from ..observers.training import Training
 from ..peers import Peers
 from ..recorder import Recorder
-from ..tensors import Values, digest, map_tensors
+from ..tensors import digest, map_tensors
+from .head import Head
 
 OBJECTIVES = ("token-mean", "rank-mean", "batch-mean")
 # With any of these a model may take a fused path and return no logits, or only some.
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
-_ROWS_AT_ONCE = 128
-
-
-def cross_entropy_sum(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """In float64, because differences of nearly equal sums are taken."""
-    chosen = targets != IGNORED
-    rows, wanted = logits.detach()[chosen.to(logits.device)], targets[chosen].to(logits.device)
-    pieces = zip(rows.split(_ROWS_AT_ONCE), wanted.split(_ROWS_AT_ONCE), strict=True)
-    return sum(float(torch.nn.functional.cross_entropy(a.double(), b, reduction="sum")) for a, b in pieces)
 
 
 def count_targets(batch: Batch) -> int:
@@ -50,19 +44,28 @@ class Replayer:
         self.adapter = training.parameters.adapter
         self.snapshots = training.history.snapshots
         self.device = training.batches.device
-        self.final = training.parameters.values()
+        self.initial, self.final = self.snapshots[0].values, training.final
+        self.interrupted = False
+        """Whether a pass has ended in an exception."""
         self.clippings: dict[int, Clipping] = {}
         peers.begin("placement")
         external = {
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
         }
-        alike = all(other == external for other in peers.gather(external))
+        everyones = peers.gather(external)
+        setup = recorder.facts["setup"]
+        self.collective = bool(setup["sharding"] != "replicated" or setup["kt_layers"] or any(everyones))
+        """Whether ranks may wait for each other inside a pass."""
+        alike = all(other == external for other in everyones)
         self.rank_local = set() if alike else set(external)
         """Tensors that this rank holds for itself. All others are the same on every rank."""
 
     @cached_property
-    def initial(self) -> Values:
-        return self.snapshots[0].load()[0]
+    def head(self) -> Head:
+        inputs = [batch.ids for snapshot in self.snapshots for batch in snapshot.batches]
+        tokens = max(self.peers.gather(max(ids.numel() for ids in inputs)))
+        with routing.unobserved():
+            return Head(self.parameters.model, tokens, partial(self.call, input_ids=inputs[0][:1, :8]))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -76,11 +79,19 @@ class Replayer:
         for module, was_training in self.training.modes:
             module.training = training and was_training
 
+    @contextmanager
+    def in_pass(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.interrupted = True
+            raise
+
     def call(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self.recorder.beat()
         args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(self.device, copy=True))
         autocast = self.training.batches.autocast
-        with torch.autocast(self.device.type, autocast, enabled=autocast is not None):
+        with self.in_pass(), torch.autocast(self.device.type, autocast, enabled=autocast is not None):
             output = self.parameters.model(*args, **kwargs)
         return (
             output["logits"]
@@ -103,6 +114,19 @@ class Replayer:
         kwargs = {k: v for k, v in batch.kwargs.items() if k not in _LOSS_INPUTS and v is not True}
         return self.call(*batch.args, **kwargs)
 
+    def logits_at(self, batch: Batch, places: torch.Tensor) -> torch.Tensor:
+        return self.head.logits_at(partial(self.logits, batch), places).cpu()
+
+    def cross_entropy(self, batch: Batch, weight: float | None = None) -> float:
+        """Summed over the batch. With a weight, that multiple of its gradient is left on the parameters."""
+        with torch.set_grad_enabled(weight is not None):
+            total, loss = self.head.cross_entropy(partial(self.logits, batch), batch.targets)
+            if weight is not None:
+                # Reentrant checkpointing refuses torch.autograd.grad.
+                with self.in_pass():
+                    (loss * weight).backward()
+        return total
+
     def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
         """For each objective: the weight of each local batch's summed cross-entropy."""
         counts = [count_targets(batch) for batch in batches]
@@ -115,6 +139,5 @@ class Replayer:
 
     def loss(self, batches: list[Batch], weights: list[float]) -> float:
         """The weighted loss over all ranks, by forward passes alone."""
-        with torch.no_grad():
-            sums = [cross_entropy_sum(self.logits(batch), batch.targets) for batch in batches]
+        sums = [self.cross_entropy(batch) for batch in batches]
         return self.peers.total(sum(weight * value for weight, value in zip(weights, sums, strict=True)))

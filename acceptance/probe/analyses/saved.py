@@ -21,7 +21,7 @@ def _indexes(output: Path) -> dict[str, dict[str, Stored]]:
         if path.suffix in (".safetensors", ".bin", ".pt", ".pth") and path.is_file():
             # A file that cannot be read, or holds something else, holds no adapter tensor.
             with suppress(Exception):
-                indexes[path.name] = read_index(path)
+                indexes[path.name] = {key: one for key, one in read_index(path).items() if not one.coded}
     return indexes
 
 

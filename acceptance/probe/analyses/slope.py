@@ -51,22 +51,21 @@ def _direction(kind: str, gradients: Values, size: float) -> tuple[Values, dict[
 class _Slopes:
     def __init__(self, replayer: Replayer, snapshot: Snapshot) -> None:
         self._replayer, self._batches = replayer, snapshot.batches
-        self.values, observed = snapshot.load()
-        clipping = replayer.clippings[snapshot.facts["number"]]
-        self.gradients = {
-            name: gradient.float()
-            / (clipping.outside if replayer.adapter[name].external else clipping.inside)
-            for name, gradient in observed.items()
-        }
+        self.values, self.observed = snapshot.values, snapshot.gradients
+        self._clipping = replayer.clippings[snapshot.facts["number"]]
         self._weights = replayer.weights(snapshot.batches)[replayer.job.objective]
         setup = replayer.recorder.facts["setup"]
         exact = setup["dtype"] == "fp32" and not setup["tf32"] and not setup["kt_layers"]
-        exact = exact and all(value.dtype == torch.float32 for value in self.values.values())
+        exact = exact and all(entry.parameter.dtype == torch.float32 for entry in replayer.adapter.values())
         self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
         replayer.set_mode(training=True)
-        replayer.parameters.set_values(self.values)
+        replayer.parameters.set_values(self.values.items())
         with routing.recorded() as self._choices:
             replayer.loss(self._batches, self._weights)
+
+    def _gradient(self, name: str) -> torch.Tensor:
+        external = self._replayer.adapter[name].external
+        return self.observed[name].float() / (self._clipping.outside if external else self._clipping.inside)
 
     def _total(self, shares: dict[str, float]) -> float:
         return self._replayer.peers.total(sum(v for name, v in shares.items() if self._replayer.owns(name)))
@@ -79,21 +78,19 @@ class _Slopes:
         for sign in (1, -1):
             moved = {name: self.values[name] + sign * step * way for name, way in direction.items()}
             ends.append({name: value.to(self.values[name].dtype) for name, value in moved.items()})
-            self._replayer.parameters.set_values(ends[-1])
+            self._replayer.parameters.set_values(ends[-1].items())
             with routing.repeated(self._choices):
                 losses.append(self._replayer.loss(self._batches, self._weights))
         # Rounding to the tensor's dtype changes the step, so the prediction uses the one really made.
-        applied = {name: (ends[0][name].double() - ends[1][name].double()) / 2 for name in direction}
-        predicted = self._total(
-            {name: float((self.gradients[name] * d).sum()) for name, d in applied.items()}
-        )
+        applied = ((name, (ends[0][name].double() - ends[1][name].double()) / 2) for name in direction)
+        predicted = self._total({name: float((self._gradient(name) * d).sum()) for name, d in applied})
         measured = (losses[0] - losses[1]) / 2
         if max(step * expected, abs(measured)) < self.ladder.floor:
             return None
         return (measured - predicted) / (step * expected)
 
     def errors(self, kind: str, tensors: list[str]) -> list[float]:
-        gradients = {name: self.gradients[name] for name in tensors}
+        gradients = {name: self._gradient(name) for name in tensors}
         direction, shares = _direction(kind, gradients, self._length(gradients))
         expected = math.sqrt(self._total(shares)) if kind == "random" else self._total(shares)
         if not expected:
@@ -104,7 +101,7 @@ class _Slopes:
         found = {steps[1]: self._error(direction, steps[1], expected)}
         if abs(found[steps[1]] or math.inf) > self.ladder.settled:
             found = {s: found[s] if s in found else self._error(direction, s, expected) for s in steps}
-        self._replayer.parameters.set_values({name: self.values[name] for name in tensors})
+        self._replayer.parameters.set_values((name, self.values[name]) for name in tensors)
         return [error for error in found.values() if error is not None]
 
 
@@ -113,7 +110,7 @@ def measure_slopes(replayer: Replayer) -> list[dict[str, Any]]:
     fullest = max(range(len(replayer.snapshots)), key=lambda at: (len(replayer.snapshots[at].batches), at))
     slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
     layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
-    for name in slopes.gradients:
+    for name in slopes.observed:
         layers[replayer.adapter[name].external, layer_of(name)].append(name)
     every = list(dict.fromkeys(key for keys in replayer.peers.gather(list(layers)) for key in keys))
     chosen = spread([key for key in every if not key[0]], _LAYERS)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,27 +37,23 @@ def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> floa
 
 def replay_updates(replayer: Replayer) -> list[dict[str, Any]]:
     """The worst tensor of each update. In 16 bits, the optimizer's own rounding could not be repeated."""
-    adam, worst = replayer.training.adam, []
+    adam, steps = replayer.training.adam, replayer.training.history.opening
     if adam is None:
         return []
-    moments = {
-        name: _Moments(replayer.final[name], adam)
-        for name, entry in replayer.adapter.items()
-        if entry.optimized and not entry.external and entry.parameter.dtype == torch.float32
-    }
-    steps = ((snapshot.facts, *snapshot.load()) for snapshot in replayer.training.history.opening)
-    for (facts, before, gradients), (_, after, _) in pairwise(steps):
-        replayer.recorder.beat()
-        errors = {}
-        for name in (name for name in moments if name in gradients):
-            direction = moments[name].direction(gradients[name].float())
-            errors[name] = min(
-                _error(
-                    before[name], after[name], -facts["learning_rate"] * (direction + decay * before[name])
+    # After a longer run, the trainer may have gone back to its best checkpoint.
+    results = [step.values for step in steps[1:]] if len(replayer.snapshots) > 1 else [replayer.final]
+    worst: dict[int, dict[str, Any]] = {}
+    for name, entry in replayer.adapter.items():
+        if not entry.optimized or entry.external or entry.parameter.dtype != torch.float32:
+            continue
+        moments = _Moments(replayer.final[name], adam)
+        for step, result in zip(steps, results, strict=False):
+            if name in step.gradients:
+                direction, before = moments.direction(step.gradients[name].float()), step.values[name]
+                error = min(
+                    _error(before, result[name], -step.facts["learning_rate"] * (direction + decay * before))
+                    for decay in {adam.weight_decay, 0 if _MAY_BE_SPARED.search(name) else adam.weight_decay}
                 )
-                for decay in {adam.weight_decay, 0 if _MAY_BE_SPARED.search(name) else adam.weight_decay}
-            )
-        if errors:
-            name = max(errors, key=errors.__getitem__)
-            worst.append({"step": facts["number"], "name": name, "error": errors[name]})
-    return worst
+                if (number := step.facts["number"]) not in worst or error > worst[number]["error"]:
+                    worst[number] = {"step": number, "name": name, "error": error}
+    return [worst[number] for number in sorted(worst)]

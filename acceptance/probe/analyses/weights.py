@@ -1,11 +1,11 @@
 """Analyses that read the final weights and run no forward pass."""
 
+import pickle
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from ..stash import Stash
 from ..tensors import digest, layer_of, norm, ratio
 from .replayer import Replayer
 
@@ -18,24 +18,21 @@ def compare_base(replayer: Replayer) -> dict[str, Any]:
 
 
 def digest_layers(replayer: Replayer) -> dict[str, Any]:
-    layers: dict[str, list[torch.Tensor]] = defaultdict(list)
-    for name, value in replayer.final.items():
+    layers: dict[str, list[str]] = defaultdict(list)
+    for name in replayer.final:
         if name not in replayer.rank_local:
             layer = layer_of(name)
-            layers[layer if layer in layers or len(layers) < _LAYERS else "others"].append(value)
-    return {"layers": {layer: digest(values) for layer, values in layers.items()}}
+            layers[layer if layer in layers or len(layers) < _LAYERS else "others"].append(name)
+    return {"layers": {layer: digest(replayer.final[n] for n in names) for layer, names in layers.items()}}
 
 
 def distance_from_uninterrupted(replayer: Replayer) -> float:
     """The uninterrupted run leaves its B matrices for the resumed one to compare itself with."""
-    path = Path(replayer.job.kept) / f"adapter-{replayer.job.rank}.pt"
+    path, final = Path(replayer.job.kept) / f"adapter-{replayer.job.rank}", replayer.final
     if replayer.job.resume_from is None:
-        torch.save(
-            {name: v for name, v in replayer.final.items() if not replayer.initial[name].any()}
-            or replayer.final,
-            path,
-        )
+        names = [name for name in final if not replayer.initial[name].any()] or list(final)
+        path.with_suffix(".index").write_bytes(pickle.dumps(Stash(path, ((n, final[n]) for n in names))))
         return 0.0
-    expected = torch.load(path, weights_only=True)
-    gap = norm(replayer.final[name].float() - value.float() for name, value in expected.items())
+    expected = pickle.loads(path.with_suffix(".index").read_bytes())
+    gap = norm(final[name].float() - value.float() for name, value in expected.items())
     return ratio(gap, norm(expected.values()))

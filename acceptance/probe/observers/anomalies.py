@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..blame import own_work
 from ..tensors import dtype_name, is_sharded, plain_name, tensors_in
 
 _DUMPED_TENSORS = 4
@@ -62,6 +63,7 @@ class Anomalies:
         dumps = [_dump(t) for t in list(tensors_in(inputs))[:_DUMPED_TENSORS] if not is_sharded(t)]
         self.first = {"module": module, "direction": direction, "inputs": dumps}
 
+    @own_work
     def _after_forward(self, name: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         self.called.add(id(module))
         if self.first:
@@ -74,6 +76,7 @@ class Anomalies:
             if tensor.grad_fn is not None and not tensor._backward_hooks:
                 tensor.register_hook(partial(self._on_gradient, name))
 
+    @own_work
     def _on_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if self.first or gradient is None:
             return

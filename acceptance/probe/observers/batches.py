@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..blame import own_work
 from ..encoding import IGNORED
 from ..patching import Undo, before, wrap
 from ..tensors import map_tensors, tensors_in
@@ -136,6 +137,7 @@ class Batches:
         embeddings = (module for module in self.model.modules() if isinstance(module, torch.nn.Embedding))
         handle = next(embeddings, self.model).register_forward_hook(torch.compiler.disable(note))
 
+    @own_work
     def _before_forward(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ids = token_ids(args, kwargs)
         self._current = None
@@ -163,6 +165,7 @@ class Batches:
         self.window.batches.append(batch)
         self._on_batch()
 
+    @own_work
     def _note_targets(self, *args: Any, **kwargs: Any) -> None:
         """For a loop that computes its own loss: the targets of its cross-entropy."""
         batch, target = self._current, args[1] if len(args) > 1 else kwargs["target"]
@@ -174,6 +177,7 @@ class Batches:
                 target = target.masked_fill(target == ignored, IGNORED)
                 batch.shifted = torch.nn.functional.pad(target, (0, length - target.shape[1]), value=IGNORED)
 
+    @own_work
     def _after_forward(self, _module: Any, _args: Any, output: Any) -> None:
         batch = self._current
         if batch is None:

@@ -1,5 +1,6 @@
 """What the adapter went through: kept for the analyses, and summed up for each step."""
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from typing import Any
 
 import torch
 
-from ..tensors import Values, digest, layer_of, norm, squared
+from ..stash import Stash
+from ..tensors import Pairs, Tensors, Values, digest, layer_of, squared
 from .batches import Batch
 from .parameters import Parameters
 
 _KEPT_STEPS = 8
+_KEPT_BYTES = 4 * 2**30
 _LAYERS = 256
 
 
@@ -23,63 +26,61 @@ class Snapshot:
     facts: dict[str, Any]
     batches: list[Batch]
     scale: float
-    content: Path | tuple[Values, Values]
-
-    def load(self) -> tuple[Values, Values]:
-        """The adapter before the update, and the gradients that the optimizer was given."""
-        if isinstance(self.content, Path):
-            values, gradients = torch.load(self.content, weights_only=True)
-            return values, gradients
-        return self.content
+    values: Stash
+    """The adapter before the update."""
+    gradients: Stash
+    """As the optimizer was given them."""
 
 
 class History:
-    """Keeps the first steps on disk and the latest in memory, so a long run costs no more."""
+    """Keeps the first steps and the latest, on disk: neither a long run nor a large adapter costs memory."""
 
-    def __init__(self, parameters: Parameters, folder: Path) -> None:
+    def __init__(self, parameters: Parameters, folder: Path, size: int) -> None:
+        """`size` is that of the largest adapter among the ranks, which must all keep the same steps."""
         self.snapshots: list[Snapshot] = []
         self.had_gradient = self._flags(parameters)
         self.moved = self._flags(parameters)
         self._adapter = parameters.adapter
-        self._folder = folder
-        self._open: tuple[dict[str, Any], Values] | None = None
+        self._folder, self._serial = folder, itertools.count()
+        self._kept = max(1, min(_KEPT_STEPS, _KEPT_BYTES // max(2 * size, 1)))
         folder.mkdir()
 
     @property
     def opening(self) -> list[Snapshot]:
         """The first updates, with none left out between them."""
-        return self.snapshots[:_KEPT_STEPS]
+        return self.snapshots[: self._kept]
 
     @staticmethod
     def _flags(parameters: Parameters) -> Values:
         adapter = parameters.adapter
         return {name: torch.zeros(max(entry.experts, 1), dtype=torch.bool) for name, entry in adapter.items()}
 
-    def close_step(self, values: Values) -> None:
+    def stash(self, tensors: Pairs) -> Stash:
+        return Stash(self._folder / str(next(self._serial)), tensors)
+
+    def close_step(self, values: Tensors) -> None:
         """Completes the previous step's facts, given the adapter as it stands now."""
-        if self._open is None:
+        if not self.snapshots:
             return
-        (facts, previous), self._open = self._open, None
-        total = 0.0
+        last, total = self.snapshots[-1], 0.0
         for name, value in values.items():
-            change = value.float() - previous[name].float()
+            change = value.float() - last.values[name].float()
             self.moved[name] |= self._adapter[name].by_expert(change != 0).any(dim=1)
             total += squared(change)
-        facts["update_norm"] = math.sqrt(total)
-        facts["replicated_digest"] = digest(v for n, v in values.items() if not self._adapter[n].external)
+        last.facts["update_norm"] = math.sqrt(total)
+        last.facts["replicated_digest"] = digest(values[n] for n in values if not self._adapter[n].external)
 
     def add_step(self, snapshot: Snapshot) -> None:
-        values, gradients = snapshot.load()
-        layers: dict[str, list[torch.Tensor]] = defaultdict(list)
-        for name, gradient in gradients.items():
+        layers: dict[str, float] = defaultdict(float)
+        for name, gradient in snapshot.gradients.items():
             self.had_gradient[name] |= self._adapter[name].by_expert(gradient != 0).any(dim=1)
-            layers[layer_of(name)].append(gradient)
-        self._open = (snapshot.facts, values)
-        if len(self.snapshots) < _KEPT_STEPS:
-            snapshot.facts["layer_norms"] = {key: norm(layers[key]) for key in list(layers)[:_LAYERS]}
-            snapshot.content = self._folder / f"{len(self.snapshots)}.pt"
-            torch.save((values, gradients), snapshot.content)
-        elif len(self.snapshots) > _KEPT_STEPS:
-            for batch in self.snapshots.pop().batches:
+            layers[layer_of(name)] += squared(gradient)
+        if len(self.snapshots) < self._kept:
+            snapshot.facts["layer_norms"] = {key: math.sqrt(layers[key]) for key in list(layers)[:_LAYERS]}
+        if len(self.snapshots) > self._kept:
+            outdated = self.snapshots.pop()
+            outdated.values.discard()
+            outdated.gradients.discard()
+            for batch in outdated.batches:
                 batch.drop_inputs()
         self.snapshots.append(snapshot)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ..blame import own_work
 from ..job import Job
 from ..recorder import Recorder
 from .batches import find_model, token_ids
@@ -56,6 +57,7 @@ class Meter:
             mask = kwargs.get("attention_mask")
             self._masks.append((ids.shape, mask if getattr(mask, "shape", None) == ids.shape else None))
 
+    @own_work
     def _after_step(self, *_arguments: Any) -> None:
         """A step runs from the end of one update to the end of the next, so loading and logging count."""
         if not self._masks:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..blame import own_work
 from ..patching import before, wrap
 from ..tensors import digest, local, whole
 
@@ -87,6 +88,7 @@ class Optimizers:
         self._note_clip(parameters, max_norm, total)
         return total
 
+    @own_work
     def _note_clip(
         self, parameters: Any, max_norm: float, total_norm: Any, *_args: Any, **_kwargs: Any
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import kt
-from ..tensors import Values, assign, plain_name, whole
+from ..tensors import Pairs, Values, assign, plain_name, whole
 from ..weight_files import ModelFiles
 
 _ADAPTER_NAME = re.compile(r"lora_|modules_to_save|trainable_tokens")
@@ -42,6 +42,13 @@ class Trained:
     """How many experts share the tensor; 0 if it belongs to none."""
     experts_last: bool
     waits: bool
+    under_kt: bool = False
+
+    def drop_gradient(self) -> None:
+        if not self.external:
+            self.parameter.grad = None
+        elif self.parameter.grad is not None:
+            self.parameter.grad.zero_()  # KT owns the buffer, and refuses to find it gone.
 
     def by_expert(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view with one row for each expert, or a single row."""
@@ -74,7 +81,7 @@ class Parameters:
             experts = parameter.shape[0] if parameter.dim() == 3 else 0
             # Without a name, a tensor that starts nonzero is taken for an A matrix.
             waits = bool(_WAITS.search(key)) if key else bool(parameter.detach().any())
-            self.adapter[name] = Trained(parameter, True, True, key, experts, False, waits)
+            self.adapter[name] = Trained(parameter, True, True, key, experts, False, waits, bool(key))
         self.trained_base = [name for name, t in self.base.items() if t.requires_grad and id(t) in optimized]
 
     def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
@@ -107,17 +114,36 @@ class Parameters:
                 experts=packed or stacked or int(bool(_ONE_EXPERT.search(name))),
                 experts_last=bool(packed) and ".lora_B." in name,
                 waits=bool(_WAITS.search(name)),
+                under_kt=managed,
             )
 
-    def values(self) -> Values:
-        return {name: whole(entry.parameter) for name, entry in self.adapter.items()}
+    @property
+    def size(self) -> int:
+        """The adapter's, in bytes."""
+        return sum(e.parameter.numel() * e.parameter.element_size() for e in self.adapter.values())
 
-    def gradients(self) -> Values:
-        grads = {name: entry.parameter.grad for name, entry in self.adapter.items()}
-        return {name: whole(grad) for name, grad in grads.items() if grad is not None}
+    def values(self) -> Pairs:
+        return ((name, whole(entry.parameter)) for name, entry in self.adapter.items())
 
-    def set_values(self, values: Values) -> None:
+    def gradients(self) -> Pairs:
+        grads = ((name, entry.parameter.grad) for name, entry in self.adapter.items())
+        return ((name, whole(grad)) for name, grad in grads if grad is not None)
+
+    def set_values(self, values: Iterable[tuple[str, torch.Tensor]]) -> None:
         reshard(self.model)
-        for name, value in values.items():
+        for name, value in values:
             assign(self.adapter[name].parameter, value)
         kt.refresh(self.model)
+
+    def clear_gradients(self) -> None:
+        """Before a backward pass of the probe's own."""
+        for entry in self.adapter.values():
+            entry.drop_gradient()
+            if entry.optimized:
+                entry.parameter.requires_grad_(True)
+        # FSDP2 reduces the probe's gradients too. Its settings must be torch's, not the trainer's.
+        for module in self.model.modules():
+            if hasattr(type(module), "set_requires_gradient_sync"):
+                module.set_requires_gradient_sync(True)
+            if hasattr(type(module), "set_gradient_divide_factor"):
+                module.set_gradient_divide_factor(None)

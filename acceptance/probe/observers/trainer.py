@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..blame import own_work
 from ..job import Job
 from ..patching import before, wrap
 
@@ -49,6 +50,7 @@ class TrainerWatch:
         # With label smoothing or a custom loss, the model is never shown the labels.
         self._on_labels(inputs.get("labels") if hasattr(inputs, "get") else None)
 
+    @own_work
     def _on_train_begin(self, args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
         self.clip = float(args.max_grad_norm or 0) or None
         if getattr(args.optim, "value", args.optim) in ("adamw_torch", "adamw_torch_fused"):
@@ -69,6 +71,7 @@ class TrainerWatch:
         if state.global_step == self._job.save_step:
             control.should_save = True
 
+    @own_work
     def _on_logs(self, args: Any, _state: Any, _control: Any, logs: Any = None, **_kwargs: Any) -> None:
         if logs and "loss" in logs:
             # A loss that is logged less often is an average over several steps.

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..blame import own_work
 from ..job import Job
 from ..patching import Imports, wrap
 from ..peers import PeerError, Peers
 from ..recorder import Recorder, names
-from ..tensors import Values, digest, norm
+from ..stash import Stash
+from ..tensors import Pairs, Tensors, digest, norm, sketch
 from ..weight_files import ModelFiles
 from .anomalies import Anomalies
 from .base import Base
@@ -29,11 +31,13 @@ from .trainer import Adam, TrainerWatch
 _NON_FINITE_EXIT = 70
 _VOTE_SECONDS = 30
 _ALWAYS_WRITTEN = 50
+_SKETCH = 128
 
 
 class Training:
     parameters: Parameters
     history: History
+    final: Stash
     base: Base
     files: ModelFiles
     modes: list[tuple[Any, bool]]
@@ -82,7 +86,8 @@ class Training:
             observer.close()
         if self._active:
             reshard(self.parameters.model)
-            self.history.close_step(self.parameters.values())
+            self.final = self.history.stash(self.parameters.values())
+            self.history.close_step(self.final)
         return bool(self._active)
 
     def _defer_destroy(self, destroy: Any, group: Any = None) -> None:
@@ -97,6 +102,7 @@ class Training:
         if self._destroy_asked and dist.is_initialized():
             dist.destroy_process_group()
 
+    @own_work
     def _on_model(self, outer: Any) -> None:
         self._anomalies.watch(outer, self.batches.model)
 
@@ -129,24 +135,24 @@ class Training:
             finding = {"step": self._number, "where": where, "value": value, "tensors": names(tensors)}
             self._recorder.write(non_finite=finding | (self._anomalies.first or {}))
 
-    def _vote(self, topic: str, value: bool) -> bool:
-        """Whether any rank says True. A rank that a fault keeps from its step must not hang the others."""
+    def _largest(self, topic: str, value: int) -> int:
+        """Among the ranks. One that a fault keeps from its step must not hang the others."""
         if self._voting:
             self._peers.begin(topic)
             deadline = time.monotonic() + _VOTE_SECONDS
             with suppress(PeerError):
-                return any(self._peers.gather(value, give_up=lambda _rank: time.monotonic() > deadline))
+                return int(max(self._peers.gather(value, give_up=lambda _rank: time.monotonic() > deadline)))
             self._voting = False
         return value
 
     def _stop_if_non_finite(self) -> None:
-        if self._vote(f"step-{self._number}", "non_finite" in self._recorder.facts):
+        if self._largest(f"step-{self._number}", "non_finite" in self._recorder.facts):
             self._recorder.write(state="non-finite", trainer=self._trainer.report)
             print(
                 f"train-acceptance: a value is not finite; stopping before update {self._number}", flush=True
             )
             sys.stderr.flush()
-            self._vote("stopping", True)  # The launcher ends all ranks as soon as one has exited.
+            self._largest("stopping", True)  # The launcher ends all ranks as soon as one has exited.
             os._exit(_NON_FINITE_EXIT)
 
     def _describe(self, window: Window) -> dict[str, Any]:
@@ -165,6 +171,7 @@ class Training:
         if len(self.steps) <= _ALWAYS_WRITTEN or len(self.steps) % _ALWAYS_WRITTEN == 0:
             self._recorder.write(trainer=self._trainer.report)
 
+    @own_work
     def _on_skip(self) -> None:
         window = self.batches.take_window()
         self._stop_if_non_finite()
@@ -177,7 +184,9 @@ class Training:
         self.modes = [(module, module.training) for module in model.modules()]
         self.files = ModelFiles(Path(self._job.model))
         self.parameters = Parameters(model, self._active, self.files, self._job.rank)
-        self.history = History(self.parameters, self._job.rank_file("history"))
+        self.history = History(
+            self.parameters, self._job.rank_file("history"), self._largest("size", self.parameters.size)
+        )
         setup = describe_setup(
             self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
         )
@@ -191,50 +200,49 @@ class Training:
             chosen = [entry for name, entry in self.parameters.adapter.items() if matches(name, pattern)]
             self.frozen[pattern] = len(chosen)
             for entry in chosen:
-                if not entry.external:
-                    entry.parameter.grad = None
-                elif entry.parameter.grad is not None:
-                    entry.parameter.grad.zero_()  # KT owns the buffer, and refuses to find it gone.
+                entry.drop_gradient()
 
-    def _gradients(self, optimizer: Any) -> Values:
+    def _gradients(self, optimizer: Any) -> Pairs:
         gradients = self.parameters.gradients()
         # A fused optimizer is handed scaled gradients, and the scale.
         scale = getattr(optimizer, "grad_scale", None)
-        return gradients if scale is None else {name: g / float(scale) for name, g in gradients.items()}
+        return gradients if scale is None else ((name, g / float(scale)) for name, g in gradients)
 
+    @own_work
     def _on_step(self, optimizer: Any) -> None:
         repeated = bool(self._stepped) and id(optimizer) not in self._stepped
         self._stepped.add(id(optimizer))
         if self.batches.model is None or repeated:
             return  # A second optimizer's step belongs to the same window.
+        if self._active or self.batches.window.batches:
+            with self._recorder.own_stage():
+                self._record_step(optimizer)
+
+    def _record_step(self, optimizer: Any) -> None:
         if not self._active:
-            if not self.batches.window.batches:
-                return
             self._begin(optimizer)
         self._freeze()
-        window, values, gradients = (
-            self.batches.take_window(),
-            self.parameters.values(),
-            self._gradients(optimizer),
-        )
+        window = self.batches.take_window()
+        values, gradients = map(self.history.stash, (self.parameters.values(), self._gradients(optimizer)))
         self.history.close_step(values)
         facts = self._describe(window) | self._update_facts(optimizer, gradients)
         if not math.isfinite(facts["grad_norm"]):
             broken = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
             self._note_non_finite("gradient", facts["grad_norm"], broken)
         self._stop_if_non_finite()
-        self._mind_checkpoint(values, facts["grad_digest"])
+        self._mind_checkpoint(values, gradients, facts["grad_digest"])
         self.batches.seen += window.batches
-        self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, (values, gradients)))
+        self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, values, gradients))
         self._append(facts)
 
-    def _update_facts(self, optimizer: Any, gradients: Values) -> dict[str, Any]:
+    def _update_facts(self, optimizer: Any, gradients: Tensors) -> dict[str, Any]:
         # A script that clips by hand is taken at its case's word, and grad.replay holds it to that.
         stated = (self._job.args.get("max_grad_norm"), None)
         limit, reported = (self._trainer.clip, None) if self._trainer.report else self._clip or stated
         self._clip = None
         return {
             "learning_rate": max(float(group.get("lr") or 0) for group in optimizer.param_groups),
+            "initial_rate": max(float(group.get("initial_lr") or 0) for group in optimizer.param_groups),
             "clip": limit if limit and math.isfinite(limit) else None,
             "reported_norm": reported,
             "grad_norm": norm(gradients.values()),
@@ -242,7 +250,7 @@ class Training:
             "nonzero_gradients": sum(int(gradient.count_nonzero()) for gradient in gradients.values()),
         }
 
-    def _mind_checkpoint(self, values: Values, gradient: str) -> None:
+    def _mind_checkpoint(self, values: Tensors, gradients: Tensors, gradient: str) -> None:
         """Both sides of a resume are digested at the same point: just before the following update."""
         resumed = self._job.resume_from is not None and "resumed_state" not in self._recorder.facts
         saved = self._job.stop and self._number > (self._job.save_step or 0)
@@ -252,6 +260,7 @@ class Training:
         if self._trainer.report:
             parts["step counter"] = str(self._trainer.report["reported_steps"])
         state = {"step": self._number - 1, "parts": parts, "next_gradient": gradient}
+        state["next_sketch"] = sketch(gradients.values(), _SKETCH)
         if resumed:
             self._recorder.write(resumed_state=state)
         if saved:

@@ -1,0 +1,124 @@
+"""Keeps logits small. For a long batch and a real vocabulary they have gigabytes, which a trainer with a
+fused loss never allocates.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ..encoding import IGNORED
+from ..patching import wrap
+from ..tensors import relative_error
+
+Pass = Callable[[], torch.Tensor]
+"""Runs the model, and returns its logits."""
+Finish = Callable[[torch.Tensor], torch.Tensor]
+"""What a model does to its head's output."""
+
+MOST_LOGITS = 2**23
+_SAME = 1e-6
+
+
+def _summed(logits: torch.Tensor, targets: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """In float64, because differences of nearly equal sums are taken; and in fp32, to differentiate."""
+    targets, entropy = targets.to(logits.device), torch.nn.functional.cross_entropy
+    step = max(MOST_LOGITS // 8 // logits.shape[-1], 1)
+    pieces = zip(logits.detach().split(step), targets.split(step), strict=True)
+    total = sum(float(entropy(a.double(), b, ignore_index=IGNORED, reduction="sum")) for a, b in pieces)
+    return total, entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+
+
+class _Carry(torch.autograd.Function):  # type: ignore[misc]
+    """Stands for the logits, and hands the loss its weight when a backward pass comes through.
+
+    That pass has to start at the model's output, in whose hooks FSDP2 gathers its parameters again.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, _loss: torch.Tensor, logits: torch.Tensor, weight: list[torch.Tensor]
+    ) -> torch.Tensor:
+        context.weight = weight
+        return logits.clone()
+
+    @staticmethod
+    def backward(context: Any, _gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return context.weight[0], None, None
+
+
+class Head:
+    def __init__(self, model: Any, tokens: int, short_pass: Pass) -> None:
+        """`tokens` is the size of the largest batch on any rank."""
+        owner = next((module for module in model.modules() if hasattr(module, "get_output_embeddings")), None)
+        self._module: Any = owner.get_output_embeddings() if owner is not None else None
+        self._finish: Finish | None = None
+        if self._module is not None and tokens * self._module.weight.shape[0] > MOST_LOGITS:
+            self._finish = self._find_finish(short_pass, getattr(owner, "config", None))
+
+    @contextmanager
+    def _intercepted(self, wrapper: Callable[..., torch.Tensor]) -> Iterator[None]:
+        undo = wrap(self._module, "forward", wrapper)
+        try:
+            yield
+        finally:
+            undo()
+
+    def _find_finish(self, short_pass: Pass, config: Any) -> Finish | None:
+        """Nothing, a scale or a soft cap. With any other, logits are made whole."""
+        raw: list[torch.Tensor] = []
+
+        def note(forward: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            output = forward(*args, **kwargs)
+            raw.append(output.clone())
+            return output
+
+        with torch.no_grad(), self._intercepted(note):
+            logits = short_pass()
+        # Dropout in the head would draw other masks for pieces than it drew in training.
+        drops = any(isinstance(m, torch.nn.Dropout) and m.p for m in self._module.modules())
+        if drops or [output.shape for output in raw] != [logits.shape]:
+            return None
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        cap, times, over = (
+            getattr(text, key, None) or 1
+            for key in ("final_logit_softcapping", "logit_scale", "logits_scaling")
+        )
+        finishes: list[Finish] = [lambda z: z, lambda z: z * times / over, lambda z: (z / cap).tanh() * cap]
+        return next((finish for finish in finishes if relative_error(finish(raw[0]), logits) < _SAME), None)
+
+    def logits_at(self, run: Pass, places: torch.Tensor) -> torch.Tensor:
+        if self._finish is None:
+            logits = run()
+            return logits[places.to(logits.device)]
+        with self._intercepted(lambda forward, hidden: forward(hidden[places.to(hidden.device)][None])):
+            return run()[0]
+
+    def cross_entropy(self, run: Pass, targets: torch.Tensor) -> tuple[float, torch.Tensor]:
+        """Summed over the targets: its exact value, and a scalar that has its gradient."""
+        if (finish := self._finish) is None:
+            return _summed(run().flatten(0, 1), targets.flatten())
+        totals: dict[int, float] = {}
+        chosen, step = targets != IGNORED, max(MOST_LOGITS // self._module.weight.shape[0], 1)
+
+        def in_pieces(forward: Any, hidden: torch.Tensor) -> torch.Tensor:
+            def piece(number: int, rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+                totals[number], loss = _summed(finish(forward(rows[None]))[0], wanted)
+                return loss
+
+            pieces = zip(
+                hidden[chosen.to(hidden.device)].split(step), targets[chosen].split(step), strict=True
+            )
+            losses = [checkpoint(piece, at, *both, use_reentrant=False) for at, both in enumerate(pieces)]
+            return _Carry.apply(
+                torch.stack(losses).sum(), hidden.new_zeros(1, 1, self._module.weight.shape[0]), weight
+            )
+
+        weight: list[torch.Tensor] = []
+        with self._intercepted(in_pieces):
+            loss = run().float().sum()
+        if loss.requires_grad:
+            loss.register_hook(weight.append)
+        return sum(totals.values()), loss

@@ -1,0 +1,242 @@
+"""The layers launch: compares what the ranks recorded with the plain embedding, layers and head."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import routing
+from ..blame import own_work
+from ..job import Job
+from ..recorder import Recorder, describe, names
+from ..tensors import dtype_name
+from . import formulas
+from .deviations import Deviation, of_states, of_tensors
+from .hollow import Filler, from_transformers, hollow, is_experts
+from .recording import ENTRY, EXIT, CannotRebuildError, Pass, Recording, Trace, recording_file
+from .rerun import LOGITS, Plain, Result
+from .weights import ONE_EXPERT, Files, Weights
+
+TRAINERS = ("trl", "llamafactory")
+_EMBEDDING, _HEAD = "the embedding", "the head"
+
+
+def _joined(passes: list[Pass]) -> Pass:
+    """All ranks' rows as one batch."""
+
+    def join(
+        parts: list[dict[Any, torch.Tensor]], like: list[dict[Any, torch.Tensor]]
+    ) -> dict[Any, torch.Tensor]:
+        # A gradient that never arrived is zero.
+        keys = [key for key in like[0] if all(key in own for own in like)]
+        return {
+            key: torch.cat(
+                [part.get(key, torch.zeros_like(own[key])) for part, own in zip(parts, like, strict=True)]
+            )
+            for key in keys
+        }
+
+    traces = {}
+    for index, first in passes[0].traces.items():
+        every = [own.traces[index] for own in passes]
+        values = [trace.values for trace in every]
+        choices = [torch.cat(parts) for parts in zip(*(trace.choices for trace in every), strict=False)]
+        traces[index] = Trace(
+            join(values, values), join([trace.gradients for trace in every], values), choices, first.outputs
+        )
+    return Pass(
+        torch.cat([own.ids for own in passes]),
+        torch.cat([own.logits for own in passes]),
+        torch.cat([own.logits_gradient for own in passes]),
+        traces,
+        passes[0].values,
+        {name: sum(own.gradients.get(name, 0) for own in passes) for name in passes[0].gradients},
+    )
+
+
+@dataclass
+class Part:
+    """What is found of the embedding, a layer or the head."""
+
+    reason: str | None = None
+    forward: dict[str, Deviation] = field(default_factory=dict)
+    backward: dict[str, Deviation] = field(default_factory=dict)
+
+    def note(self, direction: str, module: str, what: str, deviation: Deviation) -> None:
+        """Of several passes or calls, the worst stands."""
+        found, key = getattr(self, direction), f"{module} {what}"
+        if (
+            key not in found
+            or not deviation["error"] - deviation["noise"] <= found[key]["error"] - found[key]["noise"]
+        ):
+            found[key] = {"module": module, "what": what, **deviation}
+
+    def facts(self, name: str) -> dict[str, Any]:
+        if self.reason:
+            return {"name": name, "reason": self.reason, "forward": [], "backward": []}
+        return {
+            "name": name,
+            "forward": list(self.forward.values()),
+            "backward": list(self.backward.values()),
+        }
+
+
+class Comparison:
+    def __init__(self, files: Files, recordings: list[Recording], beat: Callable[[], None]) -> None:
+        self._files, self._recordings, self._first, self._beat = files, recordings, recordings[0], beat
+        self.by_formulas = not self._first.remote and formulas.covers(
+            files.config | self._first.config, self._first.model_class
+        )
+        self.parts: dict[str, Part] = defaultdict(Part)
+        self._models: dict[torch.dtype, Any] = {}
+
+    def _model(self, dtype: torch.dtype) -> Any:
+        first = self._first
+        if dtype not in self._models:
+            self._models[dtype] = (
+                hollow(partial(formulas.Formulas, self._files.config | first.config))
+                if self.by_formulas
+                else from_transformers(
+                    self._files, first.model_class, remote=first.remote, dtype=dtype, changes=first.config
+                )
+            )
+        return self._models[dtype]
+
+    def _attempt(self, parts: list[str], reason: str | None, compare: Callable[[], None]) -> None:
+        try:
+            if not reason:
+                compare()
+        except CannotRebuildError as error:
+            reason = str(error)
+        except Exception as error:
+            # Some families' own code needs a GPU, or a kernel library. The formulas have no such excuse.
+            if self.by_formulas or isinstance(error, MemoryError | OSError) or "memory" in str(error).lower():
+                raise
+            reason = f"its plain form does not run alone on a CPU ({describe(error).splitlines()[0][:200]})"
+        for part in parts:
+            self.parts[part].reason = self.parts[part].reason or reason
+
+    def _trained(self, recorded: Pass, inside: Callable[[str], bool]) -> list[str]:
+        """The names of the trained tensors that change the weights for which `inside` holds."""
+        adapter, model = self._first.adapter, self._model(torch.float32)
+        known = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        experts = tuple(f"{name}." for name, module in model.named_modules() if is_experts(name, module))
+        used = {weight: [name] for weight, name in adapter.replaced.items()}
+        used |= {
+            w: [n for one in loras for n in (one.a, one.b, one.magnitude) if n]
+            for w, loras in adapter.loras.items()
+        }
+        for weight in filter(inside, used):
+            by_expert = weight.startswith(experts) and (".*." in weight or ONE_EXPERT.fullmatch(weight))
+            if weight not in known and not by_expert:
+                raise CannotRebuildError(f"the trainer adapts {weight}, which the plain model does not have")
+        return [
+            name for weight in filter(inside, used) for name in used[weight] if name in recorded.gradients
+        ]
+
+    def _plain(self, recorded: Pass, dtype: torch.dtype, *, noisy: bool) -> tuple[Plain, Weights]:
+        weights = Weights(self._files, self._first.adapter, recorded.values, noisy=noisy)
+        filler = Filler(weights, dtype, self._beat)
+        return Plain(
+            self._model(dtype), filler, recorded, self._first.vocabulary, len(self._recordings)
+        ), weights
+
+    def _shape(self, recorded: Pass) -> tuple[int, int]:
+        return len(self._recordings), recorded.ids.numel() // len(self._recordings)
+
+    def _ends(self, recorded: Pass, plain: Plain, rounded: Plain | None) -> None:
+        trained = self._trained(recorded, lambda weight: not weight.startswith(f"{plain.prefix}."))
+        exact = plain.ends()
+        noisy = rounded.ends() if rounded else exact
+        first, last, shape = recorded.traces[0], recorded.traces[len(plain.layers) - 1], self._shape(recorded)
+        found = {ENTRY: first.values[ENTRY], LOGITS: recorded.logits}
+        for point, deviation in of_states(found, exact.values, noisy.values, {}, shape, median=False):
+            self.parts[_EMBEDDING if point == ENTRY else _HEAD].note("forward", "", "output", deviation)
+        for _, deviation in of_states(
+            last.gradients, exact.gradients, noisy.gradients, {}, shape, median=False
+        ):
+            self.parts[_HEAD].note("backward", "", "input", deviation)
+        for name, deviation in of_tensors(recorded.gradients, exact.trained, noisy.trained, trained):
+            embeds = any(word in name for word in ("embed", "wte", "wpe"))
+            self.parts[_EMBEDDING if embeds else _HEAD].note("backward", name, "tensor", deviation)
+
+    def _layer(self, recorded: Pass, index: int, plain: Plain, rounded: Plain | None) -> None:
+        prefix, trace, part = (
+            f"{plain.prefix}.{index}.",
+            recorded.traces[index],
+            self.parts[self._first.layers[index]],
+        )
+        trained = self._trained(recorded, lambda weight: weight.startswith(prefix))
+        exact = plain.layer(index, trace.choices, routing.close_call(self._first.dtype))
+        noisy: Result = rounded.layer(index, exact.choices, None) if rounded else exact
+        # A router that does not call topk cannot be followed through a tie, which then changes a few tokens.
+        adrift = [choice.shape for choice in exact.choices] != [
+            choice.shape for choice in trace.choices
+        ] and bool(exact.choices)
+        if adrift:
+            routed = tuple(
+                name.partition(".experts")[0] + "."
+                for name, _ in plain.layers[index].named_modules(prefix=prefix[:-1])
+                if name.endswith(".experts")
+            )
+            trained = self._trained(
+                recorded, lambda weight: weight.startswith(prefix) and not weight.startswith(routed)
+            )
+        for direction, kind, side, carried in (
+            ("forward", "values", "output", {EXIT: trace.values[ENTRY]}),
+            ("backward", "gradients", "input", {ENTRY: trace.gradients[EXIT]}),
+        ):
+            seen, right, rounded = (getattr(each, kind) for each in (trace, exact, noisy))
+            for point, deviation in of_states(
+                seen, right, rounded, carried, self._shape(recorded), median=adrift
+            ):
+                # What lies between two modules is the layer's own code.
+                part.note(direction, point.module if point.side == side else "", side, deviation)
+        for name, deviation in of_tensors(recorded.gradients, exact.trained, noisy.trained, trained):
+            part.note("backward", name.partition(f".{index}.")[2], "tensor", deviation)
+
+    def _compare(self, recorded: Pass) -> None:
+        first = self._first
+        plain, weights = self._plain(recorded, torch.float32, noisy=False)
+        rounded = None if first.dtype == torch.float32 else self._plain(recorded, first.dtype, noisy=True)[0]
+        self._attempt(
+            [_EMBEDDING, _HEAD], first.declined.get(None), partial(self._ends, recorded, plain, rounded)
+        )
+        for index, name in first.layers.items():
+            self._attempt(
+                [name], first.declined.get(index), partial(self._layer, recorded, index, plain, rounded)
+            )
+            for module, (error, noise) in weights.requantised.items():
+                if module.startswith(prefix := f"{plain.prefix}.{index}."):
+                    self.parts[name].note(
+                        "forward", module.removeprefix(prefix), "weight", {"error": error, "noise": noise}
+                    )
+
+    def facts(self) -> Iterator[dict[str, Any]]:
+        first = self._first
+        every = [_EMBEDDING, *first.layers.values(), _HEAD]
+        self._attempt(every, None if first.passes else first.declined[None], lambda: None)
+        for passes in zip(*(recording.passes for recording in self._recordings), strict=True):
+            self._attempt(every, None, partial(self._compare, _joined(list(passes))))
+        return (self.parts[name].facts(name) for name in every)
+
+
+@own_work
+def compare_layers(job: Job, recorder: Recorder) -> dict[str, Any]:
+    recorder.beat("rebuilding layers")
+    recordings = [
+        torch.load(recording_file(job.kept, rank), weights_only=False) for rank in range(job.trained_ranks)
+    ]
+    comparison = Comparison(Files(Path(job.model)), recordings, recorder.beat)
+    return {
+        "parts": list(comparison.facts()),
+        "source": "formulas" if comparison.by_formulas else "model code",
+        "dtype": dtype_name(recordings[0].dtype),
+        "uncovered": names(recordings[0].uncovered),
+        "trainer_modules": [name for name in TRAINERS if name in sys.modules],
+    }

@@ -1,0 +1,199 @@
+"""What the ranks record of a few layers, and how. The reference taps its own layers in the same places."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ..patching import Undo
+from ..routing import Choices
+from ..tensors import Values, plain_name, tensors_in
+
+
+class CannotRebuildError(Exception):
+    """Something about the model keeps a part of it from being rebuilt. Its message says what."""
+
+
+class Point(NamedTuple):
+    """The input or the output of a layer, or of one of its own modules."""
+
+    module: str
+    """Empty for the layer itself."""
+    side: Literal["input", "output"]
+    call: int = 0
+
+
+ENTRY, EXIT = Point("", "input"), Point("", "output")
+
+
+@dataclass
+class Trace:
+    """One layer in one pass."""
+
+    values: dict[Point, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[Point, torch.Tensor] = field(default_factory=dict)
+    choices: Choices = field(default_factory=list)
+    outputs: int | None = None
+    """The length of the tuple that it returns, if it returns one."""
+
+
+@dataclass
+class Lora:
+    """A pair of factors. Its strings name tensors of the adapter."""
+
+    a: str
+    b: str
+    scaling: float
+    transposed: bool = False
+    packed: int = 0
+    """How many experts peft has packed into the two matrices."""
+    magnitude: str | None = None
+    origin: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+    """Where it did not start at zero: A and B as they began, and the start of the weight that was loaded."""
+
+
+@dataclass
+class Adapter:
+    """What training adds to the sampled parts of the model, by the names of the weights that it changes."""
+
+    loras: dict[str, list[Lora]] = field(default_factory=dict)
+    """KT's are under `EXPERTS.*.gate`, `.up` and `.down`, and stack their factors by expert."""
+    replaced: dict[str, str] = field(default_factory=dict)
+    quantised: dict[str, Values] = field(default_factory=dict)
+    """The state of the modules that were quantised as they were loaded."""
+    rounded: dict[str, int] = field(default_factory=dict)
+    """Modules whose weights or inputs are rounded out of sight, and to about how many bits."""
+
+
+@dataclass
+class Pass:
+    """One rank's forward and backward pass."""
+
+    ids: torch.Tensor
+    logits: torch.Tensor
+    logits_gradient: torch.Tensor
+    traces: dict[int, Trace]
+    values: Values
+    """Of the adapter; on rank 0 only."""
+    gradients: Values
+    """This rank's share of their mean over ranks."""
+
+
+@dataclass
+class Recording:
+    model_class: str = ""
+    remote: bool = False
+    """Whether that class comes with the model's files."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """Settings of the model that the case has changed."""
+    dtype: torch.dtype = torch.float32
+    vocabulary: torch.Tensor | None = None
+    """The tokens whose rows of the embedding and the head are used."""
+    adapter: Adapter = field(default_factory=Adapter)
+    layers: dict[int, str] = field(default_factory=dict)
+    declined: dict[int | None, str] = field(default_factory=dict)
+    """Why a layer cannot be rebuilt. None stands for the embedding and the head."""
+    uncovered: list[str] = field(default_factory=list)
+    """Trained tensors of no known kind, which were put back to their neutral start."""
+    passes: list[Pass] = field(default_factory=list)
+
+
+def recording_file(kept: str, rank: int) -> Path:
+    return Path(kept) / f"layers-{rank}.pt"
+
+
+def module_name(name: str) -> str:
+    return plain_name(f"{name}.").removesuffix(".")
+
+
+def is_tower(name: str) -> bool:
+    """A part for images or sound, which text does not reach."""
+    return any(word in name for word in ("vision", "visual", "audio", "multi_modal"))
+
+
+def find_layers(model: Any) -> tuple[str, Any]:
+    """The list of the language model's layers, and its name."""
+    lists = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and len(module)
+        if not is_tower(name) and "expert" not in name
+    ]
+    if not lists:
+        raise CannotRebuildError("the model has no list of layers")
+    name, layers = max(lists, key=lambda entry: sum(1 for _ in entry[1].modules()))
+    return module_name(name), layers
+
+
+class Tap(torch.autograd.Function):  # type: ignore[misc]
+    """A node of its own, so that the hooks of the code on either side stay on their side."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        tensor: torch.Tensor,
+        on_value: Callable[[torch.Tensor], torch.Tensor],
+        on_gradient: Callable[[torch.Tensor], torch.Tensor],
+    ) -> torch.Tensor:
+        context.on_gradient = on_gradient
+        return on_value(tensor).clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return context.on_gradient(gradient), None, None
+
+
+def hidden_state(args: Any, kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
+    """Among a call's arguments, or in its result."""
+    named = kwargs or {}
+    found = tensors_in((args, named.get("hidden_states"), named))
+    return next((tensor for tensor in found if tensor.is_floating_point()), None)
+
+
+def exchanged(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+    if type(value) is dict:
+        return {key: new if item is old else item for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(new if item is old else item for item in value)
+    return new if value is old else value
+
+
+def tap_layer(layer: Any, at_point: Callable[[Point, torch.Tensor], torch.Tensor]) -> list[Undo]:
+    """Passes the hidden state through `at_point` as it enters and leaves the layer and its modules."""
+    calls: Counter[str] = Counter()
+
+    def enter(name: str, _module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not name:
+            calls.clear()  # Checkpointing runs a layer twice.
+        if (old := hidden_state(args, kwargs)) is None:
+            return None
+        new = at_point(Point(name, "input", calls[name]), old)
+        return exchanged(args, old, new), exchanged(kwargs, old, new)
+
+    def leave(name: str, _module: Any, _args: Any, output: Any) -> Any:
+        calls[name] += 1
+        if (old := hidden_state(output)) is None:
+            return None
+        return exchanged(output, old, at_point(Point(name, "output", calls[name] - 1), old))
+
+    # Hooks inside a compiled layer would split its graph, and so change what is tested.
+    compiled = "_orig_mod" in layer._modules or getattr(layer, "_compiled_call_impl", None)
+    inside = (
+        {}
+        if compiled
+        else {module_name(name): module for name, module in reversed(list(layer.named_modules()))}
+    )
+    own = {name: module for name, module in inside.items() if name and "." not in name}
+    undos: list[Undo] = []
+    for name, module in (own | {"": layer}).items():
+        before, after = (
+            torch.compiler.disable(partial(hook, name)) if compiled else partial(hook, name)
+            for hook in (enter, leave)
+        )
+        undos.append(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True).remove)
+        undos.append(module.register_forward_hook(after).remove)
+    return undos

@@ -1,0 +1,176 @@
+"""Runs one part of the plain model on what the ranks recorded.
+
+At each recorded point the plain result is noted, and the recorded one takes its place. So an error is that of
+one module alone: it names the module, and rounding does not add up.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import routing
+from ..patching import wrap
+from ..tensors import Values, map_tensors
+from .hollow import Filler, is_tied, load_buffers
+from .recording import (
+    ENTRY,
+    EXIT,
+    CannotRebuildError,
+    Pass,
+    Point,
+    Tap,
+    Trace,
+    exchanged,
+    find_layers,
+    hidden_state,
+    tap_layer,
+)
+
+LOGITS = Point("head", "output")
+_LOOPED = "the model runs a layer more than once"
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Result(Trace):
+    trained: Values = field(default_factory=dict)
+    """The gradients of the adapter, as a mean over ranks."""
+
+
+def _cut(result: Result, trace: Trace, point: Point, tensor: torch.Tensor) -> torch.Tensor:
+    recorded = trace.values.get(point)
+    if recorded is None or recorded.shape != tensor.shape:
+        return tensor
+
+    def on_value(value: torch.Tensor) -> torch.Tensor:
+        result.values[point] = value.float().clone()
+        return recorded.to(value.dtype)
+
+    def on_gradient(gradient: torch.Tensor) -> torch.Tensor:
+        result.gradients[point] = gradient.float().clone()
+        return trace.gradients.get(point, torch.zeros_like(gradient)).to(gradient.dtype)
+
+    return Tap.apply(tensor, on_value, on_gradient)
+
+
+class Plain:
+    """The hollow model, for one pass of all ranks together."""
+
+    def __init__(
+        self, model: Any, filler: Filler, recorded: Pass, vocabulary: torch.Tensor | None, ranks: int
+    ) -> None:
+        self._model, self._filler, self._recorded = model, filler, recorded
+        self._vocabulary, self._ranks = vocabulary, ranks
+        self.prefix, self.layers = find_layers(model)
+        self._calls: dict[int, Call] = {}
+        self._looped = False
+
+    def _collect(self, result: Result) -> Result:
+        for name, leaf in self._filler.weights.leaves.items():
+            if leaf.grad is not None:
+                result.trained[name], leaf.grad = leaf.grad / self._ranks, None
+        return result
+
+    def _hold_ends(self, held: ExitStack) -> None:
+        """Whatever is outside the layers, as it is called. Of the embedding and the head, only some rows."""
+        model, filler, vocabulary = self._model, self._filler, self._vocabulary
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        names = {module: name for name, module in model.named_modules()}
+
+        def fill(module: Any, args: tuple[Any, ...]) -> Any:
+            name, own = names[module], list(module.named_parameters(recurse=False))
+            if module not in (embedding, head) or vocabulary is None:
+                load_buffers(filler.weights.files, module, name)
+                held.enter_context(filler.holding(module, filler.read(name, iter(own))))
+                return None
+            # Of two tied weights, the files may hold either.
+            other = names[head if module is embedding else embedding]
+            tied = other if is_tied(model) and not filler.weights.files.index.holds(name) else None
+            rows = {
+                key: filler.weights.tensor(
+                    f"{name}.{key}",
+                    vocabulary,
+                    stored_as=f"{tied}.{key}" if tied and key == "weight" else None,
+                )
+                for key, _ in own
+            }
+            held.enter_context(filler.holding(module, rows))
+            return (torch.searchsorted(vocabulary, args[0]), *args[1:]) if module is embedding else None
+
+        embedding.padding_idx = None
+        for module, name in names.items():
+            if name and not name.startswith(f"{self.prefix}.") and list(module.parameters(recurse=False)):
+                held.callback(module.register_forward_pre_hook(fill).remove)
+
+    def _through_stubs(self, held: ExitStack, result: Result) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits and the first layer's input. Layers compute nothing, and note how they are called."""
+        traces, last, entered = self._recorded.traces, len(self.layers) - 1, []
+
+        self._calls = {}
+
+        def stub(index: int, _forward: Any, *args: Any, **kwargs: Any) -> Any:
+            self._looped |= index in self._calls
+            self._calls[index] = map_tensors((args, kwargs), torch.Tensor.detach)
+            hidden: Any = hidden_state(args, kwargs)
+            if index == 0:
+                entered.append(hidden := _cut(result, traces[0], ENTRY, hidden))
+            if index == last:
+                hidden = _cut(result, traces[last], EXIT, hidden.detach().requires_grad_())
+                result.values.pop(EXIT, None)
+            outputs = traces.get(index, traces[0]).outputs
+            return hidden if outputs is None else (hidden, *[None] * (outputs - 1))
+
+        for index, layer in enumerate(self.layers):
+            held.callback(wrap(layer, "forward", partial(stub, index)))
+        ids = self._recorded.ids
+        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return output["logits"] if hasattr(output, "logits") else hidden_state(output), entered[0]
+
+    def ends(self) -> Result:
+        result = Result()
+        with ExitStack() as held:
+            self._hold_ends(held)
+            logits, entered = self._through_stubs(held, result)
+            if self._looped:
+                raise CannotRebuildError(_LOOPED)
+            if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
+                raise CannotRebuildError("the plain model's embedding or logits have another shape")
+            result.values[LOGITS] = logits.detach().float()
+            roots = [
+                (logits, self._recorded.logits_gradient.to(logits.dtype)),
+                (entered, torch.zeros_like(entered)),
+            ]
+            torch.autograd.backward(*zip(*(root for root in roots if root[0].requires_grad), strict=True))
+        result.gradients.pop(ENTRY, None)
+        return self._collect(result)
+
+    def layer(self, index: int, choices: routing.Choices, within: float | None) -> Result:
+        if index not in self._calls:
+            # The ends could not be rebuilt. Masks and positions do not depend on their weights.
+            with ExitStack() as held, torch.no_grad():
+                if (head := self._model.get_output_embeddings()) is not None:
+                    held.callback(wrap(head, "forward", lambda _, hidden: hidden))
+                self._through_stubs(held, Result())
+        if self._looped:
+            raise CannotRebuildError(_LOOPED)
+        result, trace, layer = Result(), self._recorded.traces[index], self.layers[index]
+        args, kwargs = self._calls[index]
+        stand_in, hidden = (
+            hidden_state(args, kwargs),
+            trace.values[ENTRY].to(self._filler.dtype, copy=True).requires_grad_(),
+        )
+        args, kwargs = exchanged(args, stand_in, hidden), exchanged(kwargs, stand_in, hidden)
+        with ExitStack() as held:
+            held.enter_context(self._filler.layer(layer, f"{self.prefix}.{index}"))
+            for undo in tap_layer(layer, partial(_cut, result, trace)):
+                held.callback(undo)
+            with routing.repeated(choices, within), routing.recorded() as result.choices:
+                output = hidden_state(layer(*args, **kwargs))
+            if output is None or EXIT not in result.values:
+                raise CannotRebuildError("the plain layer's output has another shape")
+            output.backward(torch.zeros_like(output))
+        del result.values[ENTRY], result.gradients[EXIT]
+        return self._collect(result)

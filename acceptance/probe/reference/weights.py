@@ -1,0 +1,125 @@
+"""Each weight as the model should compute with it: the file's, in fp32, with the adapter folded in."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..tensors import Values, relative_error
+from ..weight_files import ModelFiles, Stored
+from .quantised import read_weight, rounded_to
+from .recording import Adapter, CannotRebuildError, Lora
+
+_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+_FUSED_ROLES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+
+
+class Files:
+    """The frozen weights."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.index = folder, ModelFiles(folder)
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+        text = self.config.get("text_config") or {}
+        quantisation = self.config.get("quantization_config") or text.get("quantization_config")
+        self.quantised = bool(quantisation)
+        self._block = (quantisation or {}).get("weight_block_size")
+
+    def read(self, name: str, rows: torch.Tensor | None = None) -> torch.Tensor:
+        module, _, last = name.rpartition(".")
+        stored = self.index.lookup(name)
+        if stored and rows is not None and not stored.coded:
+            return torch.stack([stored.row(row) for row in rows.tolist()]).float()
+        if last == "weight":
+            tensor = read_weight(lambda key: self.index.lookup(f"{module}.{key}"), module, self._block)
+        elif stored is None or stored.coded:
+            raise CannotRebuildError(f"the model's files have no {name} in a form that is read")
+        else:
+            tensor = stored.load().float()
+        return tensor if rows is None else tensor[rows]
+
+    def fused(self, name: str, expert: int) -> torch.Tensor | list[str]:
+        """One expert's slice of a fused tensor, or the weights to join for it."""
+        if (stored := self.index.lookup(name)) and not stored.coded and expert < stored.shape[0]:
+            return stored.row(expert).float()
+        if parts := self.index.parts_of(name, expert):
+            return [f"{part}.weight" for part in parts]
+        raise CannotRebuildError(f"the model's files have no {name} in a form that is read")
+
+
+class Weights:
+    def __init__(self, files: Files, adapter: Adapter, values: Values, *, noisy: bool = False) -> None:
+        """With `noisy`, weights that the trainer rounds out of sight are rounded here too."""
+        self.files, self._adapter, self._noisy = files, adapter, noisy
+        self.leaves = {name: value.float().clone().requires_grad_() for name, value in values.items()}
+        self.requantised: dict[str, tuple[float, float]] = {}
+        """How far each module that was quantised on loading is from its file, and how far rounding goes."""
+
+    def _frozen(self, name: str, rows: torch.Tensor | None) -> torch.Tensor:
+        module, _, last = name.rpartition(".")
+        weight = self.files.read(name, rows)
+        if last == "weight" and (state := self._adapter.quantised.get(module)):
+            loaded = read_weight(lambda key: Stored.of(state[key]) if key in state else None, module, None)
+            loaded = loaded if rows is None else loaded[rows]
+            rounding = relative_error(rounded_to(weight, 8 if "SCB" in state else 4), weight)
+            self.requantised[module], weight = (relative_error(loaded, weight), rounding), loaded
+        return self._rounded(name, weight)
+
+    def _rounded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        for module, bits in self._adapter.rounded.items() if self._noisy and weight.dim() == 2 else ():
+            if name.startswith(f"{module}."):
+                return rounded_to(weight, bits)
+        return weight
+
+    @staticmethod
+    def _product(lora: Lora, a: torch.Tensor, b: torch.Tensor, expert: int | None) -> torch.Tensor:
+        if lora.packed:  # By rows in A, interleaved in B.
+            a, b = a.view(lora.packed, -1, a.shape[-1])[expert], b.view(len(b), -1, lora.packed)[..., expert]
+        elif a.dim() == 3:
+            a, b = a[expert], b[expert]
+        product = (lora.scaling * b) @ a
+        return product.T if lora.transposed else product
+
+    def _change(self, key: str, expert: int | None) -> torch.Tensor | float:
+        loras = self._adapter.loras.get(key, ())
+        return sum(self._product(lora, self.leaves[lora.a], self.leaves[lora.b], expert) for lora in loras)
+
+    def _adapted(self, name: str, weight: torch.Tensor, expert: int | None = None) -> torch.Tensor:
+        for lora in self._adapter.loras.get(name, ()):
+            if lora.origin:
+                # PiSSA and its like take the first product out of the base. Other starts leave it alone.
+                a, b, loaded = lora.origin
+                residual = weight - self._product(lora, a.float(), b.float(), expert)
+                weight = min(
+                    weight, residual, key=lambda w: relative_error(w.flatten()[: len(loaded)], loaded)
+                )
+            weight = weight + self._product(lora, self.leaves[lora.a], self.leaves[lora.b], expert)
+            if lora.magnitude:  # DoRA, which takes the norm for a constant.
+                axis = 0 if lora.transposed else 1
+                lengths = weight.detach().norm(dim=axis, keepdim=True)
+                weight = weight * self.leaves[lora.magnitude].view_as(lengths) / lengths
+        return weight
+
+    def tensor(
+        self, name: str, rows: torch.Tensor | None = None, *, stored_as: str | None = None
+    ) -> torch.Tensor:
+        if name in self._adapter.replaced:
+            return self.leaves[self._adapter.replaced[name]]
+        weight = self._adapted(name, self._frozen(stored_as or name, rows))
+        if match := ONE_EXPERT.fullmatch(name):
+            weight = weight + self._change(f"{match[1]}.*.{_ROLES.get(match[3])}", int(match[2]))
+        return weight
+
+    def expert(self, name: str, expert: int) -> torch.Tensor:
+        found = self.files.fused(name, expert)
+        if isinstance(found, list):
+            return self._adapted(name, torch.cat([self.tensor(part) for part in found]), expert)
+        module, _, last = name.rpartition(".")
+        keys = [f"{module}.*.{role}" for role in _FUSED_ROLES.get(last, ())]
+        found = self._rounded(name, found)
+        if keys and all(key in self._adapter.loras for key in keys):
+            found = found + torch.cat([self._change(key, expert) for key in keys])
+        return self._adapted(name, found, expert)
