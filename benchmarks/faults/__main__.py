@@ -1,6 +1,6 @@
 """python -m benchmarks.faults [--jobs N] FOLDER [FAULT ...]
 
-Runs each fault at smoke and full depth, and prints which checks caught it. Faults that already have
+Runs each fault at its depths, and prints which checks caught it. Faults that already have
 evidence in FOLDER are judged again and not rerun. Exits with 1 if the expected check missed one.
 """
 
@@ -17,22 +17,28 @@ from acceptance.storage import read_evidence
 from benchmarks.faults.catalog import FAULTS
 from benchmarks.faults.fault import Fault
 
-DEPTHS = ("smoke", "full")
 
-
-def caught(fault: Fault, folder: Path) -> list[list[str]]:
-    """For each depth, the checks that failed."""
+def failures(fault: Fault, folder: Path) -> dict[str, dict[str, str]]:
+    """For each depth, the checks that failed, with their messages."""
     if not (folder / "out/run.json").exists():
         print(f"running {fault.name}", file=sys.stderr, flush=True)
-        fault.run(folder, DEPTHS)
+        fault.run(folder, fault.depths)
     if fault.check == "wheel.publishable":  # Only the gate enforces it.
         config = load_config(folder / "acceptance.yml")
         verdict = gate(config, [folder / "out"], folder / "dist").verdict
     else:
         verdict = judge_run(read_evidence(folder / "out"))
-    return [
-        [check.id for check in (*verdict.checks, *case.checks) if check.status == "failed"]
+    return {
+        case.name: {c.id: c.message for c in (*verdict.checks, *case.checks) if c.status == "failed"}
         for case in verdict.cases
+    }
+
+
+def caught(fault: Fault, folder: Path) -> list[list[str]]:
+    """For each depth, the checks that failed. The expected one counts only if it says what it must."""
+    return [
+        [check for check, message in failed.items() if check != fault.check or fault.says in message]
+        for failed in failures(fault, folder).values()
     ]
 
 
@@ -45,16 +51,18 @@ def main() -> int:
     faults = [FAULTS[name] for name in options.faults or FAULTS]
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(lambda fault: caught(fault, options.folder.absolute() / fault.name), faults))
-    print("| Fault | Caught at `smoke` by | Caught at `full` by |\n|---|---|---|")
+    print("| Fault | Caught at `smoke` by | Caught deeper by |\n|---|---|---|")
     for fault, depths in zip(faults, results, strict=True):
         cells = [", ".join(f"**{c}**" if c == fault.check else c for c in checks) or "-" for checks in depths]
-        print(f"| {fault.name} | {' | '.join(cells)} |")
-    missed = [fault.name for fault, (_, full) in zip(faults, results, strict=True) if fault.check not in full]
-    tripped = {check for _, full in results for check in full}
-    print(f"\nOf {len(faults)} faults, smoke rejects {sum(bool(smoke) for smoke, _ in results)}.")
-    print(
-        f"At full depth the expected check rejects {len(faults) - len(missed)}; missed: {missed or 'none'}."
-    )
+        smoke = cells.pop(0) if fault.depths[0] == "smoke" else ""
+        print(f"| {fault.name} | {smoke} | {''.join(cells)} |")
+    missed = [
+        fault.name for fault, depths in zip(faults, results, strict=True) if fault.check not in depths[-1]
+    ]
+    tripped = {check for depths in results for check in depths[-1]}
+    at_smoke = sum(f.depths[0] == "smoke" and bool(d[0]) for f, d in zip(faults, results, strict=True))
+    print(f"\nOf {len(faults)} faults, smoke rejects {at_smoke}.")
+    print(f"The expected check rejects {len(faults) - len(missed)}; missed: {missed or 'none'}.")
     print(f"Checks never tripped: {[c for c in (*RUN_CHECKS, *CASE_CHECKS) if c not in tripped] or 'none'}.")
     return bool(missed)
 

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from benchmarks.faults.fault import Fault, around
+from benchmarks.faults import in_kt, in_one_layer
+from benchmarks.faults.fault import Fault, after, around
 from benchmarks.stacks.cases import FSDP2, OFFLOAD, SERVER
 from benchmarks.stacks.wheels import (
     ACCELERATE,
     LLAMAFACTORY,
     LLAMAFACTORY_STACK,
     PEFT,
+    ROUNDING_NOISE,
     TORCH,
     TRANSFORMERS,
     append,
@@ -35,17 +37,12 @@ def _kernels(folder: Path, version: str = "1.0") -> Path:
     return small_wheel(folder, "fast_kernels", {"fast_kernels/__init__.py": source}, version=version)
 
 
-def _after(target: str, change: str):
-    """Lets the function run, then applies `change`, which may rebind `result`."""
-    return around(target, f"result = original(*args, **kwargs)\n{change}\nreturn result")
-
-
 def _saving(expression: str):
-    return _after("get_peft_model_state_dict", f"result = {{{expression} for key, value in result.items()}}")
+    return after("get_peft_model_state_dict", f"result = {{{expression} for key, value in result.items()}}")
 
 
 def _each_parameter(statement: str):
-    return _after("get_peft_model", f"for name, p in result.named_parameters():\n    {statement}")
+    return after("get_peft_model", f"for name, p in result.named_parameters():\n    {statement}")
 
 
 PACKAGING = [
@@ -70,7 +67,7 @@ PACKAGING = [
         "rewrites-its-own-file",
         "env.provenance",
         PEFT,
-        {MAPPING: _after("get_peft_model", "open(__file__, 'a').write('# tuned\\n')")},
+        {MAPPING: after("get_peft_model", "open(__file__, 'a').write('# tuned\\n')")},
         {"args": {"max_steps": 1}},
     ),
     Fault("missing-module", "env.imports", PEFT, {LAYER: delete}),
@@ -96,7 +93,7 @@ JOBS = [
         "job.exit",
         PEFT,
         {
-            MAPPING: _after(
+            MAPPING: after(
                 "get_peft_model", "import threading\nthreading.Thread(target=threading.Event().wait).start()"
             )
         },
@@ -161,7 +158,7 @@ JOBS = [
         "steps.completed",
         PEFT,
         {
-            PEFT_MODEL: _after(
+            PEFT_MODEL: after(
                 "PeftModel.forward",
                 "self.calls = vars(self).get('calls', 0) + 1\n"
                 "if self.calls == 3 and result.loss is not None:\n"
@@ -186,7 +183,7 @@ JOBS = [
         "nan-on-rank-1",
         "loss.finite",
         PEFT,
-        {LAYER: _after("Linear.forward", "result = result * float('nan') if RANK == 1 else result")},
+        {LAYER: after("Linear.forward", "result = result * float('nan') if RANK == 1 else result")},
         TWO,
     ),
     Fault(
@@ -194,8 +191,8 @@ JOBS = [
         "loss.finite",
         TRANSFORMERS,
         {
-            LOSS: _after("fixed_cross_entropy", "result = result + float('nan')"),
-            TRAINER: _after("Trainer.training_step", "result = torch.nan_to_num(result)"),
+            LOSS: after("fixed_cross_entropy", "result = result + float('nan')"),
+            TRAINER: after("Trainer.training_step", "result = torch.nan_to_num(result)"),
         },
     ),
     Fault(
@@ -203,7 +200,7 @@ JOBS = [
         "loss.finite",
         TRANSFORMERS,
         {
-            COLLATOR: _after("DataCollatorForSeq2Seq.__call__", "result['labels'][:] = -100"),
+            COLLATOR: after("DataCollatorForSeq2Seq.__call__", "result['labels'][:] = -100"),
             LOSS: around("fixed_cross_entropy", "return original(args[0], args[1], 1)"),
         },
     ),
@@ -211,7 +208,7 @@ JOBS = [
         "nan-in-backward",
         "grad.finite",
         TRANSFORMERS,
-        {LLAMA: _after("LlamaMLP.forward", "result = result + (result * 0).sqrt()")},
+        {LLAMA: after("LlamaMLP.forward", "result = result + (result * 0).sqrt()")},
     ),
 ]
 
@@ -229,13 +226,13 @@ SAVING = [
         "saves-the-wrong-alpha",
         "adapter.reload",
         PEFT,
-        {"peft/tuners/lora/config.py": _after("LoraConfig.to_dict", "result['lora_alpha'] = self.r")},
+        {"peft/tuners/lora/config.py": after("LoraConfig.to_dict", "result['lora_alpha'] = self.r")},
     ),
     Fault(
         "merge-forgets-scaling",
         "adapter.merge",
         PEFT,
-        {LAYER: _after("Linear.get_delta_weight", "result = result / self.scaling[args[1]]")},
+        {LAYER: after("Linear.get_delta_weight", "result = result / self.scaling[args[1]]")},
     ),
     Fault(
         "resume-forgets-the-optimizer",
@@ -255,6 +252,14 @@ SAVING = [
         TRANSFORMERS,
         {TRAINER: around("Trainer._load_rng_state", "return None")},
         {"lora": {"lora_dropout": 0.2}},
+    ),
+    Fault(
+        "resume-forgets-the-generator-amid-noise",
+        "resume.continuity",
+        TRANSFORMERS,
+        {TRAINER: lambda text: ROUNDING_NOISE(around("Trainer._load_rng_state", "return None")(text))},
+        {"lora": {"lora_dropout": 0.05}, "args": {"bf16": True}},
+        depths=("full",),
     ),
 ]
 
@@ -282,7 +287,7 @@ GRADIENTS = [
         "adapter.moved",
         TRANSFORMERS,
         {
-            TRAINER: _after(
+            TRAINER: after(
                 "Trainer.create_optimizer",
                 "for group in result.param_groups:\n"
                 "    group['params'] = [p for p in group['params'] if p.any()]",
@@ -290,23 +295,30 @@ GRADIENTS = [
         },
     ),
     Fault(
+        "optimizer-does-nothing",
+        "adapter.moved",
+        TRANSFORMERS,
+        {TRAINER: append("torch.optim.AdamW.step = lambda self, closure=None: None")},
+        depths=("smoke",),
+    ),
+    Fault(
         "checkpoint-freezes-the-adapter",
         "adapter.moved",
         PEFT,
-        {PEFT_MODEL: _after("PeftModel.save_pretrained", "self.requires_grad_(False)")},
+        {PEFT_MODEL: after("PeftModel.save_pretrained", "self.requires_grad_(False)")},
         {"args": {"gradient_checkpointing": True}},
     ),
     Fault(
         "moments-reset-every-step",
         "adapter.moved",
         ACCELERATE,
-        {"accelerate/optimizer.py": _after("AcceleratedOptimizer.step", "self.optimizer.state.clear()")},
+        {"accelerate/optimizer.py": after("AcceleratedOptimizer.step", "self.optimizer.state.clear()")},
     ),
     Fault(
         "decay-that-nobody-asked-for",
         "adapter.moved",
         TRANSFORMERS,
-        {TRAINER: _after("Trainer.create_optimizer", "result.param_groups[0]['weight_decay'] = 0.01")},
+        {TRAINER: after("Trainer.create_optimizer", "result.param_groups[0]['weight_decay'] = 0.01")},
     ),
     Fault(
         "weight-decay-ignored",
@@ -372,7 +384,7 @@ GRADIENTS = [
         "doubled-backward-in-bf16",
         "grad.slope",
         TRANSFORMERS,
-        {LLAMA: _after("LlamaMLP.forward", "result = 2 * result - result.detach()")},
+        {LLAMA: after("LlamaMLP.forward", "result = 2 * result - result.detach()")},
         {"args": {"bf16": True}},
     ),
     Fault(
@@ -380,7 +392,7 @@ GRADIENTS = [
         "ranks.in-sync",
         ACCELERATE,
         {
-            "accelerate/accelerator.py": _after(
+            "accelerate/accelerator.py": after(
                 "Accelerator.prepare_model", "result.require_backward_grad_sync = False"
             )
         },
@@ -391,7 +403,7 @@ GRADIENTS = [
         "loss.falls",
         TRANSFORMERS,
         {
-            TRAINER: _after(
+            TRAINER: after(
                 "Trainer.create_optimizer", "for group in result.param_groups:\n    group['maximize'] = True"
             )
         },
@@ -418,7 +430,7 @@ MODELS = [
         "model.causal",
         TRANSFORMERS,
         {
-            COLLATOR: _after(
+            COLLATOR: after(
                 "DataCollatorForSeq2Seq.__call__",
                 "mask = result['attention_mask'].bool()\n"
                 "result['attention_mask'] = mask[:, None, None].repeat(1, 1, mask.shape[1], 1)",
@@ -429,14 +441,14 @@ MODELS = [
         "dropout-that-nobody-asked-for",
         "model.reference",
         PEFT,
-        {LAYER: _after("Linear.forward", "result = torch.dropout(result, 0.05, self.training)")},
+        {LAYER: after("Linear.forward", "result = torch.dropout(result, 0.05, self.training)")},
     ),
     Fault(
         "patches-the-rotary-base",
         "model.reference",
         ACCELERATE,
         {
-            "accelerate/accelerator.py": _after(
+            "accelerate/accelerator.py": after(
                 "Accelerator.prepare_model",
                 "for name, buffer in result.named_buffers():\n"
                 "    buffer.mul_(0.9 if 'inv_freq' in name else 1)",
@@ -463,7 +475,7 @@ DATA = [
         "data.labels",
         TRANSFORMERS,
         {
-            COLLATOR: _after(
+            COLLATOR: after(
                 "DataCollatorForSeq2Seq.__call__", "result['labels'] = result['labels'].roll(-1, 1)"
             )
         },
@@ -473,7 +485,7 @@ DATA = [
         "data.labels",
         TRANSFORMERS,
         {
-            COLLATOR: _after(
+            COLLATOR: after(
                 "DataCollatorForSeq2Seq.__call__",
                 "result['labels'] = result['input_ids'].where(result['labels'].roll(-1, 1) >= 0, "
                 "result['labels'])",
@@ -484,14 +496,14 @@ DATA = [
         "mask-hides-the-first-tokens",
         "data.labels",
         TRANSFORMERS,
-        {COLLATOR: _after("DataCollatorForSeq2Seq.__call__", "result['attention_mask'][:, :3] = 0")},
+        {COLLATOR: after("DataCollatorForSeq2Seq.__call__", "result['attention_mask'][:, :3] = 0")},
     ),
     Fault(
         "attends-to-left-padding",
         "data.labels",
         TRANSFORMERS,
         {
-            COLLATOR: _after(
+            COLLATOR: after(
                 "DataCollatorForSeq2Seq.__call__",
                 "padding = (result['attention_mask'] == 0).sum(1).tolist()\n"
                 "for key in list(result):\n"
@@ -504,11 +516,7 @@ DATA = [
         "every-position-is-zero",
         "data.labels",
         TRANSFORMERS,
-        {
-            COLLATOR: _after(
-                "DataCollatorForSeq2Seq.__call__", "result['position_ids'] = 0 * result['labels']"
-            )
-        },
+        {COLLATOR: after("DataCollatorForSeq2Seq.__call__", "result['position_ids'] = 0 * result['labels']")},
     ),
     Fault(
         "data-not-sharded",
@@ -637,6 +645,18 @@ RELEASED = [
 
 FAULTS = {
     fault.name: fault
-    for group in (PACKAGING, JOBS, SAVING, GRADIENTS, MODELS, DATA, OUTSIDE_THE_TREE, BUDGETS, RELEASED)
+    for group in (
+        PACKAGING,
+        JOBS,
+        SAVING,
+        GRADIENTS,
+        MODELS,
+        DATA,
+        OUTSIDE_THE_TREE,
+        BUDGETS,
+        RELEASED,
+        in_one_layer.FAULTS,
+        in_kt.FAULTS,
+    )
     for fault in group
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from benchmarks.stacks import cases
+from benchmarks.stacks import cases, kt
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
 
@@ -30,6 +30,11 @@ def around(target: str, body: str) -> Edit:
     )
 
 
+def after(target: str, change: str) -> Edit:
+    """Lets the function run, then applies `change`, which may rebind `result`."""
+    return around(target, f"result = original(*args, **kwargs)\n{change}\nreturn result")
+
+
 @dataclass(frozen=True)
 class Fault:
     name: str
@@ -42,6 +47,10 @@ class Fault:
     environment: Mapping[str, Any] | None = None
     keep_record: bool = False
     gpus: str = ""
+    depths: tuple[str, ...] = ("smoke", "full")
+    """The last is the one at which `check` must reject it."""
+    says: str = ""
+    """What the message of `check` must hold."""
 
     def _environment(self) -> Mapping[str, Any]:
         own = Requirement(self.wheel).name if isinstance(self.wheel, str) else None
@@ -52,7 +61,9 @@ class Fault:
         if isinstance(self.wheel, str) and not self.edits:
             return ["--from-index", self.wheel]
         wheel = released(self.wheel) if isinstance(self.wheel, str) else self.wheel(folder / "made")
-        return ["--wheel", plant(wheel, self.edits, folder / "dist", keep_record=self.keep_record)]
+        if self.wheel in kt.WHEELS:
+            kt.lay_out(folder, [self.case["model"]])
+        return ["--wheel", plant(wheel, self.edits, folder / "dist", keep_record=self.keep_record).parent]
 
     def run(self, folder: Path, depths: tuple[str, ...]) -> int:
         """One case for each depth, named after it. Opt-in checks go with the deepest only."""

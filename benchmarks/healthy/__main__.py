@@ -25,7 +25,8 @@ def evidence_of(name: str, folder: Path) -> Evidence:
         print(f"running {name}", file=sys.stderr, flush=True)
         stack = STACKS[name]
         # One thread for each rank, so that stacks can run side by side.
-        environment = {"requirements": stack.requirements, "env": {"OMP_NUM_THREADS": "1"}}
+        variables = {"OMP_NUM_THREADS": "1"} | stack.environment.get("env", {})
+        environment = stack.environment | {"requirements": stack.requirements, "env": variables}
         cases.write_config(folder, environment, stack.cases)
         cases.run(folder, ["--wheel", stack.wheel(folder / "dist")])
     return read_evidence(folder / "out")

@@ -1,13 +1,13 @@
-"""Healthy runs, each with a seed of its own. All but the last two stacks are at full depth."""
+"""Healthy runs, at full depth unless they say otherwise."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.stacks import wheels
-from benchmarks.stacks.cases import FSDP2, OFFLOAD, SFT_TRAINER, SMOL, serving_adapter_of
+from benchmarks.stacks import kt, wheels
+from benchmarks.stacks.cases import FSDP2, OFFLOAD, QLORA, SFT_TRAINER, SMOL, serving_adapter_of
 
 FACTORY = {"recipe": "llamafactory"}
 _seeds = itertools.count(101)
@@ -18,6 +18,7 @@ class Stack:
     wheel: Callable[[Path], Path]
     requirements: list[str]
     cases: dict[str, dict[str, Any]]
+    environment: dict[str, Any] = field(default_factory=dict)
 
 
 def case(model: str, ranks: int, keys: dict[str, Any] | None = None, **args: Any) -> dict[str, Any]:
@@ -33,6 +34,7 @@ CLIPPED = {"max_grad_norm": 0.5}
 RECOMPUTED = {"gradient_checkpointing": True}
 OPT_INS = {"holdout": True, "overfit": True}
 TIMED = {"depth": "standard", "perf": {"lengths": [100, 512]}}
+SMOKE = {"depth": "smoke"}
 CUTS = {"offers": [*FSDP2["offers"], "length"]}
 
 STACKS = {
@@ -152,5 +154,47 @@ STACKS = {
             "adapter": case(SMOL, 1, {"depth": "smoke"}, learning_rate=1e-4),
             "chat": serving_adapter_of("adapter"),
         },
+    ),
+    "noisy": Stack(
+        lambda folder: wheels.plant(
+            wheels.released(wheels.TRANSFORMERS), {"transformers/trainer.py": wheels.ROUNDING_NOISE}, folder
+        ),
+        [wheels.TORCH, wheels.ACCELERATE, wheels.PEFT],
+        {
+            "noisy-dropout-bf16": case("llama", 1, {"lora": {"lora_dropout": 0.05}}, bf16=True),
+            "noisy-moe-bf16": case("qwen3-moe", 1, bf16=True),
+            "noisy-fp32": case("qwen3", 1),
+        },
+    ),
+    "smoke": Stack(
+        _released(wheels.PEFT),
+        [*wheels.TRAINER_STACK, wheels.BITSANDBYTES],
+        {
+            "smoke-smol-bf16": case(SMOL, 1, SMOKE, bf16=True),
+            "smoke-warm-up": case("llama", 1, SMOKE, warmup_steps=1),
+            "smoke-qlora": case("llama", 1, SMOKE | QLORA),
+        },
+    ),
+    "kt": Stack(
+        lambda folder: kt.lay_out(folder.parent),
+        kt.ENVIRONMENT["requirements"],
+        {
+            f"kt-{depth}-{ranks}": kt.case(
+                {"depth": depth, "ranks": ranks}, **CLIPPED if depth == "standard" else {}
+            )
+            for depth in ("smoke", "standard", "full")
+            for ranks in (1, 2)
+        },
+        kt.ENVIRONMENT,
+    ),
+    "kt-quantised": Stack(
+        lambda folder: kt.lay_out(folder.parent, ("fp8", "int4")),
+        kt.ENVIRONMENT["requirements"],
+        {
+            "kt-fp8": kt.FP8 | SMOKE | {"ranks": 2},
+            "kt-int4": kt.INT4,
+            "kt-int4-on-loading": kt.case(SMOKE, {"kt_backend": "AMXINT4", "kt_expert_weight_format": None}),
+        },
+        kt.ENVIRONMENT,
     ),
 }

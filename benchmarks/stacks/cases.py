@@ -33,6 +33,10 @@ OFFLOAD = {
     "offers": _EVERYTHING,
     "ranks": 2,
 }
+QLORA = {
+    "recipe": "script",
+    "script": [str(_ROOT / "benchmarks/stacks/qlora.py"), "{model}", "{data}", "{output}"],
+}
 _API = (
     "env API_HOST={host} API_PORT={port} llamafactory-cli api --model_name_or_path {model} "
     "--template smollm2 --infer_dtype float32"

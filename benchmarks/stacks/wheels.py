@@ -25,6 +25,7 @@ TRANSFORMERS = "transformers==5.27.1"
 ACCELERATE = "accelerate==1.16.0"
 PEFT = "peft==0.22.0"
 TRL = "trl==1.20.0"
+BITSANDBYTES = "bitsandbytes==0.51.0"
 LLAMAFACTORY = "llamafactory==0.9.5"
 TRAINER_STACK = [TORCH, TRANSFORMERS, ACCELERATE, PEFT]
 LLAMAFACTORY_STACK = ["torch==2.9.1", "torchvision==0.24.1", "torchaudio==2.9.1"]
@@ -47,6 +48,19 @@ def released(pin: str) -> Path:
 
 def append(code: str) -> Edit:
     return lambda text: f"{text}\n{code}\n"
+
+
+# For transformers' trainer.py. Like a GPU's kernels, it rounds a little differently each time.
+ROUNDING_NOISE = append(
+    """
+_noise = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "little"))
+def _round_differently(module, _args, output):
+    if type(module) is torch.nn.Linear:
+        size = 1e-7 if output.dtype == torch.float32 else 1e-4
+        return (output.float() * (1 + size * torch.randn(output.shape, generator=_noise))).to(output.dtype)
+torch.nn.modules.module.register_module_forward_hook(_round_differently)
+"""
+)
 
 
 def replace(old: str, new: str) -> Edit:
