@@ -11,6 +11,8 @@ from hypothesis import settings
 
 from acceptance.cli.main import invoke
 
+collect_ignore = ["probe"]  # They need torch. tests/live/test_probe.py runs them.
+
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -18,10 +18,8 @@ def _innermost(stack: list[str]) -> list[str]:
 
 
 def _probe_failure(phase: Phase, rank: RankExit, how: str) -> CheckResult:
-    errors = [
-        error for facts in phase.ranks.values() for error in (facts.error, *facts.errors.values()) if error
-    ]
-    why = f" ({min(errors, key=_is_echo).splitlines()[0]})" if errors else ""
+    errors = (error for facts in phase.ranks.values() for error in (facts.error, *facts.errors.values()))
+    why = next((f" ({error.splitlines()[0]})" for error in errors if error and not _is_echo(error)), "")
     message = f"Rank {rank.rank} {how} in the probe's own work, at '{rank.stage}'{why}. {PROBE_CURE}"
     return finding("not-run", message, ranks=[rank.rank], log=rank.log_tail)
 

@@ -107,5 +107,5 @@ def provide_model(
         revision=folder.name if source.kind == "hub" else _listing_digest(folder),
         config_sha256=sha256_of(folder / "config.json"),
         stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
-        quantised="quantization_config" in config,
+        quantised=any("quantization_config" in part for part in (config, config.get("text_config") or {})),
     )

@@ -1,6 +1,7 @@
 """Tells the probe's own failures from the trainer's, where the two share a stack."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -8,6 +9,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _MARK = "raised_by_the_probe"
+
+
+def lacks_memory(error: Exception) -> bool:
+    words = "out of memory|allocate memory|enough memory"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error)))
 
 
 def as_own(error: Exception) -> None:

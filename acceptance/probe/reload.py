@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from . import routing
-from .blame import as_own
+from .blame import as_own, lacks_memory
 from .job import Job
 from .observers.setup import describe_lora
 from .recorder import Recorder, describe
@@ -73,17 +73,17 @@ def _with_adapter(job: Job, model: Any, routers: list[str]) -> Any:
         config.exclude_modules = routers
         config.target_parameters = [f"{router}.weight" for router in routers]
         config.lora_dropout = 0.0  # peft refuses it there, and it is idle in evaluation mode.
-    return PeftModel.from_pretrained(model, job.output, config=config).eval()
+    adapted = PeftModel.from_pretrained(model, job.output, config=config).eval()
+    for wrapper in (module for module in adapted.modules() if routers and hasattr(module, "parameter_name")):
+        # peft's wrapper hides a router's bias from the layer that reads it.
+        vars(wrapper).update(wrapper.get_base_layer().named_buffers(recurse=False))
+    return adapted
 
 
 def _is_ours(error: Exception) -> bool:
     """Holding a second model is the probe's wish, so a lack of room for it says nothing of the wheel."""
-    lacks_room = isinstance(error, MemoryError) or re.search(
-        "out of memory|allocate memory|enough memory", str(error)
-    )
-    return bool(lacks_room) or Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(
-        Path(__file__).parent
-    )
+    raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    return lacks_memory(error) or raised_in.is_relative_to(Path(__file__).parent)
 
 
 def measure_reload(job: Job, recorder: Recorder) -> None:

@@ -11,10 +11,10 @@ from benchmarks.stacks.wheels import TRAINER_STACK, installer
 
 
 class BareStack:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *extra: str) -> None:
         uv = installer(folder)
         self._folder, self._python = folder, uv.create(folder / "venv")
-        uv.install(self._python, uv.resolve(TRAINER_STACK))
+        uv.install(self._python, uv.resolve([*TRAINER_STACK, *extra]))
 
     def run(self, *words: str | Path, ranks: int = 0, variables: Mapping[str, str] | None = None) -> str:
         """Runs Python, under torchrun if `ranks` is given, with the variables that a CPU job gets."""
@@ -34,5 +34,5 @@ class BareStack:
             check=False,
         )
         if result.returncode:
-            raise RuntimeError(result.stderr[-4000:])
+            raise RuntimeError(result.stdout[-12000:] + result.stderr[-4000:])
         return result.stdout

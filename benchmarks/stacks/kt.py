@@ -42,6 +42,7 @@ FP8 = case({"model": "fp8"}, {"kt_backend": "FP8", "kt_expert_weight_format": "f
 INT4 = case(
     {"model": "int4"},
     {"kt_backend": "RAWINT4", "kt_expert_weight_format": "rawint4", "kt_force_fused_expert_lora": True},
+    trust_remote_code=True,
 )
 
 

@@ -34,7 +34,15 @@ static int health(void *handle) { return state(handle) == 'x' ? GPU_IS_LOST : st
 
 int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
-int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "0.0"); return SUCCESS; }
+#ifdef OLD_DRIVER
+/* It is then libcuda too, as far as the CUDA runtime gets with a driver that is too old for it. */
+int cuInit(unsigned flags) { return SUCCESS; }
+int cuDriverGetVersion(int *version) { *version = 11040; return SUCCESS; }
+#define DRIVER "470.256.02"
+#else
+#define DRIVER "0.0"
+#endif
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, DRIVER); return SUCCESS; }
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) { snprintf(text, size, "Stand-in"); return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *count) {
     for (*count = 0; read_gpu(*count).state; ++*count) {}

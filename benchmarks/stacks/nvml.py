@@ -12,14 +12,17 @@ from acceptance.storage import write_atomically
 class ScriptedGpus:
     """Under `variables`, NVML shows one GPU for each state; nvml.c lists the states."""
 
-    def __init__(self, folder: Path, states: Iterable[str], **limits: object) -> None:
+    def __init__(
+        self, folder: Path, states: Iterable[str], *, old_driver: bool = False, **limits: object
+    ) -> None:
         self.folder = folder / "gpus"
         self.set(states)
         self.limit(**limits)
         library = self.folder / "libnvidia-ml.so.1"
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_suffix(".c")], check=True
-        )
+        options = ["-shared", "-fPIC", *["-DOLD_DRIVER"] * old_driver]
+        subprocess.run(["cc", *options, "-o", library, Path(__file__).with_suffix(".c")], check=True)
+        if old_driver:
+            (self.folder / "libcuda.so.1").symlink_to(library.name)
         self.variables = {
             "LD_LIBRARY_PATH": str(self.folder),
             "STAND_IN_GPUS": str(self.folder / "states"),

@@ -5,6 +5,7 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -62,6 +63,16 @@ SETTINGS = {
         ],
     },
 }
+KIMI = {
+    "model_type": "kimi_k25",
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "auto_map": {
+        "AutoConfig": "kimi_shaped.KimiK25Config",
+        "AutoModelForCausalLM": "kimi_shaped.KimiK25ForConditionalGeneration",
+    },
+    "dtype": "bfloat16",
+    "tie_word_embeddings": False,
+}
 
 
 def fp8(name, weight):
@@ -98,8 +109,15 @@ def build(folder, form):
     stored = [
         {"fp8": fp8, "int4": int4}[form](name, weight.clone()) for name, weight in load_file(path).items()
     ]
-    save_file({name: tensor for own in stored for name, tensor in own.items()}, path, {"format": "pt"})
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": SETTINGS[form]}))
+    settings, prefix = json.loads(config.read_text()) | {"quantization_config": SETTINGS[form]}, ""
+    if form == "int4":
+        shutil.copy(Path(__file__).with_name("kimi_shaped.py"), folder)
+        settings, prefix = KIMI | {"text_config": settings}, "language_model."
+    tensors = {prefix + name: tensor for own in stored for name, tensor in own.items()}
+    save_file(tensors, path, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, path.name)}
+    Path(f"{path}.index.json").write_text(json.dumps(index))
+    config.write_text(json.dumps(settings))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import routing
-from ..blame import own_work
+from ..blame import lacks_memory, own_work
 from ..job import Job
 from ..recorder import Recorder, describe, names
 from ..tensors import dtype_name
@@ -115,7 +115,7 @@ class Comparison:
             reason = str(error)
         except Exception as error:
             # Some families' own code needs a GPU, or a kernel library. The formulas have no such excuse.
-            if self.by_formulas or isinstance(error, MemoryError | OSError) or "memory" in str(error).lower():
+            if self.by_formulas or isinstance(error, OSError) or lacks_memory(error):
                 raise
             reason = f"its plain form does not run alone on a CPU ({describe(error).splitlines()[0][:200]})"
         for part in parts:

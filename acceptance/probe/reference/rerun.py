@@ -79,9 +79,13 @@ class Plain:
         model, filler, vocabulary = self._model, self._filler, self._vocabulary
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: name for name, module in model.named_modules()}
+        lists = (m for m in names if isinstance(m, torch.nn.ModuleList) and len(m) == len(self.layers))
+        beside = {module for other in lists for module in other.modules()}
 
         def fill(module: Any, args: tuple[Any, ...]) -> Any:
             name, own = names[module], list(module.named_parameters(recurse=False))
+            if module in beside:
+                raise CannotRebuildError(f"the model runs {name} between its layers")
             if module not in (embedding, head) or vocabulary is None:
                 load_buffers(filler.weights.files, module, name)
                 held.enter_context(filler.holding(module, filler.read(name, iter(own))))

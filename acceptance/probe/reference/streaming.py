@@ -54,7 +54,7 @@ class Streamed:
 
     @staticmethod
     def _adapted(part: Any) -> list[Any]:
-        return [module for module in part.modules() if hasattr(module, "merged_adapters")]
+        return [module for module in part.modules() if hasattr(type(module), "merged")]
 
     def merge(self) -> None:
         """From now on each layer has its adapter merged into it as it is read."""

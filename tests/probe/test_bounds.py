@@ -1,0 +1,81 @@
+"""What keeps the probe small must not change what it measures."""
+
+import pytest
+import torch
+from peft import PeftModel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from acceptance.probe.analyses import head, replay
+from acceptance.probe.observers import history
+from acceptance.probe.reference.streaming import Streamed
+from acceptance.probe.reference.weights import Files
+from acceptance.probe.tensors import relative_error, tensors_in
+from tests.probe.harness import family, load, tiny, train
+
+WORDS = 4099
+
+
+class Logits(TorchDispatchMode):
+    """The size of the largest tensor that has a score for each word."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = [t.numel() for t in tensors_in(result) if t.shape[-1:] == (WORDS,) and t.shape[0] != 64]
+        self.largest = max([self.largest, *sizes])
+        return result
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("gemma2", {"final_logit_softcapping": 1.0}), ("cohere", {"logit_scale": 0.5})],
+)
+def test_logits_are_made_in_pieces_and_replay_the_same_step(tmp_path, monkeypatch, kind, settings):
+    monkeypatch.setattr(head, "MOST_LOGITS", 16 * WORDS)
+    folder = family(kind, tmp_path / "model", vocab_size=WORDS, **settings)
+    replayer = train(
+        load(folder, target_modules=["q_proj", "down_proj"]), folder, tmp_path, steps=2, shape=(2, 50)
+    )
+    with Logits() as logits:
+        steps = replay.replay_steps(replayer)
+    assert 0 < logits.largest <= 16 * WORDS
+    assert [step["grad_error"] < 1e-5 for step in steps] == [True, True]
+
+
+def test_a_large_adapter_keeps_fewer_steps(tmp_path, monkeypatch):
+    folder = tiny("llama", tmp_path / "model")
+    model = load(folder)
+    size = sum(p.numel() * 4 for p in model.parameters() if p.requires_grad)
+    monkeypatch.setattr(history, "_KEPT_BYTES", 4 * size)
+    replayer = train(model, folder, tmp_path, steps=7)
+    assert [snapshot.facts["number"] for snapshot in replayer.snapshots] == [1, 2, 7]
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.name.isdigit()) == 7 * size
+    assert max(step["grad_error"] for step in replay.replay_steps(replayer)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}),
+        ("gemma2", {"use_dora": True}),
+        ("deepseek_v3", {}),
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "gate.weight"]}),
+    ],
+)
+def test_a_model_that_is_read_layer_by_layer_reloads_and_merges(tmp_path, kind, lora):
+    folder = family(kind, tmp_path / "model")
+    trained, ids = load(folder, init_lora_weights=False, **lora).eval(), torch.arange(24).view(2, 12)
+    trained.save_pretrained(tmp_path / "adapter")
+    streamed = Streamed(
+        Files(folder), torch.float32, lora.get("modules_to_save", ()), lambda: None, remote=False
+    )
+    with torch.no_grad():
+        with trained.disable_adapter():
+            assert relative_error(streamed.model(ids).logits, trained(ids).logits) < 1e-4
+        reloaded = PeftModel.from_pretrained(streamed.model, tmp_path / "adapter").eval()
+        assert relative_error(reloaded(ids).logits, trained(ids).logits) < 1e-4
+        streamed.merge()
+        assert relative_error(reloaded(ids).logits, trained(ids).logits) < 1e-4
+    held = [p for name, p in reloaded.named_parameters() if ".layers." in name and "lora" not in name]
+    assert max(p.untyped_storage().nbytes() for p in held) <= 64 * 4
