@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MARKS ?= not slow
+GPU_PYTHON ?= 3.12.3
 
-.PHONY: install demo test lint schemas lock
+.PHONY: install demo test lint schemas lock gpu-kit
 
 install: .venv/installed
 
@@ -29,6 +30,16 @@ schemas: install
 	for name in config host lock run launch rank verdict; do \
 		$(BIN)/train-acceptance schema $$name > contracts/$$name.schema.json || exit; \
 	done
+
+DOWNLOAD = $(BIN)/pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON) \
+	$(foreach tag,_2_28 _2_17 2014 1,--platform manylinux$(tag)_$(shell uname -m))
+
+gpu-kit: install
+	rm -rf .gpu-kit
+	$(DOWNLOAD) --dest .gpu-kit/tools --no-deps --requirement action/requirements.lock
+	$(DOWNLOAD) --dest .gpu-kit/tools --find-links .gpu-kit/tools pytest hypothesis \
+		$$(grep -o '^packaging==[^ ]*\|^pygments==[^ ]*' action/requirements.lock)
+	$(DOWNLOAD) --dest .gpu-kit --no-deps $$($(BIN)/python -c 'from benchmarks.stacks.wheels import PEFT; print(PEFT)')
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --generate-hashes \

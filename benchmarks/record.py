@@ -1,6 +1,6 @@
-"""python -m benchmarks.record FAULTS_FOLDER HEALTHY_FOLDER
+"""python -m benchmarks.record FAULTS_FOLDER HEALTHY_FOLDER TROUBLES_FOLDER
 
-Packs the evidence of the two benchmarks into the archive that the judge's tests read.
+Packs the evidence of the three benchmarks into the archive that the judge's tests read.
 """
 
 import io
@@ -9,7 +9,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-ARCHIVE = Path(__file__).parents[1] / "tests/recorded/format-1.tar.xz"
+from acceptance.contracts.base import EVIDENCE_FORMAT
+
+ARCHIVE = Path(__file__).parents[1] / f"tests/recorded/format-{EVIDENCE_FORMAT}.tar.xz"
 _SMALL_WHEEL_BYTES = 20_000
 _WORKSPACE = re.compile(r"/[\w./-]*/(runs/[0-9a-f]{16}|environments/[0-9a-f]{24}-\d+)")
 
@@ -26,9 +28,9 @@ def _files(run: Path) -> dict[Path, bytes]:
     return files | {path: path.read_bytes() for path in wheels}
 
 
-def main(faults: Path, healthy: Path) -> None:
+def main(*folders: Path) -> None:
     with tarfile.open(ARCHIVE, "w:xz") as archive:
-        for kind, folder in (("faults", faults.absolute()), ("healthy", healthy.absolute())):
+        for kind, folder in zip(("faults", "healthy", "troubles"), map(Path.absolute, folders), strict=True):
             for path, content in sorted(item for run in folder.iterdir() for item in _files(run).items()):
                 entry = tarfile.TarInfo(f"{kind}/{path.relative_to(folder)}")
                 entry.size = len(content)

@@ -47,15 +47,24 @@ def cli(capsys, tmp_path, monkeypatch):
     return call
 
 
-@pytest.fixture(scope="session")
-def recorded(tmp_path_factory):
-    """Evidence of real runs, packed by benchmarks.record."""
-    folder = tmp_path_factory.mktemp("recorded")
-    with tarfile.open(Path(__file__).parent / "recorded/format-1.tar.xz") as archive:
+def _unpack(version, folder):
+    with tarfile.open(Path(__file__).parent / f"recorded/format-{version}.tar.xz") as archive:
         for member in archive:
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
     return folder
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """Evidence of real runs, packed by benchmarks.record."""
+    return _unpack(2, tmp_path_factory.mktemp("recorded"))
+
+
+@pytest.fixture(scope="session")
+def format_1(tmp_path_factory):
+    """As the first release recorded it."""
+    return _unpack(1, tmp_path_factory.mktemp("format-1"))
 
 
 @pytest.fixture

@@ -72,3 +72,10 @@ def test_each_engine_is_asked_for_the_leased_gpus_alone(tmp_path, version, acces
     engine = Engine(["engine"], Containers.model_validate({"gpu-access": access}), tmp_path, version)
     assert engine.gpu_options(["GPU-a", "GPU-b"])[-2:] == options
     assert engine.gpu_options([]) == ["--env=NVIDIA_VISIBLE_DEVICES=void"]
+
+
+def test_an_old_driver_and_a_missing_compiler_are_pointed_out(tmp_path):
+    variables = ScriptedGpus(tmp_path, "i", old_driver=True).variables | {"PATH": str(tmp_path)}
+    found = findings(cases.command(tmp_path, "doctor", "--json", "--offline", variables=variables))
+    assert "470.256.02 is too old for CUDA 13" in found["driver", "warning"]
+    assert "A C compiler is missing" in found["compiler", "warning"]

@@ -3,6 +3,8 @@
 import marshal
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.sealing import Sealer
 from acceptance.planning.config_file import ConfigFile
 from acceptance.scheduling.leases import Lease
+from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import small_wheel
 from tests.index_server import serving
 
@@ -228,3 +231,34 @@ def test_mounts_are_linked_or_refused(config, tmp_path):
     contained = Environment(mounts=["links:/weights", "links:out:rw"], container={"image": "0" * 64})
     links = tmp_path / "links"
     assert config_mounts(contained, config)[0] == [Mount(links, Path("/weights")), Mount(links, links, True)]
+
+
+def test_hub_kernels_are_off_unless_a_case_wants_them():
+    def variables(**env):
+        found = job_variables(Environment(env=env), Path("/venv"), Path("/empty"))
+        return found["USE_HUB_KERNELS"], found["HF_HUB_OFFLINE"]
+
+    assert (variables(), variables(USE_HUB_KERNELS="YES")) == (("NO", "1"), ("YES", "0"))
+
+
+@pytest.mark.parametrize(
+    ("states", "options", "devices"),
+    [
+        ("iiii", "", "GPU-stand-in-3,GPU-stand-in-1"),
+        ("iiii", "numbered=True", "3,1"),
+        ("iiii", "numbered=True, contained=True", "1,0"),
+        ("hiii", "numbered=True", "GPU-stand-in-3,GPU-stand-in-1"),
+    ],
+)
+def test_a_server_is_given_its_gpus_by_number_where_numbers_are_certain(tmp_path, states, options, devices):
+    program = f"""
+from acceptance.environment.variables import Lease, lease_variables
+from acceptance.scheduling.inventory import driver
+with driver():
+    found = lease_variables(Lease(gpus=["GPU-stand-in-3", "GPU-stand-in-1"]), {options})
+print(found["CUDA_VISIBLE_DEVICES"])
+"""
+    variables = os.environ | ScriptedGpus(tmp_path, states).variables
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).strip() == devices
+    )

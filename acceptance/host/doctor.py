@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import stat
+import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.models import model_source, provide_model
 from acceptance.redaction import Redactor
+from acceptance.scheduling.host_faults import DEFAULT_CUDA, is_older
 from acceptance.scheduling.inventory import driver, driver_version, inventory
 from acceptance.scheduling.lock_folder import LockFolder
 from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible, gibibytes
@@ -54,6 +56,12 @@ class Doctor:
         yield Finding.ok(
             f"Driver {version}; {len(self._gpus)} of {len(gpus)} GPU(s) usable. {', '.join(kinds)}"
         )
+        if is_older(version, DEFAULT_CUDA):
+            yield Finding(
+                status="warning",
+                message=f"Driver {version} is too old for CUDA {DEFAULT_CUDA}, the default of torch.",
+                fix="Update it, or set 'torch-backend' to an older build, or to auto.",
+            )
         for gpu in (gpu for gpu in gpus if gpu.unusable):
             cause, _, fix = str(gpu.unusable).partition("; ")
             status = "warning" if self._gpus else "problem"
@@ -91,6 +99,13 @@ class Doctor:
                 "Remount it larger. In a container or pod, set --shm-size or mount a memory-backed emptyDir.",
             )
         yield Finding.ok(f"{_SHARED_MEMORY} has {gibibytes(free)} free.")
+
+    def _compiler(self) -> Iterator[Finding]:
+        compiler = shutil.which("gcc") or shutil.which("clang")
+        if not compiler or not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            lacking = "Python's headers are" if compiler else "A C compiler is"
+            raise RunnerError(f"{lacking} missing, which Triton needs.", "Install gcc and python3-dev.")
+        yield Finding.ok(f"{compiler} and Python's headers are there for Triton.")
 
     def _disk(self) -> Iterator[Finding]:
         free = shutil.disk_usage(cache_folder()).free
@@ -156,6 +171,7 @@ class Doctor:
             self._shared_memory,
             on_gpus and not (cases and all(c.environment.container for c in cases)),
         )
+        yield "compiler", self._compiler, False
         yield "disk", self._disk, True
         yield "lock folder", self._locks, on_gpus
         yield from (

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 
 SHARED_MEMORY = "/dev/shm"
+DEFAULT_CUDA = 13
 _LEAST_SHARED_BYTES = 2**20
 _DRIVERS = {11: 450, 12: 525, 13: 580}
 """For each major version of CUDA, the first driver that runs it."""
@@ -54,16 +55,22 @@ def host_lack(output: str) -> str | None:
     return None
 
 
+def is_older(driver: str, cuda: int | None) -> bool:
+    """Than a major version of CUDA needs."""
+    major = driver.partition(".")[0]
+    return major.isdigit() and 0 < int(major) < _DRIVERS.get(cuda or 0, 0)
+
+
 def gpu_fault(output: str, driver: str, torch_cuda: int | None, *, unused: bool) -> str | None:
     """For a process that was given GPUs, and failed or did not use them."""
     if _LOST_GPU.search(output):
         return "A GPU was lost during the job. Reset it or reboot, then run again."
-    needed, major = _DRIVERS.get(torch_cuda or 0), driver.partition(".")[0]
+    needed = _DRIVERS.get(torch_cuda or 0)
     # A compatibility package lets an older driver serve, so the versions alone excuse only a missing device.
     unused = unused or bool(
         re.search(r"(?i)cuda.{0,40}(not available|unavailable|initializ)|no cuda|no accelerator", output)
     )
-    if _OLD_DRIVER.search(output) or (needed and major.isdigit() and 0 < int(major) < needed and unused):
+    if _OLD_DRIVER.search(output) or (unused and is_older(driver, torch_cuda)):
         built = f", which is built for CUDA {torch_cuda} and needs driver {needed} or later" if needed else ""
         return (
             f"The NVIDIA driver ({driver}) is too old for this build of torch{built}. "

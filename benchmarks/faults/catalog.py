@@ -259,7 +259,7 @@ SAVING = [
         TRANSFORMERS,
         {TRAINER: lambda text: ROUNDING_NOISE(around("Trainer._load_rng_state", "return None")(text))},
         {"lora": {"lora_dropout": 0.05}, "args": {"bf16": True}},
-        depths=("full",),
+        only_at="full",
     ),
 ]
 
@@ -299,7 +299,7 @@ GRADIENTS = [
         "adapter.moved",
         TRANSFORMERS,
         {TRAINER: append("torch.optim.AdamW.step = lambda self, closure=None: None")},
-        depths=("smoke",),
+        only_at="smoke",
     ),
     Fault(
         "checkpoint-freezes-the-adapter",

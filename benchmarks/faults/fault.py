@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from acceptance.contracts.catalog import CASE_CHECKS
 from benchmarks.stacks import cases, kt
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
@@ -47,10 +48,17 @@ class Fault:
     environment: Mapping[str, Any] | None = None
     keep_record: bool = False
     gpus: str = ""
-    depths: tuple[str, ...] = ("smoke", "full")
-    """The last is the one at which `check` must reject it."""
+    only_at: str = ""
+    """A depth at which `check` must reject it."""
     says: str = ""
     """What the message of `check` must hold."""
+
+    @property
+    def depths(self) -> tuple[str, ...]:
+        """`check` must reject it at the last."""
+        if self.only_at:
+            return (self.only_at,)
+        return ("smoke", "full" if CASE_CHECKS.get(self.check) == "full" else "standard")
 
     def _environment(self) -> Mapping[str, Any]:
         own = Requirement(self.wheel).name if isinstance(self.wheel, str) else None

@@ -26,7 +26,7 @@ def _fault(
         {file: edit},
         case or kt.case(),
         kt.ENVIRONMENT,
-        depths=(depth,),
+        only_at=depth,
         says=says,
     )
 

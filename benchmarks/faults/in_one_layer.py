@@ -4,7 +4,6 @@ from benchmarks.faults.fault import Fault, after
 from benchmarks.stacks.cases import QLORA
 from benchmarks.stacks.wheels import BITSANDBYTES, PEFT, TRAINER_STACK, TRANSFORMERS, Edit
 
-_SMOKE = ("smoke",)
 _FAMILIES = {"dense": ("llama", "llama", "Llama"), "moe": ("qwen3-moe", "qwen3_moe", "Qwen3Moe")}
 # Each leaves the other direction right.
 _ERRORS = {
@@ -30,7 +29,7 @@ def _faults(kind: str, direction: str, dtype: str) -> Fault:
         TRANSFORMERS,
         {f"transformers/models/{module}/modeling_{module}.py": _in_mlp(prefix, layer, error)},
         {"model": f"tiny:{model}", "args": {"bf16": dtype == "bf16"}},
-        depths=_SMOKE,
+        only_at="smoke",
         says=f"In layers.{layer}, ",
     )
 
@@ -47,7 +46,7 @@ FAULTS = [
             )
         },
         {"args": {"bf16": True}},
-        depths=_SMOKE,
+        only_at="smoke",
     ),
     Fault(
         "four-bit-layer-off",
@@ -60,7 +59,7 @@ FAULTS = [
         },
         QLORA,
         environment={"requirements": [*TRAINER_STACK[:3], BITSANDBYTES]},
-        depths=_SMOKE,
+        only_at="smoke",
         says="the output of mlp",
     ),
 ]

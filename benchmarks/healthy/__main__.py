@@ -6,18 +6,15 @@ already have evidence in FOLDER are judged again and not rerun. Exits with 1 unl
 
 import argparse
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from acceptance.checks.judge import case_facts, judge_run
-from acceptance.checks.tolerances import TOLERANCES
+from acceptance.checks.judge import judge_run
 from acceptance.contracts.evidence import Evidence
 from acceptance.storage import read_evidence
 from benchmarks.healthy.catalog import STACKS
+from benchmarks.healthy.worst import table
 from benchmarks.stacks import cases
-
-PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 def evidence_of(name: str, folder: Path) -> Evidence:
@@ -32,21 +29,21 @@ def evidence_of(name: str, folder: Path) -> Evidence:
     return read_evidence(folder / "out")
 
 
-def measurements(evidence: Evidence):
-    """Each passed case's precision, with the name and value of everything that has a tolerance."""
-    for plan, case in zip(evidence.run.cases, judge_run(evidence).cases, strict=True):
-        if case.status != "passed" or plan.settings.depth != "full" or plan.settings.serve:
-            continue
-        facts = case_facts(evidence, plan, plan.policy)
-        ranks = [rank for phase in facts.phases.values() for rank in phase.ranks.values()]
-        values = {c.id: c.observed for c in case.checks if c.id in (*TOLERANCES, "resume.continuity")}
-        values["grad.replay, one tensor"] = max(r.worst[0].error for rank in ranks for r in rank.replay or ())
-        updates = (update for rank in ranks if rank.coverage for update in rank.coverage.updates)
-        values["adapter.moved, one update"] = max((update.error for update in updates), default=None)
-        values["resume.continuity, B"] = max(rank.final_distance or 0 for rank in ranks)
-        falls = next(check for check in case.checks if check.id == "loss.falls")
-        values["loss.falls, limit / drop"] = falls.limit / falls.observed
-        yield from ((facts.precision, name, value) for name, value in values.items() if value is not None)
+def report(runs: list[Evidence]) -> bool:
+    """Prints what did not pass, and the worst values. Returns whether all passed."""
+    verdicts = [judge_run(evidence) for evidence in runs]
+    for verdict in verdicts:
+        for name, checks in [
+            ("(run)", verdict.checks),
+            *((case.name, case.checks) for case in verdict.cases),
+        ]:
+            for check in checks:
+                declined = check.status == "not-applicable" and check.id in ("grad.slope", "model.layers")
+                if declined or check.status in ("failed", "not-run"):
+                    print(f"{name}: {check.id} {check.status}: {check.message} ({check.observed})")
+    statuses = [case.status for verdict in verdicts for case in verdict.cases]
+    print(f"{table(runs)}\n\n{statuses.count('passed')} of {len(statuses)} healthy cases passed.")
+    return all(verdict.status == "passed" for verdict in verdicts)
 
 
 def main() -> int:
@@ -59,27 +56,7 @@ def main() -> int:
         runs = list(
             pool.map(lambda n: evidence_of(n, options.folder.absolute() / n), options.stacks or STACKS)
         )
-    verdicts = [judge_run(evidence) for evidence in runs]
-    for verdict in verdicts:
-        for name, checks in [
-            ("(run)", verdict.checks),
-            *((case.name, case.checks) for case in verdict.cases),
-        ]:
-            for check in checks:
-                if check.status in ("failed", "not-run") or (check.id, check.status) == (
-                    "grad.slope",
-                    "not-applicable",
-                ):
-                    print(f"{name}: {check.id} {check.status}: {check.message} ({check.observed})")
-    worst = defaultdict(float)
-    for precision, name, value in (entry for evidence in runs for entry in measurements(evidence)):
-        worst[name, precision] = max(worst[name, precision], value)
-    print(f"| Worst healthy value | {' | '.join(PRECISIONS)} |\n|---|---|---|---|")
-    for name in dict.fromkeys(name for name, _ in worst):
-        print(f"| {name} | {' | '.join(f'{worst[name, precision]:.1e}' for precision in PRECISIONS)} |")
-    statuses = [case.status for verdict in verdicts for case in verdict.cases]
-    print(f"\n{statuses.count('passed')} of {len(statuses)} healthy cases passed.")
-    return any(verdict.status != "passed" for verdict in verdicts)
+    return not report(runs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""python -m benchmarks.memory frozen|adapter FOLDER"""
+"""python -m benchmarks.memory growth|adapter FOLDER"""
 
 import json
 import re
@@ -12,14 +12,16 @@ from benchmarks.stacks.wheels import TRAINER_STACK, TRANSFORMERS
 
 HERE = Path(__file__).parent
 
-# The MLPs grow and carry no adapter, so the adapter is the same in all three.
-FROZEN = {
-    f"frozen-{inner}": {"hidden_size": 2048, "intermediate_size": inner} for inner in (2048, 8192, 32768)
+# Settings of the model, and the adapter's rank. The MLPs carry no adapter.
+SIZES = {
+    "small": ({"hidden_size": 2048, "intermediate_size": 2048}, "2"),
+    "large-model": ({"hidden_size": 2048, "intermediate_size": 32768}, "2"),
+    "large-adapter": ({"hidden_size": 2048, "intermediate_size": 64, "num_hidden_layers": 48}, "512"),
 }
 
 
-def script_case(script: str) -> dict:
-    words = [HERE / script, "{model}", "{output}"]
+def script_case(script: str, *more: str) -> dict:
+    words = [HERE / script, "{model}", "{output}", *more]
     return {"recipe": "script", "script": words, "offers": ["model"], "depth": "standard"}
 
 
@@ -32,21 +34,20 @@ def peak_mib(log: str) -> float:
     return int(re.findall(r'"peak_kib": (\d+)', log)[-1]) / 1024
 
 
-def frozen(folder: Path) -> None:
-    stack = BareStack(folder / "bare")
-    for name, settings in FROZEN.items():
+def growth(folder: Path) -> None:
+    stack, chosen = BareStack(folder / "bare"), {}
+    for name, (settings, rank) in SIZES.items():
         build_tiny_model("llama", folder / name)
         stack.run(HERE / "make_model.py", folder / name, json.dumps(settings))
-    run(
-        folder,
-        {name: script_case("train.py") | {"model": name, "offers": ["model", "peft"]} for name in FROZEN},
-    )
-    print("| Frozen weights | Peak without the probe | Peak with it | Extra |\n|---|---|---|---|")
-    for name in FROZEN:
-        bare = peak_mib(stack.run(HERE / "train.py", folder / name, folder / "saved"))
+        chosen[name] = script_case("train.py", rank) | {"model": name, "offers": ["model", "peft"]}
+    run(folder, chosen)
+    print("| Frozen weights | Adapter | Peak without the probe | Peak with it |\n|---|---|---|---|")
+    for name, (_, rank) in SIZES.items():
+        bare = peak_mib(stack.run(HERE / "train.py", folder / name, folder / "saved", rank))
         probed = peak_mib((folder / "out/cases" / name / "train/rank-0.log").read_text())
-        size = (folder / name / "model.safetensors").stat().st_size / 2**20
-        print(f"| {size:.0f} MiB | {bare:.0f} MiB | {probed:.0f} MiB | {probed - bare:.0f} MiB |")
+        files = (folder / name / "model.safetensors", folder / "saved/adapter_model.safetensors")
+        sizes = (*(path.stat().st_size / 2**20 for path in files), bare, probed)
+        print(f"| {' | '.join(f'{size:.0f} MiB' for size in sizes)} |")
 
 
 def adapter(folder: Path) -> None:
@@ -57,4 +58,4 @@ def adapter(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"frozen": frozen, "adapter": adapter}[sys.argv[1]](Path(sys.argv[2]).absolute())
+    {"growth": growth, "adapter": adapter}[sys.argv[1]](Path(sys.argv[2]).absolute())

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
@@ -11,10 +11,10 @@ from benchmarks.stacks.wheels import TRAINER_STACK, installer
 
 
 class BareStack:
-    def __init__(self, folder: Path, *extra: str) -> None:
+    def __init__(self, folder: Path, requirements: Sequence[str] = TRAINER_STACK) -> None:
         uv = installer(folder)
-        self._folder, self._python = folder, uv.create(folder / "venv")
-        uv.install(self._python, uv.resolve([*TRAINER_STACK, *extra]))
+        self._folder, self.python = folder, uv.create(folder / "venv")
+        uv.install(self.python, uv.resolve(requirements))
 
     def run(self, *words: str | Path, ranks: int = 0, variables: Mapping[str, str] | None = None) -> str:
         """Runs Python, under torchrun if `ranks` is given, with the variables that a CPU job gets."""
@@ -27,7 +27,7 @@ class BareStack:
             | job_variables(Environment(), self._folder / "venv", self._folder)
         )
         result = subprocess.run(
-            [self._python, *launcher, *map(os.fspath, words)],
+            [self.python, *launcher, *map(os.fspath, words)],
             env=own | dict(variables or {}),
             capture_output=True,
             text=True,

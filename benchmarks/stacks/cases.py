@@ -22,6 +22,15 @@ FSDP2 = {
     "sharding": "fsdp2",
     "ranks": 2,
 }
+ACCELERATE_FSDP2 = {
+    "distributed_type": "FSDP",
+    "fsdp_config": {
+        "fsdp_version": 2,
+        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "fsdp_state_dict_type": "FULL_STATE_DICT",
+        "fsdp_reshard_after_forward": True,
+    },
+}
 SFT_TRAINER = {
     "recipe": "script",
     "script": [str(_ROOT / "examples/trl/train.py"), "--model={model}", "--data={data}", "--output={output}"],

@@ -12,6 +12,7 @@ from benchmarks.stacks.bare import BareStack
 from benchmarks.stacks.wheels import released
 
 _HERE = Path(__file__).parent
+SHIM = _HERE / "kt_shim"
 EXAMPLE = _HERE.parents[1] / "examples/ktransformers"
 
 KERNEL = "kt-kernel==0.7.2"
@@ -48,7 +49,7 @@ INT4 = case(
 
 def lay_out(folder: Path, models: Iterable[str] = ()) -> Path:
     """The shim, the quantised models among `models`, and the wheels. Returns the folder of the wheels."""
-    shutil.copytree(_HERE / "kt_shim", folder / "kt_shim", dirs_exist_ok=True)
+    shutil.copytree(SHIM, folder / "kt_shim", dirs_exist_ok=True)
     if forms := {"fp8", "int4"} & set(models):
         with tempfile.TemporaryDirectory() as scratch:
             stack = BareStack(Path(scratch))

@@ -2,27 +2,23 @@
 
 import json
 import os
+import subprocess
 
 import pytest
 
 from acceptance.contracts.host import GpuLimits
+from acceptance.environment.variables import lease_variables
 from acceptance.errors import RunnerError
+from acceptance.scheduling.inventory import driver, inventory
+from acceptance.scheduling.leases import Applicant, lease
 from acceptance.scheduling.needs import Want, ensure_possible
 from benchmarks.stacks import cases
+from benchmarks.stacks.bare import BareStack
 from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK, TRANSFORMERS
 from tests.conftest import read
 
 pytestmark = [pytest.mark.live, pytest.mark.cuda, pytest.mark.xdist_group("cuda")]
 
-FSDP2 = {
-    "distributed_type": "FSDP",
-    "fsdp_config": {
-        "fsdp_version": 2,
-        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-        "fsdp_state_dict_type": "FULL_STATE_DICT",
-        "fsdp_reshard_after_forward": True,
-    },
-}
 VARIANTS = {
     "fp32": {},
     "bf16": {"bf16": True, "gradient_checkpointing": True},
@@ -45,6 +41,30 @@ def test_the_real_driver_answers_every_query(tmp_path):
     )
 
 
+@pytest.fixture
+def python(tmp_path):
+    """One that has torch."""
+    need(1)
+    return os.environ.get("CUDA_TEST_PYTHON") or BareStack(tmp_path).python
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_torch_gets_the_leased_gpu_and_the_driver_shows_it_in_use(python, numbered):
+    program = (
+        "import torch; held = torch.ones(2**29, device='cuda');"
+        "print(torch.cuda.device_count(), torch.cuda.get_device_properties(0).uuid, flush=True); input()"
+    )
+    with driver(), lease(Applicant("test", GpuLimits(), 600), "test", Want(1), print) as held:
+        variables = os.environ | lease_variables(held, numbered=numbered)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([python, "-c", program], env=variables, **pipes) as job:
+            count, uuid = job.stdout.readline().split()
+            (gpu,) = (gpu for gpu in inventory(GpuLimits()) if gpu.uuid in held.gpus)
+            job.communicate("\n")
+    assert (count, gpu.uuid.endswith(uuid), gpu.used >= 2**31) == ("1", True, True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("contained", [False, True])
 def test_two_cases_get_their_own_gpus_and_see_no_stranger(tmp_path, contained):
     need(2)
@@ -61,9 +81,12 @@ def test_two_cases_get_their_own_gpus_and_see_no_stranger(tmp_path, contained):
     assert a["strangers"] == b["strangers"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "pin"), [("trainer", TRANSFORMERS), ("llamafactory", LLAMAFACTORY)])
 @pytest.mark.parametrize(
-    "layout", [{"ranks": 1}, {"ranks": 2}, {"ranks": 2, "accelerate": FSDP2}], ids=["one", "ddp", "fsdp2"]
+    "layout",
+    [{"ranks": 1}, {"ranks": 2}, {"ranks": 2, "accelerate": cases.ACCELERATE_FSDP2}],
+    ids=["one", "ddp", "fsdp2"],
 )
 def test_healthy_stacks_pass_on_gpus(tmp_path, recipe, pin, layout):
     need(layout["ranks"])
