@@ -26,12 +26,16 @@ def _facts(case: CaseFacts) -> Layers:
 
 
 def _forward(deviation: Deviation) -> str:
+    if deviation.what == "link":
+        return f"the hidden state changes between {deviation.module}"
     if deviation.what == "weight":
         return f"the quantised weight of {deviation.module} differs from the file's"
     return f"the output{f' of {deviation.module}' if deviation.module else ''} differs from the plain one"
 
 
 def _backward(deviation: Deviation) -> str:
+    if deviation.what == "link":
+        return f"the gradient changes between {deviation.module}"
     if deviation.what == "tensor":
         return f"the gradient of {deviation.module} differs from the plain one"
     return f"the gradient that {deviation.module or 'its own code'} passes back differs from the plain one"
@@ -49,6 +53,8 @@ def _judge(
     case: CaseFacts, check: str, pick: Callable[[Part], list[Deviation]], describe: Callable[[Deviation], str]
 ) -> CheckResult:
     layers = _facts(case)
+    if layers.disorder:
+        return finding("failed", f"In a pass through the model, {layers.disorder}.", ranks=case.ranks())
     floor = case.policy.tolerances.get(check, TOLERANCES[check][layers.dtype])
 
     def limit(deviation: Deviation) -> float:
@@ -56,7 +62,8 @@ def _judge(
 
     # Where the plain layer itself overflows in the dtype of training, it shows nothing.
     found = [(part, one) for part in layers.parts for one in pick(part) if limit(one) < float("inf")]
-    wrong = [(part, one) for part, one in found if exceeds(one.error, limit(one))]
+    links = [(part, one) for part in filter(None, [layers.links]) for one in pick(part)]
+    wrong = [(part, one) for part, one in (*found, *links) if exceeds(one.error, limit(one))]
     if wrong:
         # A wrong state spoils the tensors' gradients too, and is nearer to the cause.
         part, worst = max(wrong, key=lambda entry: (entry[1].what != "tensor", severity(entry[1].error)))
@@ -72,6 +79,8 @@ def _judge(
         return finding("not-applicable", _left_out(layers).strip())
     nearest = max((one for _, one in found), key=lambda one: one.error / (limit(one) or 1))
     aside = f" Left at their start: {listing(layers.uncovered)}." if layers.uncovered.count else ""
+    if adrift := [part.name for part in layers.parts if part.adrift]:
+        aside += f" In {', '.join(adrift)}, only the typical token was judged, and no expert's tensors."
     message = (
         f"By {_SOURCES[layers.source]}, these are right: {', '.join(compared)}.{_left_out(layers)}{aside}"
     )

@@ -20,6 +20,8 @@ def _facts(case: CaseFacts) -> Reload | CheckResult:
     problem = launch_problem(case.phase(RELOAD))
     if problem and "OutOfMemoryError" in problem.message:  # Evidence of format 1 does not say whose it was.
         raise NotRunError("The plain model did not fit in memory. Run again.")
+    if not problem and (reason := case.ranks(RELOAD)[0].reload_declined):
+        return finding("not-applicable", f"The plain model cannot be loaded whole here, and {reason}.")
     return problem or case.each("reload", lambda facts: facts.reload, RELOAD)[0]
 
 

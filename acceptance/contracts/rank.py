@@ -273,7 +273,7 @@ class Deviation(Record):
 
     module: str
     """Within the layer; empty for the layer's own code."""
-    what: Literal["output", "input", "tensor", "weight"]
+    what: Literal["output", "input", "tensor", "weight", "link"]
     error: Number
     noise: Number
     """The same error, for the plain layer in the dtype of training."""
@@ -286,6 +286,8 @@ class Part(Record):
     name: str
     reason: str | None = None
     """Why it could not be rebuilt."""
+    adrift: bool = False
+    """Whether some tokens took other experts, through a router whose ties cannot be followed."""
     forward: list[Deviation]
     backward: list[Deviation]
 
@@ -294,6 +296,10 @@ class Layers(Record):
     source: Literal["formulas", "model code"]
     dtype: Literal["fp32", "fp16", "bf16"]
     parts: list[Part]
+    links: Part | None = None
+    """What changed between one layer and the next, where the plain model changes nothing."""
+    disorder: str | None = None
+    """How the order in which the layers ran differs from the plain model's."""
     uncovered: Names
     """Trained tensors of no known kind, which were put back to their start."""
     trainer_modules: list[str]
@@ -361,6 +367,8 @@ class RankEvidence(Record):
     overfit: Overfit | None = None
     logits_kept: bool | None = None
     reload: Reload | None = None
+    reload_declined: str | None = None
+    """Why the plain model, which was not loaded whole, could not be run in parts either."""
     layers_recorded: bool | None = None
     layers: Layers | None = None
     perf: Performance | None = None

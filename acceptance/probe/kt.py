@@ -1,5 +1,6 @@
 """What the probe knows about KTransformers."""
 
+import os
 import sys
 from typing import Any
 
@@ -64,11 +65,17 @@ def is_repeatable(model: Any) -> bool:
     )
 
 
-def rounds_to(layer: Any) -> int | None:
-    """The bits that KT quantises a layer's experts to, where it does not take them as the files have them."""
-    method = str(getattr(getattr(layer, "wrapper", None), "method", ""))
+def rounds_to(layer: Any, args: dict[str, Any]) -> int | None:
+    """The bits that KT quantises a layer's experts to, where it does not take them as the files have them.
+
+    By the backend that was asked for, since the one that KT chose is being tested.
+    """
+    settings = args["kt_config"] if isinstance(args.get("kt_config"), dict) else args
+    asked = settings.get("kt_backend") or os.environ.get("ACCELERATE_KT_BACKEND")
+    chosen = getattr(getattr(layer, "wrapper", None), "method", "")
+    backend = str(chosen if asked in (None, "auto") else asked).upper()
     # Activations are rounded to 8 bits as well, which costs 8-bit weights about one more.
-    return 4 if method.startswith("AMXINT4_SFT") else 7 if "INT8" in method else None
+    return 4 if "AMXINT4" in backend and "KGROUP" not in backend else 7 if "INT8" in backend else None
 
 
 def routers(model: Any) -> list[str]:

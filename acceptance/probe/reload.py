@@ -4,7 +4,8 @@ import json
 import re
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,17 @@ def _saved_config(job: Job) -> dict[str, Any]:
     return {}
 
 
+@contextmanager
+def _declining() -> Iterator[None]:
+    """That a model will not run layer by layer on a CPU says nothing of the wheel, and no rerun cures it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or lacks_memory(error):
+            raise
+        raise CannotRebuildError(f"reading it a layer at a time fails ({describe(error)[:300]})") from error
+
+
 def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[Any, Streamed | None]:
     files, remote = Files(Path(job.model)), bool(job.args.get("trust_remote_code"))
     fits = files.index.elements * kept["weights"].itemsize < _ROOM * _free_bytes(job.device)
@@ -48,12 +60,12 @@ def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[An
     if not fits or (files.quantised and kept["under_kt"]):
         saved = _saved_config(job)
         if saved.get("init_lora_weights", True) not in (True, False, "gaussian"):
-            raise CannotRebuildError(
-                "the model does not fit in memory, and loading this adapter rewrites all of it"
+            raise CannotRebuildError("loading this adapter rewrites all of it")
+        torch.cuda.is_available = lambda: False  # Or a model's code would choose kernels for the GPU.
+        with _declining():
+            streamed = Streamed(
+                files, kept["weights"], saved.get("modules_to_save") or (), recorder.beat, remote=remote
             )
-        streamed = Streamed(
-            files, kept["weights"], saved.get("modules_to_save") or (), recorder.beat, remote=remote
-        )
         return streamed.model, streamed
     options = {"torch_dtype": kept["weights"], "trust_remote_code": remote}
     if job.device == "cuda":
@@ -114,7 +126,8 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
     try:
         recorder.beat("loading the plain model")
         model, streamed = _plain_model(job, kept, recorder)
-        plain = logits(model, like="initial")
+        with _declining() if streamed else nullcontext():
+            plain = logits(model, like="initial")
         # A trainer may pad the vocabulary.
         initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
         facts: dict[str, Any] = {
@@ -138,6 +151,8 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
             facts["merged_effect"], facts["merge_error"] = compare(
                 logits(model if streamed else model.merge_and_unload())
             )
+    except CannotRebuildError as error:
+        recorder.write(reload_declined=str(error))
     except Exception as error:
         if _is_ours(error):
             as_own(error)

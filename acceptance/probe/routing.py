@@ -3,7 +3,7 @@
 A rounding error or a tiny step can tip a close choice, and the output then jumps. That is no fault.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,10 @@ from .patching import wrap
 Choices = list[torch.Tensor]
 """The indices of each top-k call of a forward pass, in order."""
 
+Scores = Sequence[torch.Tensor]
+"""What each of those calls chose from."""
+
+_BLURS = 3
 _TOPK = (torch.topk, torch.Tensor.topk)
 
 
@@ -57,22 +61,28 @@ def close_call(dtype: torch.dtype) -> float:
 
 
 @contextmanager
-def repeated(choices: Choices, within: float | None = None) -> Iterator[None]:
-    """Makes the same choices again: all of them, or only those that are `within` a tie."""
-    pending = iter(choices)
+def repeated(choices: Choices, within: float | None = None, blur: Scores = ()) -> Iterator[Scores]:
+    """Makes the same choices again: all of them, or only those that are `within` a tie.
+
+    `blur` are the same scores in a lower precision. What that moves them by widens a tie.
+    """
+    pending, blurred, seen = iter(choices), iter(blur), list[torch.Tensor]()
 
     def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
         own, earlier = original(*args, **kwargs), next(pending, None)
         scores = args[0] if args else kwargs["input"]
+        seen.append(scores.detach())
+        rounded = next(blurred, scores)
         if earlier is None or earlier.shape != own.indices.shape or earlier.shape[:-1] != scores.shape[:-1]:
             return own
         indices = earlier.to(scores.device).clamp(max=scores.shape[-1] - 1)
         if within is not None:
             gap = (own.values.float() - scores.gather(-1, indices).float()).sum(-1, keepdim=True).abs()
-            indices = torch.where(
-                gap <= within * own.values.abs().amax(-1, keepdim=True), indices, own.indices
-            )
+            tie = within * own.values.abs().amax(-1, keepdim=True)
+            if rounded.shape == scores.shape:
+                tie = tie + _BLURS * (rounded - scores).nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+            indices = torch.where(gap <= tie, indices, own.indices)
         return type(own)((scores.gather(-1, indices), indices))
 
     with _intercepted(topk):
-        yield
+        yield seen

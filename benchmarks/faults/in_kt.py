@@ -55,6 +55,12 @@ FAULTS = [
         "routing-weights-not-normalised", "model.layers", _LAYER, replace("if norm_topk_prob:", "if False:")
     ),
     _fault(
+        "quantises-unasked",
+        "model.layers",
+        "kt_kernel/sft/wrapper.py",
+        replace('"AMXBF16": "AMXBF16_SFT"', '"AMXBF16": "AMXINT4_SFT"'),
+    ),
+    _fault(
         "lora-scaling-off",
         "grad.layers",
         _AMX,

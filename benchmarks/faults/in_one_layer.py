@@ -2,8 +2,9 @@
 
 from benchmarks.faults.fault import Fault, after
 from benchmarks.stacks.cases import QLORA
-from benchmarks.stacks.wheels import BITSANDBYTES, PEFT, TRAINER_STACK, TRANSFORMERS, Edit
+from benchmarks.stacks.wheels import BITSANDBYTES, PEFT, TRAINER_STACK, TRANSFORMERS, Edit, replace
 
+_LLAMA = "transformers/models/llama/modeling_llama.py"
 _FAMILIES = {"dense": ("llama", "llama", "Llama"), "moe": ("qwen3-moe", "qwen3_moe", "Qwen3Moe")}
 # Each leaves the other direction right.
 _ERRORS = {
@@ -36,6 +37,25 @@ def _faults(kind: str, direction: str, dtype: str) -> Fault:
 
 FAULTS = [
     *(_faults(kind, way, dtype) for kind in _FAMILIES for way in _ERRORS for dtype in ("fp32", "bf16")),
+    Fault(
+        "last-layer-skipped",
+        "model.layers",
+        TRANSFORMERS,
+        {_LLAMA: replace("[: self.config.num_hidden_layers]", "[: self.config.num_hidden_layers - 1]")},
+        only_at="smoke",
+        says="where the model runs layers.1",
+    ),
+    Fault(
+        "gradient-grows-between-layers",
+        "grad.layers",
+        TRANSFORMERS,
+        {
+            "transformers/modeling_layers.py": after(
+                "GradientCheckpointingLayer.__call__", f"result = {_ERRORS['backward'][1].format('result')}"
+            )
+        },
+        only_at="smoke",
+    ),
     Fault(
         "adapter-too-strong-in-forward",
         "model.layers",

@@ -50,7 +50,7 @@ _SMALL = {
 }
 
 
-def family(kind, folder, **settings):
+def family(kind, folder, bias=0.1, **settings):
     """A random model of any of transformers' families."""
     defaults = transformers.AutoConfig.for_model(kind)
     sizes = {key: value for key, value in _SMALL.items() if hasattr(defaults, key)}
@@ -62,7 +62,7 @@ def family(kind, folder, **settings):
     )
     for name, tensor in model.state_dict().items():
         if tensor.dim() > 1 or "e_score" in name:
-            tensor.normal_(0, 0.1)
+            tensor.normal_(0, 0.1 if tensor.dim() > 1 else bias)
     model.save_pretrained(folder)
     return folder
 
@@ -128,7 +128,7 @@ def wrong(layers):
     """Each place beyond its limit, as the check, the part and the module."""
     return {
         (check, part.name, deviation.module)
-        for part in layers.parts
+        for part in (*layers.parts, layers.links)
         for check, deviations in (("model.layers", part.forward), ("grad.layers", part.backward))
         for deviation in deviations
         if not deviation.error <= TOLERANCES[check][layers.dtype] + NOISE_FACTOR * deviation.noise

@@ -26,7 +26,7 @@ def layer(model, index):
 
 
 def assert_right(layers):
-    assert (wrong(layers), declined(layers)) == (set(), {})
+    assert (wrong(layers), declined(layers), layers.disorder) == (set(), {}, None)
     assert all(part.forward and part.backward for part in layers.parts[1:])
 
 
@@ -103,6 +103,58 @@ def test_an_error_in_a_whole_layer_or_in_the_head(tmp_path, check):
     spoil(model.get_output_embeddings(), ERRORS[check])
     found = wrong(layers_of(model, folder, tmp_path))
     assert {(one, part) for one, part, _ in found} == {(check, "layers.0"), (check, "the head")}
+
+
+@pytest.mark.parametrize("check", ERRORS)
+@pytest.mark.parametrize("index", [0, 2])
+def test_an_error_on_the_way_to_the_next_layer_sampled_or_not(tmp_path, monkeypatch, check, index):
+    folder = family("llama", tmp_path / "model", num_hidden_layers=9)
+    model = load(folder, torch.bfloat16)
+    faulty = layer(model, index)
+    call = type(faulty).__call__
+    monkeypatch.setattr(
+        type(faulty),
+        "__call__",
+        lambda self, *args, **kwargs: (ERRORS[check] if self is faulty else torch.clone)(
+            call(self, *args, **kwargs)
+        ),
+    )
+    assert wrong(layers_of(model, folder, tmp_path)) == {
+        (check, "the links", f"layers.{index} and layers.{index + 1}")
+    }
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("cut", ["loop", "list"])
+def test_a_layer_that_is_left_out(tmp_path, kind, cut):
+    folder = family(kind, tmp_path / "model")
+    model = load(folder)
+    body = model.base_model.model.model
+    if cut == "loop":
+        body.config.num_hidden_layers = 3
+    else:
+        del body.layers[3]
+    assert (
+        layers_of(model, folder, tmp_path).disorder
+        == "the trainer runs no further layer where the model runs layers.3"
+    )
+
+
+@pytest.mark.parametrize("forgets_bias", [False, True])
+def test_a_router_is_followed_through_rounding_and_no_further(tmp_path, forgets_bias):
+    sizes = {
+        "n_routed_experts": 256,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 8,
+        "num_hidden_layers": 2,
+    }
+    folder = family("deepseek_v3", tmp_path / "model", bias=0.02, **sizes)
+    model = load(folder, torch.bfloat16, target_modules=["o_proj"])
+    if forgets_bias:
+        layer(model, 1).mlp.gate.e_score_correction_bias.zero_()
+    found = wrong(layers_of(model, folder, tmp_path, autocast=torch.bfloat16))
+    assert ("model.layers", "layers.1", "mlp") in found if forgets_bias else found == set()
 
 
 def test_a_deep_model_is_sampled_with_one_layer_of_each_kind(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import kt
-from ..reference.recording import Adapter, CannotRebuildError, Lora, module_name
+from ..reference.recording import FP8, Adapter, CannotRebuildError, Lora, module_name
 from ..tensors import whole
 from ..weight_files import base_name
 from .replayer import Replayer
@@ -73,7 +73,7 @@ class AdapterMap:
             if weight.dtype == torch.int8:
                 self.adapter.rounded[name] = 8  # So are its inputs.
         elif weight.is_floating_point() and weight.element_size() == 1:
-            self.adapter.rounded[name] = 5  # FP8 kernels round their inputs to three bits of mantissa.
+            self.adapter.rounded[name] = FP8  # Its kernels round their inputs alike.
         elif not weight.is_floating_point() or "torchao" in type(weight).__module__:
             raise CannotRebuildError(f"{name} was quantised as it was loaded, in a form that is not read")
 
@@ -129,7 +129,7 @@ class AdapterMap:
 
     def _add_kt(self, name: str, layer: Any) -> None:
         experts, args = f"{name}.{getattr(layer, '_experts_attr', 'experts')}", self._replayer.job.args
-        if bits := kt.rounds_to(layer):
+        if bits := kt.rounds_to(layer, args):
             self.adapter.rounded[experts] = bits
         fused = [
             self._names[id(p)]

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from .. import routing
 from ..observers.parameters import reshard
+from ..reference.deviations import of_link
 from ..reference.recording import (
     ENTRY,
     EXIT,
@@ -102,6 +104,11 @@ def _observe(trace: Trace, choices: routing.Choices, point: Point, tensor: torch
         return gradient
 
     return Tap.apply(tensor, on_value, on_gradient)
+
+
+def _note_call(trace: Trace, called: list[int], index: int, _layer: Any, _args: Any, output: Any) -> None:
+    trace.outputs = len(output) if isinstance(output, tuple) else None
+    called.append(index)
 
 
 class _Recorder:
@@ -219,9 +226,10 @@ class _Recorder:
             reason = "layers are handed more of what the model has computed than the hidden state"
             self._recording.declined |= dict.fromkeys(self._recording.layers, reason)
 
-    def _run(self, traces: dict[int, Trace]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _run(self, traces: dict[int, Trace], order: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The sampled logits, and the random gradient that is sent back from them."""
         replayer, vocabulary = self._replayer, self._recording.vocabulary
+        called: list[int] = []
         with ExitStack() as held:
             choices = held.enter_context(routing.recorded())
             held.enter_context(_without_dropout(replayer))
@@ -231,16 +239,12 @@ class _Recorder:
                         self._note_side_inputs, with_kwargs=True, prepend=True
                     ).remove
                 )
-                if trace := traces.get(index):
-                    for undo in tap_layer(layer, partial(_observe, trace, choices)):
-                        held.callback(undo)
-                    note = partial(
-                        lambda t, _m, _a, out: setattr(
-                            t, "outputs", len(out) if isinstance(out, tuple) else None
-                        ),
-                        trace,
-                    )
-                    held.callback(layer.register_forward_hook(note).remove)
+                observe = partial(_observe, traces[index], choices)
+                for undo in tap_layer(layer, observe, modules=index in self._recording.layers):
+                    held.callback(undo)
+                held.callback(
+                    layer.register_forward_hook(partial(_note_call, traces[index], called, index)).remove
+                )
             # Otherwise no gradient is passed back below the first adapter.
             hook = self._embedding.register_forward_hook(
                 lambda _m, _a, out: out if out.requires_grad else out.detach().requires_grad_().clone()
@@ -250,6 +254,7 @@ class _Recorder:
             logits = replayer.call(
                 input_ids=self._ids, attention_mask=torch.ones_like(self._ids), use_cache=False
             )
+            order += called  # Checkpointing will call them again.
             logits = logits if vocabulary is None else logits[..., vocabulary.to(logits.device)]
             gradient = torch.randn(logits.shape, generator=torch.Generator().manual_seed(replayer.job.rank))
             gradient = (gradient / math.sqrt(logits.shape[-1])).to(logits.dtype)
@@ -278,19 +283,23 @@ class _Recorder:
             for name in known
         }
         replayer.parameters.clear_gradients()
-        traces = {index: Trace() for index in recording.layers}
-        logits, gradient = self._run(traces)
-        gradients = self._gradients(known)
-        for index, trace in traces.items():
-            if not {ENTRY, EXIT} <= trace.values.keys():
-                raise CannotRebuildError(f"the trainer does not call {recording.layers[index]} as a module")
-            if (
-                trace.values[ENTRY].shape[:2] != self._ids.shape
-                and trace.values[ENTRY].shape[:2] != self._ids.T.shape
-            ):
-                raise CannotRebuildError("the layers are given other tokens than the model is")
+        traces, order = {index: Trace() for index in range(len(self._layers))}, list[int]()
+        logits, gradient = self._run(traces, order)
+        gradients, tokens = self._gradients(known), self._ids.numel()
+        if not order or not all({ENTRY, EXIT} <= traces[index].values.keys() for index in order):
+            raise CannotRebuildError("the trainer does not call its layers as modules")
+        if traces[order[0]].values[ENTRY].shape[:2] not in (self._ids.shape, self._ids.T.shape):
+            raise CannotRebuildError("the layers are given other tokens than the model is")
+        links = [
+            (
+                of_link(one.values, other.values, (EXIT, ENTRY), tokens),
+                of_link(other.gradients, one.gradients, (ENTRY, EXIT), tokens),
+            )
+            for one, other in pairwise(traces[index] for index in order)
+        ]
+        sampled = {index: traces[index] for index in recording.layers if index in order}
         own = values if replayer.job.rank == 0 else {}
-        recording.passes.append(Pass(self._ids, logits, gradient, traces, own, gradients))
+        recording.passes.append(Pass(self._ids, logits, gradient, sampled, own, gradients, order, links))
 
     def record(self) -> None:
         replayer, parameters = self._replayer, self._replayer.parameters

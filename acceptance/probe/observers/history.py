@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .parameters import Parameters
 _KEPT_STEPS = 8
 _KEPT_BYTES = 4 * 2**30
 _LAYERS = 256
+_SLOW_TO_WRITE = 2**18
 
 
 @dataclass
@@ -35,12 +37,12 @@ class Snapshot:
 class History:
     """Keeps the first steps and the latest, on disk: neither a long run nor a large adapter costs memory."""
 
-    def __init__(self, parameters: Parameters, folder: Path, size: int) -> None:
+    def __init__(self, parameters: Parameters, folder: Path, size: int, beat: Callable[[], None]) -> None:
         """`size` is that of the largest adapter among the ranks, which must all keep the same steps."""
         self.snapshots: list[Snapshot] = []
         self.had_gradient = self._flags(parameters)
         self.moved = self._flags(parameters)
-        self._adapter = parameters.adapter
+        self._adapter, self._beat = parameters.adapter, beat
         self._folder, self._serial = folder, itertools.count()
         self._kept = max(1, min(_KEPT_STEPS, _KEPT_BYTES // max(2 * size, 1)))
         folder.mkdir()
@@ -56,7 +58,13 @@ class History:
         return {name: torch.zeros(max(entry.experts, 1), dtype=torch.bool) for name, entry in adapter.items()}
 
     def stash(self, tensors: Pairs) -> Stash:
-        return Stash(self._folder / str(next(self._serial)), tensors)
+        def with_beats() -> Pairs:
+            for name, tensor in tensors:
+                if tensor.numel() >= _SLOW_TO_WRITE:
+                    self._beat()
+                yield name, tensor
+
+        return Stash(self._folder / str(next(self._serial)), with_beats())
 
     def close_step(self, values: Tensors) -> None:
         """Completes the previous step's facts, given the adapter as it stands now."""

@@ -185,7 +185,10 @@ class Training:
         self.files = ModelFiles(Path(self._job.model))
         self.parameters = Parameters(model, self._active, self.files, self._job.rank)
         self.history = History(
-            self.parameters, self._job.rank_file("history"), self._largest("size", self.parameters.size)
+            self.parameters,
+            self._job.rank_file("history"),
+            self._largest("size", self.parameters.size),
+            self._recorder.beat,
         )
         setup = describe_setup(
             self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called

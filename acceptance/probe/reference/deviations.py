@@ -15,6 +15,7 @@ Deviation = dict[str, Any]
 
 # A token or a tensor is measured against at least this share of a typical one; below it is noise.
 _SMALLEST_SHARE = 0.1
+_OUTLYING = 3
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _FIRST_FACTOR = re.compile(r"lora_(embedding_)?a\b", re.IGNORECASE)
 
@@ -33,6 +34,27 @@ def _by_rank(
     return (
         (shares.median(dim=1).values if median else shares.mean(dim=1)).sqrt().nan_to_num(math.inf, math.inf)
     )
+
+
+def has_outliers(
+    found: dict[Point, torch.Tensor], plain: dict[Point, torch.Tensor], shape: tuple[int, int]
+) -> bool:
+    """Whether a few tokens leave the layer's modules far worse than the typical one."""
+    pairs = ((found[point].float(), expected) for point, expected in plain.items())
+    errors = ([_by_rank(*pair, pair[1], shape, median=median) for median in (False, True)] for pair in pairs)
+    return any(bool((mean > _OUTLYING * median + 1e-4).any()) for mean, median in errors)
+
+
+def of_link(
+    given: dict[Point, torch.Tensor],
+    received: dict[Point, torch.Tensor],
+    way: tuple[Point, Point],
+    tokens: int,
+) -> float:
+    sent, arrived = given.get(way[0]), received.get(way[1], torch.zeros(()))
+    if sent is None or (arrived.dim() and arrived.shape != sent.shape):
+        return 0.0
+    return float(_by_rank(arrived.float(), sent.float(), sent, (1, tokens), median=False))
 
 
 def of_states(

@@ -146,13 +146,13 @@ class Filler:
         return self._transient(compute, tokens) if tokens.numel() else torch.zeros_like(tokens)
 
     def _slices(self, prefix: str, module: Any, experts: list[int]) -> dict[str, torch.Tensor]:
-        self._beat()
-        return {
-            name: torch.stack(
-                [fitted(name, self.weights.expert(f"{prefix}.{name}", at), p.shape[1:]) for at in experts]
-            )
-            for name, p in module.named_parameters(recurse=False)
-        }
+        stacks = {}
+        for name, parameter in module.named_parameters(recurse=False):
+            stacks[name] = stack = torch.empty(len(experts), *parameter.shape[1:], dtype=self.dtype)
+            for place, at in enumerate(experts):
+                self._beat()
+                stack[place] = fitted(name, self.weights.expert(f"{prefix}.{name}", at), stack.shape[1:])
+        return stacks
 
     def _fused(self, prefix: str, module: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]

@@ -5,25 +5,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import routing
 from ..blame import lacks_memory, own_work
 from ..job import Job
 from ..recorder import Recorder, describe, names
 from ..tensors import dtype_name
 from . import formulas
-from .deviations import Deviation, of_states, of_tensors
+from .deviations import Deviation, has_outliers, of_states, of_tensors
 from .hollow import Filler, from_transformers, hollow, is_experts
 from .recording import ENTRY, EXIT, CannotRebuildError, Pass, Recording, Trace, recording_file
-from .rerun import LOGITS, Plain, Result
+from .rerun import LOGITS, Plain
 from .weights import ONE_EXPERT, Files, Weights
 
 TRAINERS = ("trl", "llamafactory")
 _EMBEDDING, _HEAD = "the embedding", "the head"
+# The share of its best score within which a router's scores are tied, beyond what rounding is seen to do.
+_TIES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def _joined(passes: list[Pass]) -> Pass:
@@ -64,6 +66,7 @@ class Part:
     """What is found of the embedding, a layer or the head."""
 
     reason: str | None = None
+    adrift: bool = False
     forward: dict[str, Deviation] = field(default_factory=dict)
     backward: dict[str, Deviation] = field(default_factory=dict)
 
@@ -81,6 +84,7 @@ class Part:
             return {"name": name, "reason": self.reason, "forward": [], "backward": []}
         return {
             "name": name,
+            "adrift": self.adrift,
             "forward": list(self.forward.values()),
             "backward": list(self.backward.values()),
         }
@@ -93,6 +97,8 @@ class Comparison:
             files.config | self._first.config, self._first.model_class
         )
         self.parts: dict[str, Part] = defaultdict(Part)
+        self.links = Part()
+        self.disorder: str | None = None
         self._models: dict[torch.dtype, Any] = {}
 
     def _model(self, dtype: torch.dtype) -> Any:
@@ -172,12 +178,19 @@ class Comparison:
             self.parts[self._first.layers[index]],
         )
         trained = self._trained(recorded, lambda weight: weight.startswith(prefix))
-        exact = plain.layer(index, trace.choices, routing.close_call(self._first.dtype))
-        noisy: Result = rounded.layer(index, exact.choices, None) if rounded else exact
+        noisy = rounded.layer(index, trace.choices, None) if rounded else None
+        exact = plain.layer(index, trace.choices, _TIES[self._first.dtype], noisy.scores if noisy else ())
+        if rounded and noisy and not all(map(torch.equal, noisy.choices, exact.choices)):
+            noisy = rounded.layer(index, exact.choices, None)
+        noisy = noisy or exact
         # A router that does not call topk cannot be followed through a tie, which then changes a few tokens.
-        adrift = [choice.shape for choice in exact.choices] != [
-            choice.shape for choice in trace.choices
-        ] and bool(exact.choices)
+        followed = [choice.shape for choice in exact.choices] == [choice.shape for choice in trace.choices]
+        adrift = (
+            bool(exact.choices)
+            and not followed
+            and has_outliers(trace.values, exact.values, self._shape(recorded))
+        )
+        part.adrift |= adrift
         if adrift:
             routed = tuple(
                 name.partition(".experts")[0] + "."
@@ -200,10 +213,33 @@ class Comparison:
         for name, deviation in of_tensors(recorded.gradients, exact.trained, noisy.trained, trained):
             part.note("backward", name.partition(f".{index}.")[2], "tensor", deviation)
 
+    def _chain(self, plain: Plain) -> None:
+        """Of all layers, sampled or not: which of them run, and the way from each to the next."""
+        (order, direct), declined = plain.chain(), self._first.declined
+        named = f"{plain.prefix.rpartition('.')[2]}.{{}}".format
+        for rank, own in ((rank, own) for rank, one in enumerate(self._recordings) for own in one.passes):
+            for ran, due in zip_longest(own.order, order):
+                if ran != due:
+                    ran_one, due_one = ("no further layer" if at is None else named(at) for at in (ran, due))
+                    self.disorder = f"the trainer runs {ran_one} where the model runs {due_one}"
+                    raise CannotRebuildError(self.disorder)
+            for pair, errors in zip(pairwise(order), own.links if direct else (), strict=False):
+                for direction, error in zip(("forward", "backward"), errors, strict=True):
+                    found = {"error": error, "noise": 0.0, "rank": rank}
+                    self.links.note(direction, " and ".join(map(named, pair)), "link", found)
+        if len(set(order)) < len(order):
+            raise CannotRebuildError("the model runs a layer more than once")
+        for index in self._first.layers.keys() - set(order):
+            ends = [None] if index in (0, len(plain.layers) - 1) else []
+            declined |= dict.fromkeys([index, *ends], f"text does not pass through {named(index)}")
+
     def _compare(self, recorded: Pass) -> None:
         first = self._first
         plain, weights = self._plain(recorded, torch.float32, noisy=False)
         rounded = None if first.dtype == torch.float32 else self._plain(recorded, first.dtype, noisy=True)[0]
+        self._chain(plain)
+        if rounded:
+            rounded.chain()
         self._attempt(
             [_EMBEDDING, _HEAD], first.declined.get(None), partial(self._ends, recorded, plain, rounded)
         )
@@ -235,6 +271,8 @@ def compare_layers(job: Job, recorder: Recorder) -> dict[str, Any]:
     comparison = Comparison(Files(Path(job.model)), recordings, recorder.beat)
     return {
         "parts": list(comparison.facts()),
+        "links": comparison.links.facts("the links"),
+        "disorder": comparison.disorder,
         "source": "formulas" if comparison.by_formulas else "model code",
         "dtype": dtype_name(recordings[0].dtype),
         "uncovered": names(recordings[0].uncovered),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..weight_files import Stored
-from .recording import CannotRebuildError
+from .recording import FP8, CannotRebuildError
 
 Lookup = Callable[[str], Stored | None]
 """A module's tensors, by their last names."""
@@ -76,5 +76,8 @@ def read_weight(lookup: Lookup, module: str, block: list[int] | None) -> torch.T
 
 def rounded_to(weight: torch.Tensor, bits: int) -> torch.Tensor:
     """As the simplest quantiser would, with a scale for each row. Better ones lose less."""
+    if bits == FP8:  # With a scale that is off the grid of weights which are in FP8 already.
+        step = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 300
+        return (weight / step).to(torch.float8_e4m3fn).float() * step
     step = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
     return (weight / step).round() * step

@@ -27,6 +27,7 @@ class Point(NamedTuple):
     call: int = 0
 
 
+FP8 = 0
 ENTRY, EXIT = Point("", "input"), Point("", "output")
 
 
@@ -66,7 +67,7 @@ class Adapter:
     quantised: dict[str, Values] = field(default_factory=dict)
     """The state of the modules that were quantised as they were loaded."""
     rounded: dict[str, int] = field(default_factory=dict)
-    """Modules whose weights or inputs are rounded out of sight, and to about how many bits."""
+    """Modules whose weights or inputs are rounded out of sight, and to how many bits, or FP8."""
 
 
 @dataclass
@@ -81,6 +82,10 @@ class Pass:
     """Of the adapter; on rank 0 only."""
     gradients: Values
     """This rank's share of their mean over ranks."""
+    order: list[int] = field(default_factory=list)
+    """In which all the layers ran."""
+    links: list[tuple[float, float]] = field(default_factory=list)
+    """How far the hidden state, and its gradient, changed between each of those and the next."""
 
 
 @dataclass
@@ -162,7 +167,9 @@ def exchanged(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
     return new if value is old else value
 
 
-def tap_layer(layer: Any, at_point: Callable[[Point, torch.Tensor], torch.Tensor]) -> list[Undo]:
+def tap_layer(
+    layer: Any, at_point: Callable[[Point, torch.Tensor], torch.Tensor], *, modules: bool = True
+) -> list[Undo]:
     """Passes the hidden state through `at_point` as it enters and leaves the layer and its modules."""
     calls: Counter[str] = Counter()
 
@@ -184,7 +191,7 @@ def tap_layer(layer: Any, at_point: Callable[[Point, torch.Tensor], torch.Tensor
     compiled = "_orig_mod" in layer._modules or getattr(layer, "_compiled_call_impl", None)
     inside = (
         {}
-        if compiled
+        if compiled or not modules
         else {module_name(name): module for name, module in reversed(list(layer.named_modules()))}
     )
     own = {name: module for name, module in inside.items() if name and "." not in name}

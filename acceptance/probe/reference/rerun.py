@@ -4,6 +4,7 @@ At each recorded point the plain result is noted, and the recorded one takes its
 one module alone: it names the module, and rounding does not add up.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,12 +31,12 @@ from .recording import (
 )
 
 LOGITS = Point("head", "output")
-_LOOPED = "the model runs a layer more than once"
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
 class Result(Trace):
+    scores: routing.Scores = ()
     trained: Values = field(default_factory=dict)
     """The gradients of the adapter, as a mean over ranks."""
 
@@ -66,7 +67,6 @@ class Plain:
         self._vocabulary, self._ranks = vocabulary, ranks
         self.prefix, self.layers = find_layers(model)
         self._calls: dict[int, Call] = {}
-        self._looped = False
 
     def _collect(self, result: Result) -> Result:
         for name, leaf in self._filler.weights.leaves.items():
@@ -109,57 +109,67 @@ class Plain:
             if name and not name.startswith(f"{self.prefix}.") and list(module.parameters(recurse=False)):
                 held.callback(module.register_forward_pre_hook(fill).remove)
 
-    def _through_stubs(self, held: ExitStack, result: Result) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits and the first layer's input. Layers compute nothing, and note how they are called."""
-        traces, last, entered = self._recorded.traces, len(self.layers) - 1, []
-
-        self._calls = {}
+    def _through_stubs(self, held: ExitStack, change: Callable[[int, Any], torch.Tensor]) -> torch.Tensor:
+        """The logits. Layers compute nothing but `change`, and note how they are called."""
+        traces = self._recorded.traces
 
         def stub(index: int, _forward: Any, *args: Any, **kwargs: Any) -> Any:
-            self._looped |= index in self._calls
             self._calls[index] = map_tensors((args, kwargs), torch.Tensor.detach)
-            hidden: Any = hidden_state(args, kwargs)
-            if index == 0:
-                entered.append(hidden := _cut(result, traces[0], ENTRY, hidden))
-            if index == last:
-                hidden = _cut(result, traces[last], EXIT, hidden.detach().requires_grad_())
-                result.values.pop(EXIT, None)
-            outputs = traces.get(index, traces[0]).outputs
+            hidden = change(index, hidden_state(args, kwargs))
+            outputs = traces.get(index, next(iter(traces.values()))).outputs
             return hidden if outputs is None else (hidden, *[None] * (outputs - 1))
 
         for index, layer in enumerate(self.layers):
             held.callback(wrap(layer, "forward", partial(stub, index)))
         ids = self._recorded.ids
         output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return output["logits"] if hasattr(output, "logits") else hidden_state(output), entered[0]
+        return output["logits"] if hasattr(output, "logits") else hidden_state(output)
+
+    def chain(self) -> tuple[list[int], bool]:
+        """The order of the layers, and whether each is handed just what the one before gave.
+
+        It needs no weights, and neither do the masks and positions that it notes for `layer`.
+        """
+        seen: list[tuple[int, torch.Tensor]] = []
+
+        def note(index: int, hidden: torch.Tensor) -> torch.Tensor:
+            seen.append((index, hidden))
+            return hidden
+
+        with ExitStack() as held, torch.no_grad():
+            if (head := self._model.get_output_embeddings()) is not None:
+                held.callback(wrap(head, "forward", lambda _, hidden: hidden))
+            self._through_stubs(held, note)
+        return [index for index, _ in seen], all(hidden is seen[0][1] for _, hidden in seen)
 
     def ends(self) -> Result:
-        result = Result()
+        result, traces, last, entered = Result(), self._recorded.traces, len(self.layers) - 1, []
+
+        def cut(index: int, hidden: torch.Tensor) -> torch.Tensor:
+            if index == 0:
+                entered.append(hidden := _cut(result, traces[0], ENTRY, hidden))
+            if index == last:
+                hidden = _cut(result, traces[last], EXIT, hidden.detach().requires_grad_())
+                result.values.pop(EXIT, None)
+            return hidden
+
         with ExitStack() as held:
             self._hold_ends(held)
-            logits, entered = self._through_stubs(held, result)
-            if self._looped:
-                raise CannotRebuildError(_LOOPED)
+            logits = self._through_stubs(held, cut)
             if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
                 raise CannotRebuildError("the plain model's embedding or logits have another shape")
             result.values[LOGITS] = logits.detach().float()
             roots = [
                 (logits, self._recorded.logits_gradient.to(logits.dtype)),
-                (entered, torch.zeros_like(entered)),
+                (entered[0], torch.zeros_like(entered[0])),
             ]
             torch.autograd.backward(*zip(*(root for root in roots if root[0].requires_grad), strict=True))
         result.gradients.pop(ENTRY, None)
         return self._collect(result)
 
-    def layer(self, index: int, choices: routing.Choices, within: float | None) -> Result:
-        if index not in self._calls:
-            # The ends could not be rebuilt. Masks and positions do not depend on their weights.
-            with ExitStack() as held, torch.no_grad():
-                if (head := self._model.get_output_embeddings()) is not None:
-                    held.callback(wrap(head, "forward", lambda _, hidden: hidden))
-                self._through_stubs(held, Result())
-        if self._looped:
-            raise CannotRebuildError(_LOOPED)
+    def layer(
+        self, index: int, choices: routing.Choices, within: float | None, blur: routing.Scores = ()
+    ) -> Result:
         result, trace, layer = Result(), self._recorded.traces[index], self.layers[index]
         args, kwargs = self._calls[index]
         stand_in, hidden = (
@@ -171,7 +181,10 @@ class Plain:
             held.enter_context(self._filler.layer(layer, f"{self.prefix}.{index}"))
             for undo in tap_layer(layer, partial(_cut, result, trace)):
                 held.callback(undo)
-            with routing.repeated(choices, within), routing.recorded() as result.choices:
+            with (
+                routing.repeated(choices, within, blur) as result.scores,
+                routing.recorded() as result.choices,
+            ):
                 output = hidden_state(layer(*args, **kwargs))
             if output is None or EXIT not in result.values:
                 raise CannotRebuildError("the plain layer's output has another shape")

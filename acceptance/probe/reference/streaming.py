@@ -44,9 +44,11 @@ class Streamed:
             layer.register_forward_hook(self._leave)
 
     def _fill(self, name: str, parameter: torch.Tensor) -> None:
+        self._beat()
         filled = torch.empty(parameter.shape, dtype=parameter.dtype)
         if name.rpartition(".")[0] in self._fused:
             for expert, part in enumerate(filled):
+                self._beat()
                 part.copy_(fitted(name, self._weights.expert(name, expert), part.shape))
         else:
             filled.copy_(fitted(name, self._weights.tensor(name), filled.shape))
@@ -65,7 +67,6 @@ class Streamed:
         self.merging = True
 
     def _enter(self, layer: Any, _args: Any) -> None:
-        self._beat()
         for name, parameter in self._streamed[layer]:
             self._fill(name, parameter)
         for module in self._adapted(layer) if self.merging else ():
