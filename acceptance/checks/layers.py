@@ -62,8 +62,7 @@ def _judge(
 
     # Where the plain layer itself overflows in the dtype of training, it shows nothing.
     found = [(part, one) for part in layers.parts for one in pick(part) if limit(one) < float("inf")]
-    links = [(part, one) for part in filter(None, [layers.links]) for one in pick(part)]
-    wrong = [(part, one) for part, one in (*found, *links) if exceeds(one.error, limit(one))]
+    wrong = [(part, one) for part, one in found if exceeds(one.error, limit(one))]
     if wrong:
         # A wrong state spoils the tensors' gradients too, and is nearer to the cause.
         part, worst = max(wrong, key=lambda entry: (entry[1].what != "tensor", severity(entry[1].error)))
@@ -73,8 +72,9 @@ def _judge(
         ranks = range(case.plan.settings.ranks) if worst.rank is None else [worst.rank]
         return finding("failed", message, observed=worst.error, limit=limit(worst), ranks=ranks)
     compared = list(dict.fromkeys(part.name for part, _ in found))
-    if not set(compared) - {layers.parts[0].name, layers.parts[-1].name}:
-        if not all(part.reason for part in layers.parts[1:-1]):
+    sampled = [part for part in layers.parts if part.name[-1].isdigit()]
+    if not any(part.name in compared for part in sampled):
+        if not (sampled or _left_out(layers)) or not all(part.reason for part in sampled):
             raise NotRunError("No layer gave a finite result to compare with.")
         return finding("not-applicable", _left_out(layers).strip())
     nearest = max((one for _, one in found), key=lambda one: one.error / (limit(one) or 1))

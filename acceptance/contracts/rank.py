@@ -281,7 +281,7 @@ class Deviation(Record):
 
 
 class Part(Record):
-    """The embedding, one layer or the head."""
+    """The embedding, one layer, the head, or the links between the layers."""
 
     name: str
     reason: str | None = None
@@ -296,8 +296,6 @@ class Layers(Record):
     source: Literal["formulas", "model code"]
     dtype: Literal["fp32", "fp16", "bf16"]
     parts: list[Part]
-    links: Part | None = None
-    """What changed between one layer and the next, where the plain model changes nothing."""
     disorder: str | None = None
     """How the order in which the layers ran differs from the plain model's."""
     uncovered: Names

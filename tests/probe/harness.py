@@ -128,7 +128,7 @@ def wrong(layers):
     """Each place beyond its limit, as the check, the part and the module."""
     return {
         (check, part.name, deviation.module)
-        for part in (*layers.parts, layers.links)
+        for part in layers.parts
         for check, deviations in (("model.layers", part.forward), ("grad.layers", part.backward))
         for deviation in deviations
         if not deviation.error <= TOLERANCES[check][layers.dtype] + NOISE_FACTOR * deviation.noise

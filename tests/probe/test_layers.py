@@ -160,7 +160,7 @@ def test_a_router_is_followed_through_rounding_and_no_further(tmp_path, forgets_
 def test_a_deep_model_is_sampled_with_one_layer_of_each_kind(tmp_path):
     folder = family("qwen3_moe", tmp_path / "model", num_hidden_layers=11, mlp_only_layers=[3])
     layers = layers_of(load(folder), folder, tmp_path)
-    assert [part.name for part in layers.parts[1:-1]] == ["layers.0", "layers.3", "layers.5", "layers.10"]
+    assert [part.name for part in layers.parts[1:-2]] == ["layers.0", "layers.3", "layers.5", "layers.10"]
     assert_right(layers)
 
 

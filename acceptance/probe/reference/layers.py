@@ -259,7 +259,9 @@ class Comparison:
         self._attempt(every, None if first.passes else first.declined[None], lambda: None)
         for passes in zip(*(recording.passes for recording in self._recordings), strict=True):
             self._attempt(every, None, partial(self._compare, _joined(list(passes))))
-        return (self.parts[name].facts(name) for name in every)
+        yield from (self.parts[name].facts(name) for name in every)
+        if self.links.forward:
+            yield self.links.facts("the links")
 
 
 @own_work
@@ -271,7 +273,6 @@ def compare_layers(job: Job, recorder: Recorder) -> dict[str, Any]:
     comparison = Comparison(Files(Path(job.model)), recordings, recorder.beat)
     return {
         "parts": list(comparison.facts()),
-        "links": comparison.links.facts("the links"),
         "disorder": comparison.disorder,
         "source": "formulas" if comparison.by_formulas else "model code",
         "dtype": dtype_name(recordings[0].dtype),
