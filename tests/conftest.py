@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from acceptance.cli.main import invoke
+from benchmarks.snapshot import unpack
 
 collect_ignore = ["probe"]  # They need torch. tests/live/test_probe.py runs them.
 
@@ -47,24 +47,16 @@ def cli(capsys, tmp_path, monkeypatch):
     return call
 
 
-def _unpack(version, folder):
-    with tarfile.open(Path(__file__).parent / f"recorded/format-{version}.tar.xz") as archive:
-        for member in archive:
-            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / member.name).write_bytes(archive.extractfile(member).read())
-    return folder
-
-
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
     """Evidence of real runs, packed by benchmarks.record."""
-    return _unpack(2, tmp_path_factory.mktemp("recorded"))
+    return unpack(2, tmp_path_factory.mktemp("recorded"))
 
 
 @pytest.fixture(scope="session")
 def format_1(tmp_path_factory):
     """As the first release recorded it."""
-    return _unpack(1, tmp_path_factory.mktemp("format-1"))
+    return unpack(1, tmp_path_factory.mktemp("format-1"))
 
 
 @pytest.fixture

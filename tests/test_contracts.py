@@ -1,4 +1,6 @@
 import re
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import jsonschema
@@ -75,3 +77,14 @@ def test_the_documented_tolerances_are_the_real_ones():
         name: dict(zip(("fp32", "fp16", "bf16"), map(float, limits), strict=True)) for name, *limits in rows
     }
     assert {name: documented[name] for name in TOLERANCES} == TOLERANCES
+
+
+def test_what_the_first_release_offered_for_import_is_still_there():
+    gone = []
+    for module, *names in map(str.split, (ROOT / "tests/recorded/names-1.txt").read_text().splitlines()):
+        for name in names:
+            try:
+                attrgetter(name)(import_module(module))
+            except (AttributeError, ImportError):
+                gone.append(f"{module}.{name}")
+    assert gone == []
