@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
@@ -98,7 +98,7 @@ def read_phase(folder: Path) -> Phase:
             if path.name == "launch.json":
                 phase.launch = read_document(path, Launch)
             elif match := re.fullmatch(r"rank-(0|[1-9]\d*)\.json", path.name):
-                phase.ranks[int(match[1])] = read_document(path, RankEvidence)
+                phase.ranks[int(match[1])] = read_document(path, cast(Any, RankEvidence))
         except UnreadableError as error:
             phase.unreadable.append(str(error))
     return phase

@@ -6,8 +6,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from acceptance.checks.catalog import TOLERANCES
 from acceptance.checks.judge import CHECKS, judge_run
-from acceptance.checks.tolerances import TOLERANCES
 from acceptance.contracts import catalog
 from acceptance.contracts.schemas import DOCUMENTS
 from acceptance.planning.cases import plan_case

@@ -8,6 +8,7 @@ import pytest
 from acceptance.contracts.config import Environment
 from acceptance.environment.provenance import audit
 from acceptance.errors import RunnerError
+from acceptance.scheduling.leases import Lease
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import small_wheel
 from tests.conftest import checks_of, read
@@ -70,7 +71,7 @@ def test_the_candidate_shadows_the_base_which_is_never_written_to(project, tmp_p
     before = state(tmp_path / "base")
     ready, preparation = prepare(project, candidate(tmp_path), INHERIT)
     assert (ready, lock(preparation)) == (True, {"lib": ("1.0", False), "vendor": ("2.0+nv", True)})
-    variables = preparation.job_variables(preparation.prefix, tmp_path)
+    variables = preparation.runtime.variables(tmp_path, Lease())
     assert subprocess.check_output(["who"], env=variables, text=True) == "new\n"
     versions = (
         "import importlib.metadata as m; print([d.version for d in m.distributions() if d.name == 'lib'])"

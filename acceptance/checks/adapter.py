@@ -3,8 +3,10 @@
 import math
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.findings import exceeds, finding, listing
+from acceptance.checks.declaration import check
+from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.tolerances import UPDATE_ERROR
+from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
 from acceptance.contracts.verdict import CheckResult
 
@@ -14,6 +16,7 @@ _LEAST_INFLUENCE = {"fp32": 1e-6, "fp16": 1e-4, "bf16": 1e-3}
 _LEAST_UPDATE = 0.05
 
 
+@check("adapter.saved", "smoke", "saved")
 def adapter_saved(case: CaseFacts) -> CheckResult:
     saved = case.each("saved", lambda facts: facts.saved)
     for rank, facts in saved.items():
@@ -34,7 +37,7 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
         return finding(
             "failed", "The optimizer holds no adapter tensor.", observed=0, limit="above 0", ranks=saved
         )
-    if case.plan.settings.provides("peft") and not saved[0].has_config:
+    if case.expected.saves_peft and not saved[0].has_config:
         return finding(
             "failed", "adapter_config.json was not saved, so peft cannot load the adapter.", ranks=[0]
         )
@@ -72,16 +75,15 @@ def _judge_idle(
     return finding("passed", f"All {coverage[0].units} adapter tensors {always}{aside}.", observed=0, limit=0)
 
 
+@check("grad.coverage", "standard", "coverage")
 def grad_coverage(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.no_gradient if facts.coverage else None)
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
 
 
 def _unlike_adam(case: CaseFacts) -> CheckResult | None:
-    plan = case.plan
-    own_rules = plan.settings.uses_kt or plan.args.get("loraplus_lr_ratio") or plan.args.get("optim_args")
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
-        for update in facts.updates if plan.uses_adam and not own_rules else ():
+        for update in facts.updates if case.expected.plain_adam else ():
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
                     f"Step {update.step} did not change {update.name} as AdamW does with the planned "
@@ -91,12 +93,23 @@ def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     return None
 
 
+@check(
+    "adapter.moved",
+    "smoke",
+    "coverage",
+    "steps",
+    "steps.update_norm",
+    applies="learns",
+    waivable=True,
+    since=2,
+    earlier_depth="standard",
+)
 def adapter_moved(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
     first, *later = case.ranks()[0].steps
-    warms_up = any(value and key.startswith("warmup") for key, value in case.plan.args.items())
+    warms_up = case.expected.warms_up
     if not (later or first.learning_rate) and (
-        warms_up or (case.plan.settings.recipe == "script" and first.initial_rate)
+        first.initial_rate if isinstance(warms_up, Unknown) else warms_up
     ):
         return finding("not-applicable", "The only step is the first of a warm-up, at a learning rate of 0.")
     result = _judge_idle(case, idle, "never changed", "changed", reached_only=bool(first.learning_rate))
@@ -111,7 +124,7 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
                 return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
         first = facts.steps[0]
         # Adam's first update moves each element that has a gradient by the learning rate.
-        if case.plan.uses_adam and (expected := first.learning_rate * math.sqrt(first.nonzero_gradients)):
+        if case.expected.adam and (expected := first.learning_rate * math.sqrt(first.nonzero_gradients)):
             share = (first.update_norm or 0) / expected
             if exceeds(_LEAST_UPDATE, share):
                 message = (
@@ -121,9 +134,12 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
     return _unlike_adam(case) or result
 
 
+@check("ranks.in-sync", "standard", "sync", "base", "steps.replicated_digest", applies="several_ranks")
 def ranks_in_sync(case: CaseFacts) -> CheckResult:
     ranks, final = case.ranks(), case.each("sync", lambda facts: facts.sync)
     for rank, facts in ranks.items():
+        if not final[rank].layers:
+            raise NotRunError(f"Rank {rank}'s evidence has no digest of the adapter. Run again.")
         layers = [
             layer for layer, digest in final[0].layers.items() if final[rank].layers.get(layer) != digest
         ]

@@ -1,10 +1,12 @@
 """Is the frozen model the one in the files, before and after?"""
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.contracts.verdict import CheckResult
 
 
+@check("base.loaded", "standard", "base", applies="given_model unquantised base_as_stored")
 def base_loaded(case: CaseFacts) -> CheckResult:
     bases = case.each("base", lambda facts: facts.base)
     wrong = {rank: base.different for rank, base in bases.items() if base.different.count}
@@ -20,6 +22,7 @@ def base_loaded(case: CaseFacts) -> CheckResult:
     return finding("passed", message, observed=0, limit=0)
 
 
+@check("base.frozen", "standard", "base")
 def base_frozen(case: CaseFacts) -> CheckResult:
     bases = case.each("base", lambda facts: facts.base)
     wrong = {rank: base for rank, base in bases.items() if base.changed.count or base.trained.count}
@@ -32,6 +35,7 @@ def base_frozen(case: CaseFacts) -> CheckResult:
     return finding("passed", f"None of {bases[0].tensors} frozen tensors changed.", observed=0, limit=0)
 
 
+@check("model.causal", "standard", "causal_error", tolerance=(1e-4, 5e-3, 3e-2))
 def model_causal(case: CaseFacts) -> CheckResult:
     limit, group = case.tolerance("model.causal"), case.plan.settings.sequence_parallel
     # In a sequence-parallel group, later ranks rightly see the tokens that earlier ones hold.

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar, get_args
 
-from acceptance.checks.applicability import applies
+from acceptance.checks.declaration import DECLARED
 from acceptance.checks.findings import NotRunError
-from acceptance.checks.launches import PROBE_CURE, launch_problem
-from acceptance.checks.tolerances import TOLERANCES, Precision
-from acceptance.contracts.catalog import CASE_CHECKS, is_newer
+from acceptance.checks.launches import LOST_CURE, PROBE_CURE, launch_problem
+from acceptance.checks.reads import LATE_IN_FORMAT_1, Read, lacks
+from acceptance.checks.tolerances import Precision
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Phase
+from acceptance.contracts.expected import Expected
 from acceptance.contracts.plan import TRAIN, CasePlan
 from acceptance.contracts.rank import RankEvidence, Setup
 from acceptance.contracts.run import RunRecord
+from acceptance.recipes import expect
 
 Fact = TypeVar("Fact")
 
@@ -27,6 +30,7 @@ class CaseFacts:
     identity: str
     baseline: "CaseFacts | None" = None
     _present: dict[str, dict[int, RankEvidence]] = field(default_factory=dict, init=False, compare=False)
+    _stated: set[Read] = field(default_factory=set, init=False, compare=False)
     _complete: set[str] = field(default_factory=set, init=False, compare=False)
 
     @property
@@ -35,11 +39,41 @@ class CaseFacts:
         environment = self.run.environments.get(self.plan.environment)
         return self.plan.trouble or (environment.trouble if environment else None) or self.run.trouble
 
-    @property
+    @cached_property
+    def expected(self) -> Expected:
+        return expect(self.plan)
+
+    def applies(self, check: str) -> bool:
+        return DECLARED[check].applies_to(self.plan.settings, self.expected)
+
+    @cached_property
     def lacking(self) -> list[str]:
         """The checks that apply, and that the release which made the evidence did not have."""
-        newer = (name for name in CASE_CHECKS if is_newer(name, self.plan.settings.depth, self.run.format))
-        return [name for name in newer if applies(name, self.plan)]
+        newer = (
+            name for name, one in DECLARED.items() if one.is_newer(self.run.format, self.plan.settings.depth)
+        )
+        return sorted(filter(self.applies, newer))
+
+    @cached_property
+    def _spared(self) -> set[str]:
+        owners: list[Any] = [
+            one for facts in self.present().values() for one in (facts.rows, facts.coverage) if one
+        ]
+        has_late = self.run.format > 1 or any(LATE_IN_FORMAT_1 & one.model_fields_set for one in owners)
+        return set() if has_late else LATE_IN_FORMAT_1
+
+    def ensure_stated(self, read: Read) -> None:
+        """For ranks that reached their end. A check explains any others by how their launch went."""
+        for phase in (
+            name for name in self.phases if name.startswith(read.phase) and read not in self._stated
+        ):
+            for rank, facts in self.present(phase).items():
+                whole = (
+                    facts.state in ("finished", "waiting") and read.path.partition(".")[0] not in facts.errors
+                )
+                if whole and (path := lacks(facts, read, self._spared)):
+                    raise NotRunError(f"{phase}/rank-{rank}.json lacks {path}. {LOST_CURE}")
+        self._stated.add(read)
 
     def world_size(self, phase: str) -> int:
         return self.plan.settings.world_size(phase)
@@ -106,10 +140,12 @@ class CaseFacts:
             if (fact := pick(facts)) is None:
                 errors = [other.errors[name] for other in self.ranks(phase).values() if name in other.errors]
                 cause = min(errors, key=lambda error: error.startswith("PeerError"), default=None)
+                if cause:
+                    raise NotRunError(f"The probe could not measure it: {cause}. {PROBE_CURE}")
+                lacking = f"{phase}/rank-{rank}.json has nothing under {name}."
                 raise NotRunError(
-                    f"The probe could not measure it: {cause}. {PROBE_CURE}"
-                    if cause
-                    else self._excuse(phase) or "Training did not finish."
+                    self._excuse(phase)
+                    or (lacking if facts.state == "finished" else "Training did not finish.")
                 )
             found[rank] = fact
         return found
@@ -126,5 +162,6 @@ class CaseFacts:
             return "bf16"
         return "fp16" if any(setup.dtype == "fp16" or setup.tf32 for setup in setups) else "fp32"
 
-    def tolerance(self, check: str) -> float:
-        return self.policy.tolerances.get(check, TOLERANCES[check][self.precision])
+    def tolerance(self, check: str, precision: Precision | None = None) -> float:
+        default = (DECLARED[check].tolerance or ())[get_args(Precision).index(precision or self.precision)]
+        return self.policy.tolerances.get(check, default)

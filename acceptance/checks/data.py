@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, finding, listing
+from acceptance.contracts.expected import Supervision, Unknown
 from acceptance.contracts.rank import Rows
 from acceptance.contracts.verdict import CheckResult
 
@@ -27,19 +29,15 @@ def _rows(case: CaseFacts) -> dict[int, Rows]:
     return case.each("rows", lambda facts: facts.rows)
 
 
+@check("data.labels", "standard", "rows", applies="supervision")
 def data_labels(case: CaseFacts) -> CheckResult:
-    args, rows = case.plan.args, _rows(case)
-    own_data = not case.plan.settings.data.startswith("builtin")
-    may_cut = own_data or any(args.get(key) for key in ("cutoff_len", "max_length", "packing"))
-    # Other templates may teach a lead-in such as an empty thought, or end an answer their own way.
-    recipe = case.plan.settings.recipe
-    own_template = recipe == "script" or args.get("template", "default") != "default"
+    planned, rows = case.expected.supervision or Supervision(), _rows(case)
     excused = {
-        "supervised_prompts": args.get("train_on_prompt"),
-        "supervised_lead_ins": args.get("train_on_prompt") or own_template,
-        "unsupervised_answers": args.get("mask_history"),
-        "unterminated": own_template or may_cut,
-        "truncated": may_cut,
+        "supervised_prompts": planned.prompts,
+        "supervised_lead_ins": planned.prompts or planned.own_template,
+        "unsupervised_answers": planned.last_answer_only,
+        "unterminated": planned.own_template or planned.may_cut,
+        "truncated": planned.may_cut,
     }
     for key, what in (
         ("misaligned", "Labels are not the tokens that stand in their place"),
@@ -80,8 +78,8 @@ def _epochs(case: CaseFacts) -> list[Epoch]:
     """Splits the stream of rounds where every row has been seen, or a full last batch no longer fits."""
     rows, data, trainer = _rows(case), case.plan.data, case.ranks()[0].trainer
     leaders = [rows[rank].batches for rank in range(0, len(rows), case.plan.settings.sequence_parallel)]
-    scripted = case.plan.settings.recipe == "script"
-    drops = trainer.drop_last if trainer and scripted else bool(case.plan.args.get("dataloader_drop_last"))
+    drops = case.expected.drops_last
+    drops = bool(trainer and trainer.drop_last) if isinstance(drops, Unknown) else drops
     epochs: list[Epoch] = []
     copies = _copies(case)
     for batches in zip_longest(*leaders, fillvalue=list[int]()):
@@ -106,6 +104,7 @@ def _repeats(case: CaseFacts, epoch: Epoch) -> dict[int, list[int]]:
     return {row: groups for row, groups in holders.items() if len(groups) > copies.get(row, 1)}
 
 
+@check("data.sharding", "standard", "rows", applies="several_ranks supervision every_row")
 def data_sharding(case: CaseFacts) -> CheckResult:
     rows, size = _rows(case), case.plan.settings.sequence_parallel
     for rank, facts in rows.items():
@@ -136,20 +135,13 @@ def data_sharding(case: CaseFacts) -> CheckResult:
 
 def _planned_epochs(case: CaseFacts) -> int | None:
     """None where training may rightly stop within an epoch."""
-    plan, trainer = case.plan, case.ranks()[0].trainer
-    stated = plan.settings.args if plan.settings.recipe == "script" else plan.args
-    if "num_train_epochs" in stated and plan.number("max_steps") <= 0:
-        return int(plan.epochs) if plan.epochs.is_integer() else None
+    expected, trainer = case.expected, case.ranks()[0].trainer
+    if expected.ends_with_epochs:
+        return int(expected.epochs) if expected.epochs.is_integer() else None
     return int(trainer.epochs) if trainer and trainer.whole_epochs else None
 
 
-def _shuffles(case: CaseFacts) -> bool:
-    args = case.plan.args
-    ordered = args.get("disable_shuffling") or args.get("group_by_length")
-    ordered = ordered or args.get("train_sampling_strategy", "random") != "random"
-    return case.plan.settings.provides("shuffle") and not ordered
-
-
+@check("data.coverage", "standard", "rows", applies="supervision every_row")
 def data_coverage(case: CaseFacts) -> CheckResult:
     epochs, total, ranks = _epochs(case), case.plan.data.rows, case.ranks()
     if not any(epoch.seen for epoch in epochs):
@@ -169,7 +161,7 @@ def data_coverage(case: CaseFacts) -> CheckResult:
     sequences = sum(facts.sequences for facts in _rows(case).values()) / case.plan.settings.sequence_parallel
     varied = min(sequences / len(epochs), len(epochs[0].seen)) >= _FEWEST_TO_SHUFFLE
     for number, (earlier, later) in enumerate(pairwise(complete), 1):
-        if varied and _shuffles(case) and earlier.rounds == later.rounds:
+        if varied and case.expected.shuffles and earlier.rounds == later.rounds:
             message = (
                 f"Epochs {number} and {number + 1} had the same order, though the data is to be shuffled."
             )

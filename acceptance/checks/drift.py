@@ -2,16 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from acceptance.checks.applicability import applies
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import DECLARED, check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
-from acceptance.checks.gradients import grad_replay, loss_replay
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.performance import MIB, Measured, WrongLengthError, measurements
+from acceptance.checks.reads import Read
 from acceptance.contracts.rank import Step
 from acceptance.contracts.verdict import CheckResult
 
@@ -96,21 +96,21 @@ def _why_unfit(baseline: CaseFacts) -> str | None:
     return "cannot train this case" if problem or not baseline.ranks()[0].steps else None
 
 
-def _passes(name: str, check: Callable[[CaseFacts], CheckResult], case: CaseFacts) -> bool | None:
+def _passes(name: str, case: CaseFacts) -> bool | None:
     with suppress(NotRunError):
-        return check(case).status == "passed" if applies(name, case.plan) else None
+        return DECLARED[name].judge(case).status == "passed" if case.applies(name) else None
     return None
 
 
 def _corrects(baseline: CaseFacts, case: CaseFacts) -> bool:
     """Whether the last release is shown to be wrong where the candidate is shown to be right."""
-    replays = (("loss.replay", loss_replay), ("grad.replay", grad_replay))
     return any(
-        (_passes(name, check, baseline), _passes(name, check, case)) == (False, True)
-        for name, check in replays
+        (_passes(name, baseline), _passes(name, case)) == (False, True)
+        for name in ("loss.replay", "grad.replay")
     )
 
 
+@check("baseline.drift", "opt-in", "steps", Read("perf", "perf"), applies="has_baseline", opt_in="baseline")
 def baseline_drift(case: CaseFacts) -> CheckResult:
     if (baseline := case.baseline) is None:
         raise NotRunError("There is no evidence of the last release from this run.")

@@ -3,6 +3,7 @@
 import math
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.contracts.rank import NonFinite, Step
 from acceptance.contracts.verdict import CheckResult
@@ -34,6 +35,7 @@ def _finished_steps(case: CaseFacts) -> dict[int, list[Step]]:
     return {rank: facts.steps for rank, facts in ranks.items()}
 
 
+@check("loss.finite", "smoke", "steps", adjustable=True)
 def loss_finite(case: CaseFacts) -> CheckResult:
     if events := _events(case, "loss"):
         return _report(events)
@@ -60,6 +62,7 @@ def loss_finite(case: CaseFacts) -> CheckResult:
     return finding("passed", f"Every loss was finite; the first was {first:.4g}.", observed=first)
 
 
+@check("grad.finite", "smoke", "steps")
 def grad_finite(case: CaseFacts) -> CheckResult:
     if events := _events(case, "gradient"):
         return _report(events)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
+from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import SINGLE_TENSOR_FACTOR
 from acceptance.contracts.rank import Replay, Slope, Step
 from acceptance.contracts.verdict import CheckResult
 
 _LOG_ROUNDING = 1e-4  # Trainer rounds the logged loss to four decimals.
 _SMALL_LOSS = 0.1  # Below it an error is absolute: rounding in the logits does not shrink with the loss.
+_LOGGED, _NORM = Read("steps.logged_loss", when="logs_losses"), Read("steps.reported_norm", nullable=True)
 _AGREEING_SIZES = 3
 _AGREEMENT = 0.3
 
@@ -29,13 +32,14 @@ def _gap(found: float, expected: float, slack: float = 0) -> float:
     return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
 
 
+@check("loss.replay", "standard", "replay", _LOGGED, applies="objective", tolerance=(1e-4, 2e-3, 1e-2))
 def loss_replay(case: CaseFacts) -> CheckResult:
-    limit, objective = case.tolerance("loss.replay"), case.plan.settings.planned_objective
+    limit, objective = case.tolerance("loss.replay"), str(case.expected.objective)
     gaps = []
     for rank, replay, steps in _replayed(case):
         expected, total = replay.losses[objective], sum(sum(step.backward_losses) for step in steps)
         # Gradients are averaged over ranks. A script may sum them instead, which grad.replay verifies.
-        readings = [total / len(steps), *([total] if case.plan.settings.recipe == "script" else [])]
+        readings = [total / len(steps), *([total] if case.expected.may_sum_over_ranks else [])]
         trained = min(readings, key=lambda reading: severity(_gap(reading, expected)))
         gaps.append((_gap(trained, expected), "trained on", trained, expected, replay))
         if (logged := steps[rank].logged_loss) is not None:
@@ -54,6 +58,7 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
 
 
+@check("grad.replay", "standard", "replay", _NORM, applies="objective", tolerance=(1e-3, 2e-2, 1e-1))
 def grad_replay(case: CaseFacts) -> CheckResult:
     limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
     _, worst, _ = max(replays, key=lambda entry: severity(entry[1].grad_error))
@@ -97,8 +102,11 @@ def _refutation(slope: Slope, limit: float) -> float | None:
     return None
 
 
+@check(
+    "grad.slope", "standard", "replay", "slope", applies="objective true_gradient", tolerance=(2e-2, 0.2, 0.3)
+)
 def grad_slope(case: CaseFacts) -> CheckResult:
-    limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope)[0]
+    limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope or None)[0]
     refuted = [(abs(error), slope) for slope in slopes if (error := _refutation(slope, limit)) is not None]
     if refuted:
         error, slope = max(refuted, key=lambda entry: entry[0])

@@ -1,8 +1,10 @@
 """Did the job run, on every rank, to its end?"""
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.launches import LOST_CURE, launch_problem
+from acceptance.checks.reads import Read
 from acceptance.contracts.plan import TRAIN
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.verdict import CheckResult
@@ -11,6 +13,7 @@ from acceptance.contracts.verdict import CheckResult
 _SETTLED_SCALE = 2.0**10
 
 
+@check("job.exit", "smoke", for_servers=True)
 def job_exit(case: CaseFacts) -> CheckResult:
     problem = launch_problem(case.phase())
     return problem or finding(
@@ -51,6 +54,7 @@ def _left_early(case: CaseFacts) -> list[int]:
     return [rank for rank, facts in case.present().items() if rank in clean and facts.state != "finished"]
 
 
+@check("ranks.complete", "smoke", for_servers=True)
 def ranks_complete(case: CaseFacts) -> CheckResult:
     size, launch = case.plan.settings.ranks, case.phase().launch
     if launch is None or launch.trouble or launch.ending == "cancelled":
@@ -82,6 +86,7 @@ def ranks_complete(case: CaseFacts) -> CheckResult:
     return finding("passed", f"Ranks 0 to {size - 1} reported, from one group and this run.", observed=size)
 
 
+@check("ranks.devices", "smoke", "setup")
 def ranks_devices(case: CaseFacts) -> CheckResult:
     planned, launch = case.plan.settings.device, case.phase().launch
     holders: dict[str | None, int] = {}
@@ -104,10 +109,7 @@ def ranks_devices(case: CaseFacts) -> CheckResult:
 def _count_problem(case: CaseFacts, facts: RankEvidence) -> tuple[str, int, int] | None:
     skipped = [step for step in facts.steps if step.skipped_at_scale is not None]
     real, counted = len(facts.steps) - len(skipped), len(facts.steps)
-    stated = case.plan.settings.args if case.plan.settings.recipe == "script" else case.plan.args
-    planned = stated.get("max_steps")
-    if not isinstance(planned, int) or planned < 1:
-        planned = facts.trainer.planned_steps if facts.trainer else max(counted, 1)
+    planned = case.expected.steps or (facts.trainer.planned_steps if facts.trainer else max(counted, 1))
     for step in skipped:
         if (step.skipped_at_scale or 0) <= _SETTLED_SCALE or not real:
             return (
@@ -127,6 +129,13 @@ def _count_problem(case: CaseFacts, facts: RankEvidence) -> tuple[str, int, int]
     return None
 
 
+@check(
+    "steps.completed",
+    "smoke",
+    "unstepped_batches",
+    Read("trainer", nullable=True),
+    Read("trainer", when="reports_steps"),
+)
 def steps_completed(case: CaseFacts) -> CheckResult:
     early = _left_early(case)
     ended = {rank: facts for rank, facts in case.present().items() if facts.state in ("trained", "finished")}

@@ -1,26 +1,10 @@
 """From evidence to a verdict. `run` and `gate` both end here."""
 
 from collections.abc import Callable
-from functools import partial
 
-from acceptance.checks import (
-    adapter,
-    base,
-    data,
-    drift,
-    finite,
-    gradients,
-    job,
-    layers,
-    learning,
-    performance,
-    reloading,
-    resume,
-    serving,
-    setup,
-)
-from acceptance.checks.applicability import is_asked_for, why_not_applicable
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.catalog import CHECKS as CHECKS
+from acceptance.checks.catalog import DECLARED
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
 from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
@@ -30,43 +14,6 @@ from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Candidate, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 
-CHECKS: dict[str, Callable[[CaseFacts], CheckResult]] = {
-    "job.exit": job.job_exit,
-    "ranks.complete": job.ranks_complete,
-    "ranks.devices": job.ranks_devices,
-    "setup.effective": setup.setup_effective,
-    "steps.completed": job.steps_completed,
-    "loss.finite": finite.loss_finite,
-    "grad.finite": finite.grad_finite,
-    "adapter.saved": adapter.adapter_saved,
-    "adapter.moved": adapter.adapter_moved,
-    "model.layers": layers.model_layers,
-    "grad.layers": layers.grad_layers,
-    "grad.coverage": adapter.grad_coverage,
-    "loss.replay": gradients.loss_replay,
-    "grad.replay": gradients.grad_replay,
-    "grad.slope": gradients.grad_slope,
-    "base.loaded": base.base_loaded,
-    "base.frozen": base.base_frozen,
-    "model.causal": base.model_causal,
-    "ranks.in-sync": adapter.ranks_in_sync,
-    "loss.falls": learning.loss_falls,
-    "data.labels": data.data_labels,
-    "data.sharding": data.data_sharding,
-    "data.coverage": data.data_coverage,
-    "model.reference": reloading.model_reference,
-    "adapter.reload": reloading.adapter_reload,
-    "adapter.merge": reloading.adapter_merge,
-    "resume.state": resume.resume_state,
-    "resume.data": resume.resume_data,
-    "resume.continuity": resume.resume_continuity,
-    "loss.overfit": learning.loss_overfit,
-    "loss.holdout": learning.loss_holdout,
-    "perf.throughput": performance.perf_throughput,
-    "perf.memory": performance.perf_memory,
-    "baseline.drift": drift.baseline_drift,
-    "serve.answer": serving.serve_answer,
-}
 _ON_BASELINE = {"failed": "fails this too", "passed": "passes this"}
 _WORST_FIRST = ("failed", "not-run", "passed")
 
@@ -88,10 +35,8 @@ def _attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
 def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
     baseline, earlier = None, evidence.baseline
     if earlier and earlier.run.run_id == evidence.run.run_id:
-        twins = (
-            twin for twin in earlier.run.cases if (twin.name, twin.settings) == (plan.name, plan.settings)
-        )
-        baseline = next((case_facts(earlier, twin, policy) for twin in twins), None)
+        alike = (one for one in earlier.run.cases if (one.name, one.settings) == (plan.name, plan.settings))
+        baseline = next((case_facts(earlier, one, policy) for one in alike), None)
     # The identity is derived again, so an edited run.json no longer matches its rank files.
     identity = evidence.run.identity_of(plan)
     return CaseFacts(evidence.run, plan, policy, evidence.cases.get(plan.name, {}), identity, baseline)
@@ -99,12 +44,15 @@ def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
 
 def _judged(name: str, case: CaseFacts) -> CheckResult:
     """A failure says how the last release did, which tells a regression from an old fault."""
-    check = (
-        partial(ENVIRONMENT_CHECKS[name], Installed(case))
-        if name in ENVIRONMENT_CHECKS
-        else partial(CHECKS[name], case)
-    )
-    result = _attempt(name, check)
+
+    def judge() -> CheckResult:
+        if name in ENVIRONMENT_CHECKS:
+            return ENVIRONMENT_CHECKS[name](Installed(case))
+        for read in DECLARED[name].reads_for(case.expected):
+            case.ensure_stated(read)
+        return CHECKS[name](case)
+
+    result = _attempt(name, judge)
     if result.status == "failed" and case.baseline and name != "baseline.drift":
         result.baseline = _judged(name, case.baseline).status
         how = _ON_BASELINE.get(result.baseline, "could not be judged on this")
@@ -113,7 +61,7 @@ def _judged(name: str, case: CaseFacts) -> CheckResult:
 
 
 def _with_policy(name: str, case: CaseFacts) -> CheckResult:
-    if reason := why_not_applicable(name, case.plan):
+    if reason := DECLARED[name].why_not(case.expected):
         result = named(name, finding("not-applicable", reason))
     elif name in case.lacking:
         message = "The release that made this evidence did not have the check. A new run would get it."
@@ -144,7 +92,9 @@ def _environment_results(case: CaseFacts) -> list[CheckResult]:
 
 
 def judge_case(case: CaseFacts) -> CaseVerdict:
-    checks = [_with_policy(name, case) for name in CHECKS if is_asked_for(name, case.plan)]
+    checks = [
+        _with_policy(name, case) for name, one in DECLARED.items() if one.is_asked_for(case.plan.settings)
+    ]
     status = status_of([*checks, *_environment_results(case)])
     if unexercised(Installed(case)) or any(candidate.problems for candidate in case.run.candidates):
         status = "rejected"

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing, severity
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.tolerances import NOISE_FACTOR, TOLERANCES
+from acceptance.checks.reads import Read
+from acceptance.checks.tolerances import NOISE_FACTOR
 from acceptance.contracts.plan import LAYERS
 from acceptance.contracts.rank import Deviation, Layers, Part
 from acceptance.contracts.verdict import CheckResult
 
+_READS = ("layers_recorded", Read("layers", LAYERS))
+_APPLIES = "given_model whole_sequences layers_as_stored"
 _SOURCES = {"formulas": "the family's formulas", "model code": "the model's own code"}
 
 
@@ -50,12 +54,12 @@ def _left_out(layers: Layers) -> str:
 
 
 def _judge(
-    case: CaseFacts, check: str, pick: Callable[[Part], list[Deviation]], describe: Callable[[Deviation], str]
+    case: CaseFacts, name: str, pick: Callable[[Part], list[Deviation]], describe: Callable[[Deviation], str]
 ) -> CheckResult:
     layers = _facts(case)
     if layers.disorder:
         return finding("failed", f"In a pass through the model, {layers.disorder}.", ranks=case.ranks())
-    floor = case.policy.tolerances.get(check, TOLERANCES[check][layers.dtype])
+    floor = case.tolerance(name, layers.dtype)
 
     def limit(deviation: Deviation) -> float:
         return floor + NOISE_FACTOR * deviation.noise
@@ -87,9 +91,15 @@ def _judge(
     return finding("passed", message, observed=nearest.error, limit=limit(nearest))
 
 
+@check(
+    "model.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 2e-2), applies=_APPLIES, waivable=True, since=2
+)
 def model_layers(case: CaseFacts) -> CheckResult:
     return _judge(case, "model.layers", lambda part: part.forward, _forward)
 
 
+@check(
+    "grad.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 3e-2), applies=_APPLIES, waivable=True, since=2
+)
 def grad_layers(case: CaseFacts) -> CheckResult:
     return _judge(case, "grad.layers", lambda part: part.backward, _backward)

@@ -1,8 +1,10 @@
 """Did the loss go down?"""
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LOSS_NOISE, REQUIRED_DROP, REQUIRED_SHARE
 from acceptance.contracts.plan import OVERFIT
 from acceptance.contracts.rank import Losses
@@ -19,6 +21,9 @@ def _judge_drop(losses: Losses, required: float, subject: str, ranks: range) -> 
     return finding("passed", message, observed=drop, limit=required)
 
 
+@check(
+    "loss.falls", "standard", "falls", "steps", "steps.update_norm", applies="task learns", adjustable=True
+)
 def loss_falls(case: CaseFacts) -> CheckResult:
     losses, ranks = case.each("falls", lambda facts: facts.falls)[0], range(case.plan.settings.ranks)
     subject = "the first step's rows"
@@ -36,6 +41,14 @@ def loss_falls(case: CaseFacts) -> CheckResult:
     return result
 
 
+@check(
+    "loss.overfit",
+    "opt-in",
+    Read("overfit", OVERFIT),
+    applies="given_data",
+    opt_in="overfit",
+    adjustable=True,
+)
 def loss_overfit(case: CaseFacts) -> CheckResult:
     settings = case.plan.settings.overfit
     if settings is None:
@@ -56,6 +69,14 @@ def loss_overfit(case: CaseFacts) -> CheckResult:
     return _judge_drop(losses[0], required, f"one batch, over {steps} steps,", range(len(losses)))
 
 
+@check(
+    "loss.holdout",
+    "opt-in",
+    "holdout",
+    applies="given_model whole_sequences",
+    opt_in="holdout",
+    adjustable=True,
+)
 def loss_holdout(case: CaseFacts) -> CheckResult:
     losses, settings = case.each("holdout", lambda facts: facts.holdout), case.plan.settings.holdout
     first, rows = losses[0], case.plan.data.holdout_rows

@@ -1,11 +1,14 @@
 """Does training stay within its budgets of time and memory?"""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.reads import Read
 from acceptance.contracts.plan import AGAIN, UNCACHED
 from acceptance.contracts.rank import Performance
 from acceptance.contracts.verdict import CheckResult
@@ -73,6 +76,7 @@ def measurements(case: CaseFacts) -> list[Measured] | CheckResult:
     return found
 
 
+@check("perf.throughput", "opt-in", Read("perf", "perf"), opt_in="perf")
 def perf_throughput(case: CaseFacts) -> CheckResult:
     if isinstance(found := measurements(case), CheckResult):
         return found
@@ -128,11 +132,12 @@ def _without_kernel_caches(case: CaseFacts) -> list[Measured] | CheckResult:
             if isinstance(uncached := _measured(case, name + UNCACHED, measured.length), CheckResult):
                 return uncached
             for rank, facts in measured.ranks.items():
-                growth = uncached.ranks[rank].host_growth
-                measured.ranks[rank] = facts.model_copy(update={"host_growth": growth})
+                measured.ranks[rank] = copy(facts)
+                measured.ranks[rank].host_growth = uncached.ranks[rank].host_growth
     return found
 
 
+@check("perf.memory", "opt-in", Read("perf", "perf"), opt_in="perf")
 def perf_memory(case: CaseFacts) -> CheckResult:
     if isinstance(found := _without_kernel_caches(case), CheckResult):
         return found

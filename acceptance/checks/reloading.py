@@ -1,18 +1,17 @@
 """Does a new process, with the plain model and the saved adapter, compute what was trained?"""
 
-import re
-
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.tolerances import TOLERANCES
+from acceptance.checks.reads import Read
 from acceptance.contracts.plan import RELOAD
 from acceptance.contracts.rank import Reload
 from acceptance.contracts.verdict import CheckResult
 
 # A tolerance may hide a faint adapter that did not load at all; this share of its effect must be there.
 _LEAST_EFFECT = 0.1
-_MAY_BE_RANDOM = re.compile("dropout|noise|jitter|adapter_name_or_path")
+_READS, _PLAIN = ("logits_kept",), "given_model model_as_stored"
 
 
 def _facts(case: CaseFacts) -> Reload | CheckResult:
@@ -27,10 +26,9 @@ def _facts(case: CaseFacts) -> Reload | CheckResult:
 
 def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
     """Random logits are compared in evaluation mode, which would hide it. Tiny models have no dropout."""
-    plan, limit = case.plan, case.tolerance("model.causal")
-    planned = any(value and _MAY_BE_RANDOM.search(key) for key, value in (plan.args | plan.lora).items())
-    if planned or not plan.settings.tiny or plan.settings.recipe == "script":
+    if not case.expected.deterministic:
         return None
+    limit = case.tolerance("model.causal")
     for rank, distance in case.each("randomness", lambda facts: facts.randomness).items():
         if exceeds(distance, limit):
             message = "In training mode two passes give different logits, though no dropout was asked for."
@@ -38,6 +36,14 @@ def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
     return None
 
 
+@check(
+    "model.reference",
+    "full",
+    *_READS,
+    Read("randomness", when="deterministic"),
+    applies=f"{_PLAIN} unquantised starts_plain",
+    tolerance=(1e-4, 2e-2, 1e-1),
+)
 def model_reference(case: CaseFacts) -> CheckResult:
     if isinstance(facts := _facts(case), CheckResult):
         return facts
@@ -67,14 +73,15 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
             "No peft adapter was loaded. A script that saves none must leave 'peft' out of 'offers'."
         )
     lora = case.setups[0].lora
-    if not merged and lora and facts.scalings not in (None, lora.scalings):
+    if not merged:
+        case.ensure_stated(Read("reload.scalings", RELOAD, nullable=not lora))
+    if not merged and lora and facts.scalings != lora.scalings:
         message = "The saved adapter_config.json gives another LoRA scaling than training used."
         return finding("failed", message, observed=str(facts.scalings), limit=str(lora.scalings), ranks=[0])
-    check = f"adapter.{stage}"
+    name = f"adapter.{stage}"
     # A quantised base is loaded plain here, and the adapter's effect on the two differs a little.
-    limit = case.tolerance(check)
-    if case.plan.settings.quantised and check not in case.policy.tolerances:
-        limit = 2 * TOLERANCES[check]["bf16"]
+    lenient = case.expected.quantised_on_loading and name not in case.policy.tolerances
+    limit = 2 * case.tolerance(name, "bf16") if lenient else case.tolerance(name)
     if exceeds(error, limit) or effect < _LEAST_EFFECT * facts.effect:
         message = (
             f"{doing} the saved adapter does not give the trained logits. "
@@ -88,9 +95,23 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     )
 
 
+@check(
+    "adapter.reload",
+    "full",
+    *_READS,
+    applies=f"{_PLAIN} saves_peft starts_plain",
+    tolerance=(1e-4, 2e-2, 1e-1),
+)
 def adapter_reload(case: CaseFacts) -> CheckResult:
     return _judge(case, "reload", "Loading")
 
 
+@check(
+    "adapter.merge",
+    "full",
+    *_READS,
+    applies=f"{_PLAIN} saves_peft starts_plain unquantised mergeable",
+    tolerance=(1e-4, 3e-2, 1.5e-1),
+)
 def adapter_merge(case: CaseFacts) -> CheckResult:
     return _judge(case, "merge", "Merging")

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import (
     HANDOVER_DISTANCE,
     RESUMED_DISTANCE,
@@ -15,6 +17,16 @@ from acceptance.checks.tolerances import (
 from acceptance.contracts.plan import INTERRUPT, RESUMES, resume_stops
 from acceptance.contracts.rank import Step, TrainingState
 from acceptance.contracts.verdict import CheckResult
+
+_READS = (
+    "saved",
+    "steps",
+    Read("steps", INTERRUPT),
+    Read("steps", "resume"),
+    Read("trainer", "resume", nullable=True),
+)
+_GOES_ON = "checkpoints resumes resumes_data"
+_ALWAYS_DIGESTED = {"adapter", "learning rate", "scheduler"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
     """The resumes that took place, or what kept one from taking place."""
     case.each("saved", lambda facts: facts.saved)  # The uninterrupted run must have ended.
     first = case.ranks()[0]
-    stops = resume_stops(len(first.steps), first.trainer.epochs if first.trainer else case.plan.epochs)
+    stops = resume_stops(len(first.steps), first.trainer.epochs if first.trainer else case.expected.epochs)
     if not stops:
         return finding(
             "failed", "Training made one step, which leaves nothing to compare. Give it more data."
@@ -51,15 +63,20 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
     return legs
 
 
+@check("resume.state", "full", *_READS, applies="checkpoints resumes")
 def resume_state(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return legs
     for leg in legs:
         for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, leg.stopped).items():
             resumed = case.ranks(leg.resumed)[rank].resumed_state
-            if resumed is None or not saved.parts:
+            if not case.ranks(leg.resumed)[rank].steps and resumed is None:
                 return finding(
                     "failed", f"Resumed from step {leg.stop}, rank {rank} made no step.", ranks=[rank]
+                )
+            if resumed is None or not saved.parts.keys() >= resumed.parts.keys() >= _ALWAYS_DIGESTED:
+                raise NotRunError(
+                    f"Rank {rank}'s state at step {leg.stop} is not all in the evidence. Run again."
                 )
             if lost := [part for part, digest in saved.parts.items() if resumed.parts.get(part) != digest]:
                 message = (
@@ -94,6 +111,7 @@ def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
     return None
 
 
+@check("resume.data", "full", *_READS, applies=_GOES_ON)
 def resume_data(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)
@@ -202,6 +220,7 @@ def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
     )
 
 
+@check("resume.continuity", "full", *_READS, "final_distance", applies=_GOES_ON, adjustable=True)
 def resume_continuity(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)

@@ -3,7 +3,9 @@
 import re
 
 from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.reads import Read
 from acceptance.contracts.plan import SERVE
 from acceptance.contracts.verdict import CheckResult
 
@@ -29,6 +31,7 @@ def _holds(text: str, words: str) -> bool:
     return bool(re.search(pattern, text, re.IGNORECASE))
 
 
+@check("serve.answer", "opt-in", Read("answer.seconds", SERVE), opt_in="serve", for_servers=True)
 def serve_answer(case: CaseFacts) -> CheckResult:
     serve, answer = case.plan.settings.serve, case.ranks(SERVE)[0].answer
     if not (serve and answer):

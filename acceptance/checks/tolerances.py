@@ -1,20 +1,12 @@
-"""Default limits, by the precision that training computed in. docs/tolerances.md derives them."""
+"""Limits beside those that a case can adjust. docs/tolerances.md derives them."""
 
 from typing import Literal
 
+from acceptance.former import moved
+
 Precision = Literal["fp32", "fp16", "bf16"]
 
-TOLERANCES: dict[str, dict[Precision, float]] = {
-    "model.layers": {"fp32": 1e-3, "fp16": 1e-2, "bf16": 2e-2},
-    "grad.layers": {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2},
-    "loss.replay": {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2},
-    "grad.replay": {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1},
-    "grad.slope": {"fp32": 2e-2, "fp16": 0.2, "bf16": 0.3},
-    "model.causal": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2},
-    "model.reference": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1},
-    "adapter.reload": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1},
-    "adapter.merge": {"fp32": 1e-4, "fp16": 3e-2, "bf16": 1.5e-1},
-}
+__getattr__ = moved("checks.catalog", "TOLERANCES")
 
 # The layer checks add this many times the error that the plain layer has in the dtype of training.
 NOISE_FACTOR = 2

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, WithJsonSchema
 
+from acceptance.probe.wire import EvidenceFormat as EvidenceFormat
+
 FormatVersion = Literal[1]
-EvidenceFormat = Literal[1, 2]
-"""That of run.json, launch.json and the rank files. A later one only adds fields."""
 EVIDENCE_FORMAT: EvidenceFormat = 2
 
 # JSON has no spelling for non-finite numbers, so they travel as strings.

@@ -2,7 +2,9 @@
 
 import fnmatch
 import re
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from packaging.requirements import Requirement
 from pydantic import (
@@ -15,7 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from acceptance.contracts import catalog
 from acceptance.contracts.base import FormatVersion
 from acceptance.contracts.catalog import Depth
 from acceptance.contracts.fields import (
@@ -33,11 +34,16 @@ from acceptance.contracts.fields import (
     unknown_name,
 )
 from acceptance.contracts.performance import Baseline, Budgets, Perf
+from acceptance.probe.wire import Sharding as Sharding
 
-Recipe = Literal["trainer", "llamafactory", "script", "serve"]
+_FOLDER = str(Path(__file__).parents[1] / "recipes")
+RECIPES = tuple(module.name for module in iter_modules([_FOLDER]) if not module.name.startswith("_"))
+if TYPE_CHECKING:
+    Recipe = str
+else:
+    Recipe = Literal[RECIPES]
 Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom"]
 Offer = Literal["model", "data", "peft", "shuffle", "resume", "length"]
-Sharding = Literal["replicated", "fsdp2"]
 _FOR_TRAINING = {
     "args",
     "accelerate",
@@ -159,28 +165,6 @@ class Policy(Section):
     waive: dict[str, Reason] = {}
     budgets: Budgets = Budgets()
 
-    @model_validator(mode="after")
-    def _known_checks(self) -> "Policy":
-        every = [*catalog.CASE_CHECKS, *catalog.RUN_CHECKS]
-        for name in (*self.require, *self.tolerances, *self.waive):
-            if name not in every:
-                raise ValueError(unknown_name("check", name, every))
-        for name in self.tolerances:
-            if name not in catalog.ADJUSTABLE:
-                raise ValueError(f"{name} has no tolerance. These do: {', '.join(catalog.ADJUSTABLE)}.")
-        for name in self.require:
-            if name in catalog.RUN_CHECKS and name != "env.as-user":
-                raise ValueError(f"{name} judges every run as a whole. Remove it from 'require'.")
-        for name in self.waive:
-            if name not in catalog.WAIVABLE:
-                raise ValueError(
-                    f"{name} cannot be waived; only standard and full checks can, "
-                    f"and {', '.join(catalog.WAIVABLE_AT_SMOKE)}."
-                )
-            if name in self.require:
-                raise ValueError(f"{name} is both required and waived. Remove one of the two.")
-        return self
-
 
 class Training(Section):
     """The keys of a case that decide what is trained and measured."""
@@ -228,32 +212,12 @@ class Case(Training, Policy):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Case":
-        if self.recipe == "script" and not self.script:
-            raise ValueError("the script recipe needs 'script': the file to run, then its arguments.")
-        for key in ("script", "offers", "sharding"):
-            if self.recipe != "script" and key in self.model_fields_set:
-                raise ValueError(f"{key!r} belongs to the script recipe. Add 'recipe: script', or remove it.")
-        if self.lora and self.recipe != "trainer":
-            raise ValueError("'lora' belongs to the trainer recipe. Put this trainer's settings in 'args'.")
         if self.needs.gpu_memory and self.device == "cpu":
             raise ValueError("'needs' asks for GPU memory, and the device is cpu. Remove one of the two.")
         if self.ranks % self.sequence_parallel:
             raise ValueError("'ranks' must be a multiple of 'sequence-parallel'.")
-        for name in self.require:
-            depth = catalog.CASE_CHECKS.get(name, "opt-in")
-            if depth != "opt-in" and not catalog.within_depth(name, self.depth):
-                raise ValueError(f"{name} is required, but it needs 'depth: {depth}'.")
-        return self
-
-    @model_validator(mode="after")
-    def _serves_or_trains(self) -> "Case":
-        if (self.recipe == "serve") != bool(self.serve):
-            raise ValueError("'recipe: serve' and the key 'serve' go together. Give both, or neither.")
         for key in sorted(self.model_fields_set & _FOR_TRAINING) if self.serve else ():
             raise ValueError(f"{key!r} is for training, and this case serves. Remove it.")
-        for name in self.require:
-            if name != "env.as-user" and (name == "serve.answer") != bool(self.serve):
-                raise ValueError(f"{name} is required, but a case of the {self.recipe} recipe never gets it.")
         return self
 
     @model_validator(mode="after")
@@ -264,7 +228,7 @@ class Case(Training, Policy):
         if unknown := sorted(self.budgets.at.keys() - set(lengths)):
             raise ValueError(f"'budgets' names the length {unknown[0]}, and perf.lengths has {lengths}.")
         asked = self.budgets.at or (self.perf and "lengths" in self.perf.model_fields_set)
-        if asked and self.recipe == "script" and not {"data", "length"} <= set(self.offers):
+        if asked and self.script and not {"data", "length"} <= set(self.offers):
             raise ValueError("to sweep lengths, a script needs 'data' and 'length' under 'offers'.")
         return self
 

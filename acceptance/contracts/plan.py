@@ -1,11 +1,13 @@
 """What a case is meant to do, fixed before it starts."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 from pydantic import JsonValue
 
 from acceptance.contracts.base import Record
-from acceptance.contracts.config import Objective, Policy, Sharding, Training
+from acceptance.contracts.config import Policy, Training
+from acceptance.former import find
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -21,15 +23,10 @@ AGAIN = "-again"
 UNCACHED = "-uncached"
 """Follows the name of a perf launch that is repeated without oneDNN's caches, to confirm a leak."""
 
-# Arguments that add a term to the loss, or change it in a way that a replay cannot repeat.
-_CUSTOM_LOSS = (
-    "label_smoothing_factor",
-    "moe_aux_loss_coef",
-    "neftune_noise_alpha",
-    "use_asft_loss",
-    "use_dft_loss",
-    "use_eaft_loss",
-)
+
+def _former(pick: Callable[[Any], Any]) -> Any:
+    """A released property, which is now a field of Expected."""
+    return property(lambda self: pick(find("recipes:expect")(self)))
 
 
 class Settings(Training):
@@ -50,34 +47,13 @@ class Settings(Training):
     def tiny(self) -> bool:
         return self.model.startswith("tiny:")
 
-    @property
-    def uses_kt(self) -> bool:
-        return bool(self.args.get("use_kt"))
-
-    @property
-    def quantised(self) -> bool:
-        return bool(self.args.get("quantization_bit"))
-
-    @property
-    def planned_objective(self) -> Objective:
-        if self.objective:
-            return self.objective
-        custom = any(self.args.get(name) for name in _CUSTOM_LOSS)
-        return "custom" if custom or self.args.get("stage", "sft") not in ("sft", "pt") else "token-mean"
-
-    @property
-    def planned_sharding(self) -> Sharding | None:
-        if self.args.get("fsdp") or self.accelerate_settings.get("distributed_type") == "FSDP":
-            return "fsdp2"
-        return self.sharding if self.recipe == "script" else "replicated"
-
-    @property
-    def planned_dtype(self) -> Dtype | None:
-        """The dtype that the case asks for by name, if it does."""
-        mixed = self.accelerate_settings.get("mixed_precision")
-        if self.args.get("bf16") or self.args.get("pure_bf16") or mixed == "bf16":
-            return "bf16"
-        return "fp16" if self.args.get("fp16") or mixed == "fp16" else None
+    uses_kt: ClassVar[Any] = _former(lambda expected: bool(expected.kt))
+    quantised: ClassVar[Any] = _former(lambda expected: expected.quantised_on_loading)
+    planned_objective: ClassVar[Any] = _former(lambda expected: expected.objective or "custom")
+    planned_sharding: ClassVar[Any] = _former(lambda expected: expected.sharding or None)
+    planned_dtype: ClassVar[Any] = _former(
+        lambda one: one.dtypes[0] if one.dtypes and "fp32" not in one.dtypes else None
+    )
 
     @property
     def main_phase(self) -> str:
@@ -102,7 +78,7 @@ class Settings(Training):
 
     def provides(self, offer: str) -> bool:
         """Built-in recipes offer everything; a script offers what its case says."""
-        return self.recipe != "script" or offer in self.offers
+        return not self.script or offer in self.offers
 
 
 class ModelFacts(Record):
@@ -139,26 +115,11 @@ class CasePlan(Record):
     """Why there is no release to compare with, though the case asks for one."""
     rerun: str
 
+    uses_adam: ClassVar[Any] = _former(lambda expected: expected.adam)
+    epochs: ClassVar[Any] = _former(lambda expected: expected.epochs)
+
     def number(self, argument: str) -> float:
-        """A numeric argument, or 0 if it is not set."""
-        value = self.args.get(argument)
-        return float(value) if isinstance(value, int | float) else 0.0
-
-    @property
-    def uses_adam(self) -> bool:
-        """Whether the optimizer is known to be plain AdamW. A script chooses its own."""
-        others = any(
-            self.args.get(key)
-            for key in ("use_adam_mini", "use_badam", "use_muon", "use_galore", "use_apollo")
-        )
-        chosen = str(self.args.get("optim", "adamw_torch"))
-        return (
-            self.settings.recipe != "script" and chosen in ("adamw_torch", "adamw_torch_fused") and not others
-        )
-
-    @property
-    def epochs(self) -> float:
-        return self.number("num_train_epochs")
+        return float(find("recipes:stated")(self).number(argument))
 
 
 def resume_stops(steps: int, epochs: float) -> list[int]:

@@ -5,11 +5,13 @@ import inspect
 import json
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core.core_schema import ModelSchema
 
+from acceptance.contracts import rank
 from acceptance.contracts.base import Record
 from acceptance.contracts.config import Config
 from acceptance.contracts.host import Host
@@ -18,8 +20,9 @@ from acceptance.contracts.lock import SharedLock
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
+from acceptance.probe import wire
 
-DOCUMENTS: dict[str, type[BaseModel]] = {
+DOCUMENTS: dict[str, Any] = {
     "config": Config,
     "host": Host,
     "lock": SharedLock,
@@ -32,7 +35,11 @@ DOCUMENTS: dict[str, type[BaseModel]] = {
 
 def _field_docstrings(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
     for owner in (base for base in reversed(model.__mro__) if Record in base.__mro__):
-        (definition,) = ast.parse(inspect.getsource(owner)).body
+        (definition,) = ast.parse(
+            inspect.getsource(
+                getattr(wire, owner.__name__, owner) if owner.__module__ == rank.__name__ else owner
+            )
+        ).body
         for pair in pairwise(ast.iter_child_nodes(definition)):
             match pair:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):

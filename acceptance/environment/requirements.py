@@ -5,22 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from acceptance.contracts.config import Environment, Recipe
+from acceptance.contracts.config import RECIPES, Environment, Recipe
 from acceptance.environment.archives import Sealed
+from acceptance.recipes import recipe_named
 
-# Each name is both a distribution and the module that it installs.
-_NEEDS: dict[Recipe, tuple[str, ...]] = {
-    "trainer": ("torch", "transformers", "peft", "accelerate"),
-    "llamafactory": ("llamafactory",),
-    "script": ("torch", "transformers", "peft", "accelerate"),
-    "serve": (),
-}
-ENTRY_MODULES: dict[Recipe, tuple[str, ...]] = {
-    "trainer": ("transformers.trainer", "peft"),
-    "llamafactory": ("llamafactory.train.tuner",),
-    "script": ("torch", "transformers"),
-    "serve": (),
-}
+ENTRY_MODULES = {name: recipe_named(name).entry_modules for name in RECIPES}
 
 
 def candidate_lines(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> list[str]:
@@ -44,7 +33,11 @@ def recipe_needs(recipes: Iterable[Recipe], environment: Environment, wheels: It
         *map(canonicalize_name, environment.replaces),
         *(m for w in wheels for m in w.candidate.modules),
     }
-    return list(dict.fromkeys(name for recipe in recipes for name in _NEEDS[recipe] if name not in brought))
+    return list(
+        dict.fromkeys(
+            name for recipe in recipes for name in recipe_named(recipe).needs if name not in brought
+        )
+    )
 
 
 def unknown_extra(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> str | None:

@@ -29,9 +29,9 @@ def differences(sdist: Mapping[str, str], wheel: Mapping[str, str]) -> list[str]
         own = {path: digest for path, digest in wheel.items() if path.partition("/")[0] == top}
         root = _root(sdist, own, top)
         for path, digest in own.items():
-            twin = None if root is None else sdist.get(root + path)
+            source = None if root is None else sdist.get(root + path)
             # A build may move a file, or a whole package, from anywhere.
-            if twin != digest if twin else path.endswith(_WRITTEN_BY_HAND) and digest not in contents:
+            if source != digest if source else path.endswith(_WRITTEN_BY_HAND) and digest not in contents:
                 found.add(path)
         packages = {path.rpartition("/")[0] for path in own if path.endswith(".py") and "/" in path}
         theirs = {

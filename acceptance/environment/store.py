@@ -49,7 +49,7 @@ def _make_room(store: Path) -> None:
             os.close(descriptor)
 
 
-class Loan:
+class CachedEnvironment:
     """An environment with exactly these dependencies, as they were installed."""
 
     def __init__(self, installer: Installer, dependencies: Sequence[Locked], *, build: bool = True) -> None:
@@ -107,3 +107,6 @@ class Loan:
                 self._refresh()
         finally:
             os.close(self.hold)
+
+
+Loan = CachedEnvironment  # Its released name.

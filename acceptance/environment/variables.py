@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
+from acceptance.scheduling.gpu_monitor import MARK
 from acceptance.scheduling.inventory import bus_indices
 from acceptance.scheduling.leases import Lease
-from acceptance.scheduling.lookout import MARK
 
 _MACHINE = ("LANG", "LC_*", "TZ", "USER", "LOGNAME")
 # An image has its own. The Actions runner finds what a job left behind by RUNNER_TRACKING_ID.

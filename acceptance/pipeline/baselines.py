@@ -50,9 +50,9 @@ class Baselines:
         """By the first case that uses it: the candidates' environment, and the last release's."""
         self._fit: set[str] = set()
 
-    def _releases(self, candidates: Preparation, wish: Baseline, installer: Installer) -> list[Sealed]:
+    def _releases(self, candidates: Preparation, asked: Baseline, installer: Installer) -> list[Sealed]:
         """The newest that is no newer than the candidate; for a candidate from the index, the one before."""
-        named = {canonicalize_name(Requirement(line).name): line for line in wish.releases}
+        named = {canonicalize_name(Requirement(line).name): line for line in asked.releases}
         older = "<" if self._main.record.source == "index" else "<="
         (folder := self._folder / str(next(self._serial))).mkdir(parents=True)
         sealer = Sealer(folder, lambda _environment: installer)
@@ -77,13 +77,13 @@ class Baselines:
             if e.candidate.kind == "wheel" and best_fit([e.path.name], installer.python)
         ]
 
-    def _install(self, key: str, candidates: Preparation, wish: Baseline) -> bool:
+    def _install(self, key: str, candidates: Preparation, asked: Baseline) -> bool:
         """False if no candidate has been released before."""
         record = self._journal.record
         own = record.environments[key] = EnvironmentRecord(python=candidates.record.python, wheels=[])
         with self._journal.attempt(own):
             installer = self._installer(candidates.environment)
-            if not (wheels := self._releases(candidates, wish, self._fetcher(candidates.environment))):
+            if not (wheels := self._releases(candidates, asked, self._fetcher(candidates.environment))):
                 return False
             own.wheels = [wheel.candidate.filename for wheel in wheels]
             record.candidates += [
@@ -106,7 +106,7 @@ class Baselines:
                 wheels=wheels,
                 record=own,
                 shared_pins=pins,
-                pins_are_wishes=True,
+                soft_pins=True,
             )
             self._installed[key] = candidates, release
             release.install()
@@ -115,10 +115,10 @@ class Baselines:
     def install(self, candidates: Preparation, cases: list[ReadyCase]) -> None:
         keys: dict[tuple[str, ...], str | None] = {}
         for plan in (ready.plan for ready in cases):
-            if (wish := plan.settings.baseline) is None:
+            if (asked := plan.settings.baseline) is None:
                 continue
-            if (releases := tuple(wish.releases)) not in keys:
-                keys[releases] = plan.name if self._install(plan.name, candidates, wish) else None
+            if (releases := tuple(asked.releases)) not in keys:
+                keys[releases] = plan.name if self._install(plan.name, candidates, asked) else None
             if key := keys[releases]:
                 self._journal.record.cases.append(plan.model_copy(update={"environment": key}))
                 self._journal.save()
@@ -134,12 +134,14 @@ class Baselines:
                 if release.check_imports(lease):
                     self._fit.add(key)
 
-    def twin_of(self, ready: ReadyCase) -> CaseRun | None:
+    def run_of(self, ready: ReadyCase) -> CaseRun | None:
         for plan in self._journal.record.cases:
             if plan.name == ready.plan.name and plan.environment in self._fit:
-                twin = replace(ready, plan=plan, folder=ready.folder / BASELINE)
-                return CaseRun(twin, self._installed[plan.environment][1], self._journal)
+                baseline = replace(ready, plan=plan, folder=ready.folder / BASELINE)
+                return CaseRun(baseline, self._installed[plan.environment][1], self._journal)
         return None
+
+    twin_of = run_of  # Its released name.
 
     def finish(self, candidates: Preparation) -> None:
         for release in self._beside(candidates).values():

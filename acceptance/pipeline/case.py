@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from acceptance.checks.applicability import applies
+from acceptance.checks.applicability import wanted
 from acceptance.checks.launches import launch_problem
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
@@ -22,25 +22,6 @@ from acceptance.contracts.plan import (
 from acceptance.pipeline.jobs import Jobs
 from acceptance.planning.data_file import Row
 
-# The probe's analyses, in the order that they run, each with the checks that read it.
-_ANALYSES = {
-    "saved": ("adapter.saved",),
-    # Before any analysis has touched the adapter.
-    "layers_recorded": ("model.layers", "grad.layers"),
-    "base": ("base.loaded", "base.frozen"),
-    "sync": ("ranks.in-sync",),
-    "final_distance": ("resume.continuity",),
-    "rows": ("data.labels", "data.sharding", "data.coverage"),
-    "coverage": ("grad.coverage", "adapter.moved"),
-    "replay": ("loss.replay", "grad.replay", "grad.slope"),
-    "slope": ("grad.slope",),
-    "causal_error": ("model.causal",),
-    "falls": ("loss.falls",),
-    "holdout": ("loss.holdout",),
-    "randomness": ("model.reference",),
-    "logits_kept": ("model.reference", "adapter.reload"),
-}
-_OVERFIT_RATE = 5e-3
 # Enough text for a token of any usual tokenizer, on average.
 _CHARACTERS_PER_TOKEN = 8
 # oneDNN and torch's wrapper of it keep up to 1,024 CPU kernels, one for each shape. A mixture of experts
@@ -51,15 +32,14 @@ _NO_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY
 class CaseRun(Jobs):
     _trained: Phase | None = None
 
-    def _needs(self, *checks: str) -> bool:
-        return any(applies(check, self.plan) for check in checks)
-
     def _interrupt_and_resume(self, train: Phase) -> None:
         first = train.ranks[0]
-        stops = resume_stops(len(first.steps), first.trainer.epochs if first.trainer else self.plan.epochs)
+        stops = resume_stops(
+            len(first.steps), first.trainer.epochs if first.trainer else self.expected.epochs
+        )
         start: dict[str, Any] = {}
         for phase, stop in zip((INTERRUPT, *RESUMES), (*stops, None) if stops else (), strict=False):
-            analyses = [] if stop else ["final_distance"]
+            analyses = [] if stop else list({"final_distance"} & set(wanted(self.plan, TRAIN)))
             record = self.launch(phase, save_step=stop, stop=bool(stop), analyses=analyses, **start).launch
             if not record or record.ending != "interrupted" or record.checkpoint_problem:
                 return
@@ -77,17 +57,12 @@ class CaseRun(Jobs):
         rows = [
             {"messages": shortest[at % len(shortest)]["messages"]} for at in range(self.planned.global_batch)
         ]
-        args = self.planned.args | {
-            "max_steps": overfit.steps,
-            "num_train_epochs": overfit.steps,
-            "gradient_accumulation_steps": 1,
-            "learning_rate": overfit.learning_rate or _OVERFIT_RATE,
-        }
-        args |= {} if self.plan.settings.recipe == "script" else {"lr_scheduler_type": "constant"}
-        args |= {} if overfit.clipping else {"max_grad_norm": 0.0}
-        args.pop("train_on_prompt", None)
-        data = self.data("overfit", rows)
-        self.launch(OVERFIT, args=args, data=data, freeze=overfit.freeze, analyses=["overfit"])
+        self.launch(
+            OVERFIT,
+            args=self.planned.for_overfit(overfit),
+            data=self.data("overfit", rows),
+            freeze=overfit.freeze,
+        )
 
     def _long_rows(self, length: int, count: int) -> list[Row]:
         """The case's own answers, run together. The recipe cuts each row to `length` tokens."""
@@ -104,10 +79,9 @@ class CaseRun(Jobs):
 
     def train(self) -> bool:
         """Whether there is a training run to build on."""
-        analyses = [name for name, checks in _ANALYSES.items() if self._needs(*checks)]
         # The main launch saves a checkpoint too: saving must not disturb the training that follows.
-        saves = self.plan.settings.depth != "smoke" and self.plan.settings.provides("resume")
-        train = self.launch(TRAIN, analyses=analyses, save_step=1 if saves else None)
+        saves = self.plan.settings.depth != "smoke" and self.expected.checkpoints
+        train = self.launch(TRAIN, save_step=1 if saves else None)
         if not launch_problem(train) and 0 in train.ranks and train.ranks[0].steps:
             self._trained = train
         return self._trained is not None
@@ -119,7 +93,7 @@ class CaseRun(Jobs):
             self.launch(LAYERS)
         if self._trained.ranks[0].logits_kept:
             self.launch(RELOAD)
-        if self._needs("resume.state"):
+        if wanted(self.plan, INTERRUPT):
             self._interrupt_and_resume(self._trained)
         self._overfit()
 
@@ -128,15 +102,7 @@ class CaseRun(Jobs):
         perf, settings = self.planned.case.perf, self.plan.settings
         if not (perf and self._trained):
             return
-        steps = perf.warm_up + perf.steps
-        args = self.planned.args | {"max_steps": steps, "num_train_epochs": steps}
-        args |= {} if settings.recipe == "script" else {"save_strategy": "no"}
-        args |= (
-            {"packing": False, "neat_packing": False}
-            if args.get("packing") or args.get("neat_packing")
-            else {}
-        )
-        count = self.planned.global_batch * args["gradient_accumulation_steps"] * steps
+        args, count = self.planned.for_timing(perf.warm_up + perf.steps)
         overrides = _NO_KERNEL_CACHES if suffix == UNCACHED else None
         for name, length in settings.perf_phases.items():
             data = {"data": self.data(name, self._long_rows(length, count))} if length else {}

@@ -11,9 +11,9 @@ from functools import partial
 from acceptance.contracts.run import Activity
 from acceptance.environment.preparation import Preparation
 from acceptance.errors import RunnerError
-from acceptance.pipeline.crew import Crew
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
+from acceptance.pipeline.task_group import TaskGroup
 from acceptance.scheduling.leases import Lease
 
 
@@ -25,8 +25,8 @@ def is_worth_it(cases: list[ReadyCase]) -> bool:
 
 
 class HeadStart:
-    def __init__(self, subject: str, preparation: Preparation, journal: Journal, crew: Crew) -> None:
-        self._preparation, self._crew = preparation, crew
+    def __init__(self, subject: str, preparation: Preparation, journal: Journal, tasks: TaskGroup) -> None:
+        self._preparation, self._tasks = preparation, tasks
         self._passed: list[bool] = []
 
         def check(subject: str, activity: Activity, test: Callable[[], bool]) -> None:
@@ -34,10 +34,10 @@ class HeadStart:
                 self._passed.append(test())
 
         self._threads = [
-            crew.start(partial(check, f"{subject}, resolved again", "install", preparation.confirm)),
-            crew.start(partial(check, subject, "import", partial(preparation.import_for_jobs, Lease()))),
+            tasks.start(partial(check, f"{subject}, resolved again", "install", preparation.confirm)),
+            tasks.start(partial(check, subject, "import", partial(preparation.import_for_jobs, Lease()))),
         ]
 
     def stands(self) -> bool:
-        self._crew.wait(self._threads)
+        self._tasks.wait(self._threads)
         return self._passed == [True, True]

@@ -4,29 +4,25 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from acceptance.checks.applicability import applies
+from acceptance.checks.applicability import applies, wanted
 from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
-from acceptance.contracts.plan import (
-    LAYERS,
-    RELOAD,
-    SERVE,
-    TRAIN,
-    CasePlan,
-)
+from acceptance.contracts.plan import LAYERS, RELOAD, SERVE, TRAIN, CasePlan
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.sandbox import Access, readable, writable
-from acceptance.environment.variables import cpu_variables, lease_variables
+from acceptance.environment.variables import cpu_variables
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
+from acceptance.probe.job import Job
+from acceptance.recipes import expect
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.signals import raise_if_cancelled
@@ -69,14 +65,14 @@ class Jobs:
     _site: Site
 
     def __init__(self, ready: ReadyCase, preparation: Preparation, journal: Journal) -> None:
-        self.planned, self.plan, self.model, self.folder = (
+        self.planned, self.model, self.preparation, self._journal = (
             ready.planned,
-            ready.plan,
             ready.model,
-            ready.folder,
+            preparation,
+            journal,
         )
-        self.preparation, self._journal = preparation, journal
-        plan, folder = self.plan, self.folder
+        self.plan, self.folder = plan, folder = ready.plan, ready.folder
+        self.expected = expect(plan)
         plan.identity = journal.record.identity_of(plan)
         journal.save()
         self._evidence = journal.output.case(plan.name)
@@ -89,70 +85,51 @@ class Jobs:
 
     def use(self, lease: Lease) -> None:
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
-        self._site = Site(
-            lease,
-            holds,
-            case.timeout,
-            case.stall,
-            self._evidence,
-            self._journal.redact,
-            self.preparation.torch_cuda,
-        )
+        cuda = self.preparation.runtime.torch_cuda
+        self._site = Site(lease, holds, case.timeout, case.stall, self._evidence, self._journal.redact, cuda)
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
         path.write_text(as_json_lines(rows), encoding="utf-8")
         return str(path)
 
-    def _job(self, phase: str) -> dict[str, Any]:
-        planned, settings = self.planned, self.plan.settings
-        ranks = settings.world_size(phase)
+    def _job(self, phase: str) -> Job:
+        planned, settings, main = self.planned, self.plan.settings, phase == self.plan.settings.main_phase
         stamp = {
             "format": EVIDENCE_FORMAT,
             "run_id": self._journal.record.run_id,
             "identity": self.plan.identity,
-            "case": planned.name,
         }
-        return {
-            "stamp": stamp | {"phase": phase, "world_size": ranks},
-            "recipe": settings.recipe,
-            "device": settings.device,
-            "args": planned.args,
-            "lora": planned.lora,
-            "script": [str(planned.script), *planned.case.script[1:]] if planned.case.script else [],
-            "model": str(self.model),
-            "data": self.data("train", planned.rows),
-            "holdout": self.data("holdout", planned.holdout),
-            "output": str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
-            "folder": str(self.folder / phase),
-            "kept": str(self.folder / "kept"),
-            "holds": [str(path) for path in self._site.lease.files],
-            "analyses": [],
-            "trained_ranks": settings.ranks,
-            "objective": settings.planned_objective,
-            "sequence_parallel": settings.sequence_parallel,
-            "unused": settings.unused,
-            "freeze": [],
-            "exercises": settings.exercises if phase == settings.main_phase else [],
-            "candidates": {
+        return Job(
+            stamp=stamp | {"case": planned.name, "phase": phase, "world_size": settings.world_size(phase)},
+            **planned.for_the_probe,
+            device=settings.device,
+            model=str(self.model),
+            data=self.data("train", planned.rows),
+            holdout=self.data("holdout", planned.holdout),
+            output=str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
+            folder=str(self.folder / phase),
+            kept=str(self.folder / "kept"),
+            holds=[str(path) for path in self._site.lease.files],
+            analyses=wanted(self.plan, phase),
+            trained_ranks=settings.ranks,
+            task=self.expected.task or "sft",
+            objective=self.expected.objective or "custom",
+            sequence_parallel=settings.sequence_parallel,
+            unused=settings.unused,
+            exercises=settings.exercises if main else [],
+            candidates={
                 wheel.candidate.name: {
                     "files": [path for path in wheel.files if path.endswith(".py") or ".so" in path],
                     "modules": wheel.candidate.modules,
-                    "expected": phase == settings.main_phase and not is_metapackage(wheel.candidate),
+                    "expected": main and not is_metapackage(wheel.candidate),
                     "native_only": wheel.candidate.python_bytes < _THIN_PYTHON_BYTES,
                 }
                 for wheel in self.preparation.wheels
             },
-            "saves_peft": settings.provides("peft"),
-            "merge": applies("adapter.merge", self.plan),
-            "save_step": None,
-            "stop": False,
-            "resume_step": 0,
-            "resume_from": None,
-            "warm_up": None,
-            "length": None,
-            "serve": None,
-        }
+            saves_peft=bool(self.expected.saves_peft),
+            merge=applies("adapter.merge", self.plan),
+        )
 
     def _access(self, phase: str) -> Access:
         """A job can write inside its folders, and cannot put a link in the place of one."""
@@ -163,28 +140,24 @@ class Jobs:
         return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
 
     def launch(self, phase: str, overrides: Mapping[str, str] | None = None, **changes: Any) -> Phase:
-        job, folder, preparation = self._job(phase) | changes, self.folder / phase, self.preparation
+        job, folder, preparation = (
+            asdict(replace(self._job(phase), **changes)),
+            self.folder / phase,
+            self.preparation,
+        )
         folder.mkdir()
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
-        launcher: Launcher = (
-            Direct()
-            if phase in (LAYERS, RELOAD, SERVE)
-            else Torchrun()
-            if accelerate is None
-            else Accelerate(accelerate)
-        )
+        launcher: Launcher = Torchrun() if accelerate is None else Accelerate(accelerate)
+        launcher, runtime = Direct() if phase in (LAYERS, RELOAD, SERVE) else launcher, preparation.runtime
         start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
         variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
-        variables |= preparation.job_variables(preparation.prefix, self.folder / "home")
-        devices = (
-            lease_variables(Lease())
-            if phase == LAYERS
-            else preparation.lease_variables(lease, serves=phase == SERVE)
+        variables |= runtime.variables(
+            self.folder / "home", Lease() if phase == LAYERS else lease, serves=phase == SERVE
         )
         invocation = preparation.installer.sandbox.invocation(
             [*start, self._entry, folder / "job.json"],
-            variables | devices | dict(overrides or {}),
+            variables | dict(overrides or {}),
             self.folder / "cwd",
             self._access(phase),
         )

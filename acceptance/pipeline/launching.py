@@ -14,10 +14,10 @@ from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
 from acceptance.contracts.plan import SERVE
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
+from acceptance.scheduling.gpu_monitor import GpuMonitor
 from acceptance.scheduling.host_faults import host_lack
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import last_lines, ran_out_of_disk, read_end
-from acceptance.scheduling.lookout import Lookout
 from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.signals import shielded
 from acceptance.scheduling.supervisor import Supervisor
@@ -75,7 +75,7 @@ def _ended_from_outside(record: Launch) -> bool:
     return signalled and all(rank.stopped or rank.exit_code == 0 for rank in record.ranks)
 
 
-def _trouble(record: Launch, invocation: Invocation, folder: Path, lookout: Lookout) -> str | None:
+def _trouble(record: Launch, invocation: Invocation, folder: Path, monitor: GpuMonitor) -> str | None:
     """The fault of the runner that explains a failure."""
     logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
     if record.ending == "exited" and record.exit_code == 0:
@@ -86,12 +86,12 @@ def _trouble(record: Launch, invocation: Invocation, folder: Path, lookout: Look
             if record.lease
             else False
         )
-        return lookout.excuse(logs, unused=off_gpu) if record.phase == SERVE or off_gpu else lookout.loss()
+        return monitor.excuse(logs, unused=off_gpu) if record.phase == SERVE or off_gpu else monitor.loss()
     if lacking := host_lack(logs):
         return lacking
     if ran_out_of_disk(logs, folder):
         return "The disk filled up during the job. Free some space, then run again."
-    if (excuse := lookout.excuse(logs)) or record.ending != "exited":
+    if (excuse := monitor.excuse(logs)) or record.ending != "exited":
         return excuse
     if _ended_from_outside(record):
         return "The job was stopped from outside the run. Run again."
@@ -100,22 +100,22 @@ def _trouble(record: Launch, invocation: Invocation, folder: Path, lookout: Look
 
 def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Callable[[str], None]) -> Phase:
     folder, stamp = Path(job["folder"]), job["stamp"]
-    supervisor, lookout = (
+    supervisor, monitor = (
         Supervisor(folder, stamp["world_size"], site.timeout, site.stall),
-        Lookout(site.lease, site.torch_cuda),
+        GpuMonitor(site.lease, site.torch_cuda),
     )
     saved, log = Path(job["output"], f"checkpoint-{job['save_step']}"), folder / "launcher.log"
 
     def on_tick(stage: str) -> None:
         on_stage(stage)
-        lookout.look()
+        monitor.look()
 
     ending: Ending = "cancelled"
     now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
     try:
         with running(invocation, log, site.holds) as tree:
             seen = supervisor.watch(tree, on_tick)
-            lookout.look(now=True)
+            monitor.look(now=True)
             if seen == "interrupted":
                 mark = mark_complete(saved, stamp["identity"], job["save_step"])
         unfit = why_not_resumable(saved, stamp["identity"]) if seen == "interrupted" else None
@@ -129,7 +129,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 phase=stamp["phase"],
                 command=[site.redact(word) for word in invocation.words],
                 lease=site.lease.gpus,
-                strangers=lookout.strangers,
+                strangers=monitor.strangers,
                 started=now,
                 timeout=site.timeout,
                 stall=site.stall,
@@ -144,7 +144,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 checkpoint_problem=unfit,
             )
             if ending not in ("cancelled", "interrupted"):
-                record.trouble = _trouble(record, invocation, folder, lookout)
+                record.trouble = _trouble(record, invocation, folder, monitor)
             _publish(folder, site.evidence / stamp["phase"], site.redact)
             write_document(site.evidence / stamp["phase"] / "launch.json", record)
     return read_phase(site.evidence / stamp["phase"])

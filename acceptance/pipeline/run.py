@@ -35,7 +35,7 @@ from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dea
 from acceptance.planning.cases import plan_case
 from acceptance.planning.models import model_source, provide_model
 from acceptance.planning.workflow import current_origin
-from acceptance.redaction import Redactor, without_credentials
+from acceptance.redaction import Redactor
 from acceptance.reporting.html import as_html
 from acceptance.reporting.junit import as_junit
 from acceptance.reporting.progress import Progress
@@ -88,16 +88,7 @@ class Run:
         # A case that serves an adapter comes after all others, and so has an environment of its own.
         key = name if self._waits(name) else next((key for key in shared if not self._waits(key)), name)
         self._environments[key] = planned.case.environment
-        return CasePlan(
-            name=name,
-            settings=planned.settings,
-            policy=planned.policy,
-            args=without_credentials(planned.args),
-            lora=planned.lora,
-            data=planned.data_facts(),
-            environment=key,
-            rerun=self._request.rerun(name),
-        )
+        return planned.plan(key, self._request.rerun(name))
 
     @cached_property
     def _engine(self) -> Engine:

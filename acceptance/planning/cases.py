@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.contracts.base import digest_of
-from acceptance.contracts.config import Case, Policy, Training
+from acceptance.contracts.config import Case, Overfit, Policy, Training
 from acceptance.contracts.fields import unknown_name
-from acceptance.contracts.plan import DataFacts, Settings
+from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.errors import UsageError
 from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
 from acceptance.planning.yaml_file import read_text, read_yaml
+from acceptance.recipes import recipe_named
+from acceptance.recipes._hugging_face import with_full_state
 from acceptance.redaction import without_credentials
 
 _BUILTIN = ("builtin", "builtin:unmasked")
-_FULL_STATE = "FULL_STATE_DICT"
 # A tiny model has a token for each byte, and 2,048 positions. The rest is for the template.
 _TINY_ROW_BYTES = 1800
 
@@ -50,7 +51,35 @@ class PlannedCase:
 
     @property
     def global_batch(self) -> int:
-        return int(self.args["per_device_train_batch_size"]) * self.settings.data_parallel
+        return recipe_named(self.case.recipe).batch(self.args)[0] * self.settings.data_parallel
+
+    def plan(self, environment: str, rerun: str) -> CasePlan:
+        known: dict[str, Any] = {
+            "args": without_credentials(self.args),
+            "lora": self.lora,
+            "data": self.data_facts(),
+        }
+        return CasePlan(
+            name=self.name,
+            settings=self.settings,
+            policy=self.policy,
+            environment=environment,
+            rerun=rerun,
+            **known,
+        )
+
+    @property
+    def for_the_probe(self) -> dict[str, Any]:
+        script = [str(self.script), *self.case.script[1:]] if self.case.script else []
+        return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora, "script": script}
+
+    def for_overfit(self, overfit: Overfit) -> dict[str, Any]:
+        return recipe_named(self.case.recipe).for_overfit(self.args, overfit)
+
+    def for_timing(self, steps: int) -> tuple[dict[str, Any], int]:
+        """The arguments for that many steps, and the rows that they take."""
+        recipe = recipe_named(self.case.recipe)
+        return recipe.for_timing(self.args, steps), self.global_batch * recipe.batch(self.args)[1] * steps
 
     def data_facts(self) -> DataFacts:
         first: dict[str, int] = {}
@@ -60,20 +89,6 @@ class PlannedCase:
             rows=len(self.rows),
             copies={index: count for index, count in copies.items() if count > 1},
             holdout_rows=len(self.holdout),
-        )
-
-
-def _ensure_fsdp2(place: str, case: Case, fsdp: Any) -> None:
-    """On a CPU, accelerate stays with DDP whatever is asked, and setup.effective reports that."""
-    keys = {key.removeprefix("fsdp_"): value for key, value in fsdp.items()} if isinstance(fsdp, dict) else {}
-    if case.device == "cuda" and str(keys.get("version")) != "2":
-        raise UsageError(
-            f"{place}: the probe cannot observe FSDP1.", "Put 'fsdp_version: 2' under fsdp_config."
-        )
-    if keys.get("state_dict_type", _FULL_STATE) != _FULL_STATE:
-        raise UsageError(
-            f"{place}: with a sharded state dict, Trainer saves no adapter.",
-            f"Set fsdp_state_dict_type to {_FULL_STATE}.",
         )
 
 
@@ -89,25 +104,24 @@ def _accelerate(name: str, case: Case, config: ConfigFile) -> dict[str, Any] | N
         )
     if kind != "FSDP":
         return dict(settings)
-    given = settings.get("fsdp_config")
-    fsdp = {"fsdp_state_dict_type": _FULL_STATE} | (given if isinstance(given, dict) else {})
-    _ensure_fsdp2(f"cases.{name}.accelerate", case, fsdp)
-    return {**settings, "fsdp_config": fsdp}
+    return {
+        **settings,
+        "fsdp_config": with_full_state(f"cases.{name}.accelerate", case, settings.get("fsdp_config")),
+    }
 
 
 def _own_rows(case: Case, path: Path) -> list[Row]:
-    return read_rows(
-        path, _TINY_ROW_BYTES if case.model.startswith("tiny:") and "cutoff_len" not in case.args else None
-    )
+    limited = case.model.startswith("tiny:") and not recipe_named(case.recipe).cuts_rows(case)
+    return read_rows(path, _TINY_ROW_BYTES if limited else None)
 
 
 def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
     if case.serve:
         return []
     if case.data in _BUILTIN:
-        batch = args["per_device_train_batch_size"] * (case.ranks // case.sequence_parallel)
-        unmasked = case.data == "builtin:unmasked"
-        return builtin_data.training_rows(batch, args["gradient_accumulation_steps"], unmasked=unmasked)
+        size, accumulation = recipe_named(case.recipe).batch(args)
+        batch = size * (case.ranks // case.sequence_parallel)
+        return builtin_data.training_rows(batch, accumulation, unmasked=case.data == "builtin:unmasked")
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
     return _own_rows(case, config.locate(case.data))
@@ -116,8 +130,6 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
 def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     args = trainer_arguments(name, case)
     accelerate = _accelerate(name, case, config)
-    if args.get("fsdp"):
-        _ensure_fsdp2(f"cases.{name}.args", case, args.get("fsdp_config"))
     rows = _training_rows(name, case, config, args)
     files = {} if case.data in _BUILTIN else {"data": digest_of(rows)}
     holdout: list[Row] = []

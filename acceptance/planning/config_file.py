@@ -8,13 +8,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from acceptance.checks.catalog import DECLARED
 from acceptance.contracts.config import Case, Config, Environment, Holdout, Overfit
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.performance import Baseline, Budgets, Perf
 from acceptance.errors import UsageError
+from acceptance.planning.validation import problems
 from acceptance.planning.yaml_file import read_yaml
 
 DEFAULT_PATH = Path("acceptance.yml")
+_OPT_INS: dict[str, Any] = {"overfit": Overfit, "holdout": Holdout, "baseline": Baseline, "perf": Perf}
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,12 @@ def _completed(case: Case, shared: Environment) -> Case:
     if "env.as-user" in case.require:
         own["as_user"] = True
     update: dict[str, Any] = {"environment": shared.model_copy(update=own)}
-    if "loss.overfit" in case.require:
-        update["overfit"] = case.overfit or Overfit.model_validate({})
-    if "loss.holdout" in case.require:
-        update["holdout"] = case.holdout or Holdout.model_validate({})
-    if "baseline.drift" in case.require or case.budgets.limit_drift:
-        update["baseline"] = case.baseline or Baseline()
-    required = {"perf.throughput", "perf.memory"} & set(case.require)
-    if required or case.baseline or case.budgets != Budgets() or "baseline" in update:
-        update["perf"] = case.perf or Perf()
+    wanted = {DECLARED[name].opt_in for name in case.require if name in DECLARED}
+    wanted |= {"baseline"} if case.budgets.limit_drift or case.baseline else set()
+    wanted |= {"perf"} if "baseline" in wanted or case.budgets != Budgets() else set()
+    update |= {
+        key: getattr(case, key) or kind.model_validate({}) for key, kind in _OPT_INS.items() if key in wanted
+    }
     return case.model_copy(update=update)
 
 
@@ -90,6 +90,9 @@ def _validated(data: Any, source: object) -> Config:
         config = Config.model_validate(data)
     except ValidationError as error:
         raise UsageError(f"{source}: {describe_invalid(error)}") from None
+    for name, case in config.cases.items():
+        for problem in problems(case):
+            raise UsageError(f"{source}: cases.{name}: {problem}")
     config.cases = {name: _completed(case, config.environment) for name, case in config.cases.items()}
     return config
 

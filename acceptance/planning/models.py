@@ -15,6 +15,7 @@ from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.tiny import FAMILIES, build_tiny_model
+from acceptance.recipes import recipe_named
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
 
@@ -92,9 +93,7 @@ def provide_model(
     """The model's folder, ready for a job with no network. `scratch` must be the case's own."""
     if source.kind == "tiny":
         folder = scratch / f"tiny-{source.name}"
-        # accelerate has no fp16 autocast on a CPU, so LLaMA-Factory computes in the stored dtype.
-        half = (settings.recipe, settings.device, settings.planned_dtype) == ("llamafactory", "cpu", "fp16")
-        build_tiny_model(source.name, folder, half=half)
+        build_tiny_model(source.name, folder, half=recipe_named(settings.recipe).stores_half(settings))
     else:
         folder = _fetch(source.name, scratch, offline) if source.kind == "hub" else Path(source.name)
     if source.kind == "alias" and (lacking := _lacking(folder)):

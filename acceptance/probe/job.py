@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,29 +25,31 @@ class Job:
     """This launch's own files: evidence, logs and what ranks tell each other."""
     kept: str
     """Files that a later launch of the case reads."""
-    holds: list[str]
+    holds: list[str] = field(default_factory=list)
     """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
-    analyses: list[str]
-    trained_ranks: int
-    """How many ranks the case trains with, whatever this launch has."""
-    objective: str
-    sequence_parallel: int
-    unused: list[str]
-    freeze: list[str]
-    exercises: list[str]
-    candidates: dict[str, dict[str, Any]]
-    saves_peft: bool
-    merge: bool
-    save_step: int | None
-    stop: bool
+    analyses: list[str] = field(default_factory=list)
+    """The facts that checks will read."""
+    objective: str = "token-mean"
+    sequence_parallel: int = 1
+    unused: list[str] = field(default_factory=list)
+    freeze: list[str] = field(default_factory=list)
+    exercises: list[str] = field(default_factory=list)
+    candidates: dict[str, dict[str, Any]] = field(default_factory=dict)
+    saves_peft: bool = True
+    merge: bool = False
+    save_step: int | None = None
+    stop: bool = False
     """Whether to wait for SIGTERM once the checkpoint at `save_step` is written."""
-    resume_step: int
-    resume_from: str | None
-    warm_up: int | None
+    resume_step: int = 0
+    resume_from: str | None = None
+    warm_up: int | None = None
     """Set for a launch that is only timed."""
-    length: int | None
+    length: int | None = None
     """The number of tokens that each row is to be cut to."""
-    serve: dict[str, Any] | None
+    serve: dict[str, Any] | None = None
+    trained_ranks: int = 1
+    """How many ranks the case trains with, whatever this launch has."""
+    task: str = "sft"
 
     @classmethod
     def read(cls, path: str) -> "Job":

@@ -93,7 +93,7 @@ def _with_adapter(job: Job, model: Any, routers: list[str]) -> Any:
 
 
 def _is_ours(error: Exception) -> bool:
-    """Holding a second model is the probe's wish, so a lack of room for it says nothing of the wheel."""
+    """Holding a second model is the probe's doing, so a lack of room for it says nothing of the wheel."""
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     return lacks_memory(error) or raised_in.is_relative_to(Path(__file__).parent)
 

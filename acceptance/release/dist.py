@@ -71,8 +71,8 @@ def judge_dist(
     problems += [f"{name} was tested, and is missing" for name in missing]
     for sdist in (file for file in tested if file.kind == "sdist" and not file.problems):
         # Each leg of a matrix may have sealed it beside another wheel.
-        twins = (file for file in sealed if file.sha256 == sdist.sha256)
-        merged = {wheel: paths for twin in twins for wheel, paths in twin.differences.items()}
+        copies = (file for file in sealed if file.sha256 == sdist.sha256)
+        merged = {wheel: paths for copy in copies for wheel, paths in copy.differences.items()}
         problems += filter(
             None, [sdist_mismatch(sdist.model_copy(update={"differences": merged}), tested, limits)]
         )

@@ -9,8 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from acceptance.checks.catalog import CASE_CHECKS
 from acceptance.checks.judge import judge_run
-from acceptance.contracts.catalog import CASE_CHECKS, RUN_CHECKS
+from acceptance.contracts.catalog import RUN_CHECKS
 from acceptance.planning.config_file import load_config
 from acceptance.release.gate import gate
 from acceptance.storage import read_evidence

@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from acceptance.contracts.catalog import CASE_CHECKS
+from acceptance.checks.catalog import CASE_CHECKS
 from benchmarks.stacks import cases, kt
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from acceptance.checks.catalog import TOLERANCES
 from acceptance.checks.judge import case_facts, judge_run
-from acceptance.checks.tolerances import TOLERANCES
 from acceptance.contracts.evidence import Evidence
 
 Measurement = tuple[str, str, float, float | None]

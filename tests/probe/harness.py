@@ -7,7 +7,8 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from acceptance.checks.tolerances import NOISE_FACTOR, TOLERANCES
+from acceptance.checks.catalog import TOLERANCES
+from acceptance.checks.tolerances import NOISE_FACTOR
 from acceptance.contracts.rank import Layers
 from acceptance.planning.tiny import build_tiny_model
 from acceptance.probe.analyses.layers import record_layers

@@ -1,0 +1,68 @@
+"""Chooses the versions that one environment gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from acceptance.contracts.config import Environment, Recipe
+from acceptance.environment.archives import Sealed
+from acceptance.environment.installer import Installer, InstallError, Locked
+from acceptance.environment.last_resolution import LastResolution
+from acceptance.environment.requirements import candidate_lines, config_lines, recipe_needs
+from acceptance.errors import RunnerError
+
+
+def pins_of(locked: list[Locked]) -> list[str]:
+    return [entry.pin.partition(" ")[0] for entry in locked if " @ " not in entry.pin]
+
+
+@dataclass(frozen=True)
+class Resolver:
+    environment: Environment
+    installer: Installer
+    wheels: list[Sealed]
+    extras: dict[str, set[str]]
+    recipes: list[Recipe]
+    pins: Sequence[str] = ()
+    soft: bool = False
+    """Whether the pins give way where they do not fit."""
+
+    @property
+    def last(self) -> LastResolution:
+        extras = {name: sorted(own) for name, own in self.extras.items()}
+        settings = [
+            self.environment.model_dump(mode="json"),
+            self.installer.python,
+            sorted(set(self.recipes)),
+            extras,
+        ]
+        return LastResolution(self.installer.root, self.wheels, settings)
+
+    def resolve(self, additions: Sequence[str]) -> list[Locked]:
+        lines = [
+            *candidate_lines(self.wheels, self.extras),
+            *config_lines(self.environment, self.wheels),
+            *additions,
+        ]
+        replaced = list(self.environment.replaces)
+        if not self.pins:
+            return self.installer.resolve(lines, replaced)
+        try:
+            return self.installer.resolve(lines, replaced, constraints=self.pins)
+        except InstallError as error:
+            locked = self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
+            if self.soft:
+                return locked
+            cure = "Make the lock on a machine like this one, or run without it."
+            raise RunnerError(f"The shared lock does not fit this machine: {error}", cure) from None
+
+    def for_recipes(self) -> tuple[list[Locked], list[str], list[str]]:
+        """The set; what was added for the recipes; and what they need that a fork in the set may bring."""
+        locked = self.resolve([])
+        names = [entry.package.name for entry in locked]
+        lacking = [
+            need for need in recipe_needs(self.recipes, self.environment, self.wheels) if need not in names
+        ]
+        # llamafactory-kt installs the module llamafactory.
+        doubtful = [need for need in lacking if any(need in name.split("-") for name in names)]
+        added = [need for need in lacking if need not in doubtful]
+        return self.resolve(added) if added else locked, added, doubtful

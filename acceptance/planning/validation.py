@@ -1,0 +1,36 @@
+"""What only the recipes and the checks can tell about a case."""
+
+from collections.abc import Iterator
+
+from acceptance.checks.catalog import ADJUSTABLE, DECLARED, WAIVABLE, within_depth
+from acceptance.contracts.catalog import RUN_CHECKS
+from acceptance.contracts.config import RECIPES, Case
+from acceptance.contracts.fields import unknown_name
+from acceptance.recipes import recipe_named
+
+
+def problems(case: Case) -> Iterator[str]:
+    if (own := recipe_named(case.recipe)).lacking and not getattr(case, own.keys[0]):
+        yield own.lacking
+    stated = {key for key in case.model_fields_set if getattr(case, key) not in (None, {})}
+    for name in (name for name in RECIPES if name != case.recipe):
+        for key in sorted(stated & set(recipe_named(name).keys)):
+            yield f"{key!r} belongs to the {name} recipe. Add 'recipe: {name}', or remove it."
+    every = [*DECLARED, *RUN_CHECKS]
+    for name in (name for name in (*case.require, *case.tolerances, *case.waive) if name not in every):
+        yield unknown_name("check", name, every)
+    for name in (name for name in case.tolerances if name not in ADJUSTABLE):
+        yield f"{name} has no tolerance. These do: {', '.join(ADJUSTABLE)}."
+    for name in case.waive:
+        if name not in WAIVABLE:
+            early = ", ".join(name for name in WAIVABLE if within_depth(name, "smoke"))
+            yield f"{name} cannot be waived; only standard and full checks can, and {early}."
+        if name in case.require:
+            yield f"{name} is both required and waived. Remove one of the two."
+    for name in (name for name in case.require if name != "env.as-user"):
+        if name in RUN_CHECKS:
+            yield f"{name} judges every run as a whole. Remove it from 'require'."
+        elif not (DECLARED[name].opt_in or within_depth(name, case.depth)):
+            yield f"{name} is required, but it needs 'depth: {DECLARED[name].depth}'."
+        elif (DECLARED[name].opt_in == "serve") != bool(case.serve):
+            yield f"{name} is required, but a case of the {case.recipe} recipe never gets it."

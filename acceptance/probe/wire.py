@@ -1,0 +1,410 @@
+"""rank-N.json: what the probe saw inside one rank. Facts only; every list of tensors is bounded.
+
+The probe fills in these dataclasses. contracts/rank.py makes its models, and so the schema, from them.
+"""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_options):
+        return lambda kind: kind
+
+
+Number = float
+EvidenceFormat = Literal[1, 2]
+"""That of run.json, launch.json and the rank files. A later one only adds fields."""
+Sharding = Literal["replicated", "fsdp2"]
+
+
+@dataclass_transform(kw_only_default=True)
+class Fact:
+    """Each subclass is a dataclass, whose instances get their own copy of a default."""
+
+    declared: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls.declared = dict(vars(cls))
+        for name in cls.__annotations__:
+            if isinstance(default := vars(cls).get(name), list | dict | Fact):
+                setattr(cls, name, field(default_factory=partial(deepcopy, default)))
+        dataclass(kw_only=True)(cls)
+
+
+class Names(Fact):
+    """How many things share a property, and the first few of them."""
+
+    count: int = 0
+    first: list[str] = []
+
+
+class Group(Fact):
+    size: int
+    rank: int
+    backend: str
+
+
+class Device(Fact):
+    type: str
+    uuid: str | None = None
+
+
+class Lora(Fact):
+    """The distinct values found on the LoRA layers."""
+
+    ranks: list[int]
+    scalings: list[Number]
+    dropouts: list[Number]
+    untargeted: list[str]
+    """Last name parts of the linear layers that have no adapter."""
+
+
+class Setup(Fact):
+    group: Group | None
+    device: Device
+    sharding: Sharding
+    dtype: str
+    """The autocast dtype, or without autocast that of the frozen weights."""
+    tf32: bool
+    checkpointing: bool
+    lora: Lora | None
+    kt_layers: int
+    kt_variant: str | None
+    adapter_tensors: int
+    external_tensors: int
+    """Adapter tensors that live outside the module tree, or under KT's management."""
+
+
+class TrainerReport(Fact):
+    """What a transformers Trainer said about itself."""
+
+    planned_steps: int
+    first_step: int
+    reported_steps: int
+    epochs: Number
+    whole_epochs: bool
+    drop_last: bool
+    ended: bool
+
+
+class Step(Fact):
+    """One window of micro-batches, up to the optimizer's step."""
+
+    number: int
+    batch_sizes: list[int]
+    model_losses: list[Number]
+    backward_losses: list[Number]
+    """The values that backward was called on, without an fp16 scaler's factor."""
+    batches_digest: str
+    skipped_at_scale: Number | None = None
+    """Set when an fp16 scaler withheld the update."""
+    learning_rate: Number = 0
+    initial_rate: Number = 0
+    """The rate that a schedule starts from, if there is one."""
+    clip: Number | None = None
+    grad_norm: Number = 0
+    layer_norms: dict[str, Number] = {}
+    grad_digest: str = ""
+    nonzero_gradients: int = 0
+    """How many elements had one."""
+    update_norm: Number | None = None
+    replicated_digest: str | None = None
+    """Of the adapter tensors in the module tree, after the update."""
+    logged_loss: Number | None = None
+    reported_norm: Number | None = None
+
+
+class TensorDump(Fact):
+    shape: list[int]
+    dtype: str
+    non_finite: int
+    largest: Number
+    sample: list[Number]
+
+
+class NonFinite(Fact):
+    step: int
+    where: Literal["loss", "gradient"]
+    value: Number
+    module: str | None = None
+    """The first module that produced a non-finite value on this rank."""
+    direction: Literal["forward", "backward"] | None = None
+    inputs: list[TensorDump] = []
+    tensors: Names = Names()
+
+
+class Usage(Fact):
+    ran: dict[str, str]
+    """For each candidate whose code ran outside an import: the first function."""
+    exercised: dict[str, str]
+    libraries: list[str]
+    origins: dict[str, str]
+
+
+class Saved(Fact):
+    files: list[str]
+    compared: int
+    missing: Names
+    misshapen: Names
+    different: Names
+    has_config: bool
+
+
+class Idle(Fact):
+    """Adapter tensors, or experts within fused ones, to which something never happened."""
+
+    tensors: Names
+    experts: Names
+    influence: Number = 0
+    """The largest change in a step's loss when those experts are disturbed."""
+    noise: Number = 0
+    """The same change when nothing is disturbed."""
+    all_disturbed: bool = False
+    """Whether `tensors` were disturbed along with the experts, as they are in a run of one step."""
+
+
+class TensorError(Fact):
+    name: str
+    error: Number
+
+
+class Update(TensorError):
+    """The fp32 tensor whose change in a step was furthest from the one that AdamW makes."""
+
+    step: int
+
+
+class Coverage(Fact):
+    units: int
+    unused: int
+    no_gradient: Idle
+    unmoved: Idle
+    updates: list[Update] = []
+
+
+class Replay(Fact):
+    step: int
+    losses: dict[str, Number]
+    """The loss under each objective, recomputed from logits over all ranks."""
+    tokens: int
+    grad_error: Number
+    grad_norm: Number
+    """Of the reference, before clipping."""
+    worst: list[TensorError]
+    external: int = 0
+    """How many of the compared tensors KT manages."""
+
+
+class Slope(Fact):
+    layer: str
+    direction: Literal["gradient", "balanced", "random"]
+    errors: list[Number]
+    """(measured - predicted) / expected size, from the smallest step to the largest."""
+
+
+class Base(Fact):
+    tensors: int
+    sampled: bool
+    compared: int
+    unmatched: Names
+    different: Names
+    changed: Names
+    trained: Names
+    digest: str
+    """Of the frozen tensors that are not sharded."""
+
+
+class Sync(Fact):
+    layers: dict[str, str]
+    """Digests of the final replicated adapter tensors."""
+
+
+class Rows(Fact):
+    """The data rows behind this rank's batches, and how they were labelled."""
+
+    batches: list[list[int]]
+    """For each micro-batch, indexes into the data."""
+    alike: dict[int, int] = {}
+    """For a row that cannot be told from others, such as a repeated one: how many rows it stands for."""
+    sequences: int
+    unrecognised: Names
+    unlabelled: int
+    misaligned: Names
+    supervised_prompts: Names
+    supervised_padding: Names
+    unsupervised_answers: Names
+    unsupervised_endings: Names
+    truncated: Names
+    supervised_lead_ins: Names = Names()
+    """Rows in which the template's text just before an answer is supervised."""
+    unterminated: Names = Names()
+    """Rows whose last answer is not followed by the end token."""
+    hidden_text: Names = Names()
+    """Micro-batches whose attention mask hides more than padding."""
+    attended_padding: Names = Names()
+    """Micro-batches whose attention mask shows padding that stands before the text."""
+    misnumbered: Names = Names()
+    """Micro-batches whose position ids do not count up through an answer."""
+
+
+class Losses(Fact):
+    """A token-weighted loss over all ranks, with the initial adapter and with the trained one."""
+
+    before: Number
+    after: Number
+    tokens: int
+
+
+class Holdout(Losses):
+    rows: int
+    forward_passes: int
+
+
+class Overfit(Losses):
+    frozen: dict[str, int]
+    """How many tensors each pattern froze."""
+
+
+class TrainingState(Fact):
+    """Digests of all that a checkpoint must carry, taken before the step after `step`."""
+
+    step: int
+    parts: dict[str, str]
+    next_gradient: str
+    next_sketch: list[Number] | None = None
+    """Random sums of that gradient's elements, from which its distance to another can be told."""
+
+
+class Reload(Fact):
+    """Relative errors of logits, measured in a new process."""
+
+    trainer_modules: list[str]
+    reference_error: Number
+    effect: Number
+    """How far training moved the logits."""
+    scalings: list[Number] | None = None
+    """Those of the reloaded LoRA layers."""
+    reloaded_effect: Number | None = None
+    reload_error: Number | None = None
+    merged_effect: Number | None = None
+    merge_error: Number | None = None
+    streamed: bool = False
+    """Whether the model was read a layer at a time."""
+
+
+class Deviation(Fact):
+    """A relative error against the plain layer in fp32."""
+
+    module: str
+    """Within the layer; empty for the layer's own code."""
+    what: Literal["output", "input", "tensor", "weight", "link"]
+    error: Number
+    noise: Number
+    """The same error, for the plain layer in the dtype of training."""
+    rank: int | None = None
+
+
+class Part(Fact):
+    """The embedding, one layer, the head, or the links between the layers."""
+
+    name: str
+    reason: str | None = None
+    """Why it could not be rebuilt."""
+    adrift: bool = False
+    """Whether some tokens took other experts, through a router whose ties cannot be followed."""
+    forward: list[Deviation]
+    backward: list[Deviation]
+
+
+class Layers(Fact):
+    source: Literal["formulas", "model code"]
+    dtype: Literal["fp32", "fp16", "bf16"]
+    parts: list[Part]
+    disorder: str | None = None
+    """How the order in which the layers ran differs from the plain model's."""
+    uncovered: Names
+    """Trained tensors of no known kind, which were put back to their start."""
+    trainer_modules: list[str]
+
+
+class Performance(Fact):
+    """Of a launch in which nothing else is observed. Times and growth leave out the warm-up."""
+
+    step_seconds: list[Number]
+    median_step_seconds: Number
+    tokens_per_second: Number
+    """This rank's, without padding."""
+    shortest_row: int
+    longest_row: int
+    peak_host: int
+    peak_allocated: int | None = None
+    peak_reserved: int | None = None
+    host_growth: int
+    """The median growth of the memory in use, from one step to the next."""
+    allocated_growth: int | None = None
+
+
+class Answer(Fact):
+    """A server's reply to one chat request."""
+
+    ready_seconds: Number
+    seconds: Number
+    problem: str | None = None
+    """Why the reply is not a chat completion."""
+    text: str = ""
+    finish_reason: str | None = None
+    completion_tokens: int | None = None
+
+
+class RankEvidence(Fact):
+    format: EvidenceFormat
+    run_id: str
+    identity: str
+    case: str
+    phase: str
+    rank: int
+    world_size: int
+    state: Literal["started", "trained", "finished", "waiting", "non-finite", "failed"]
+    error: str | None = None
+    errors: dict[str, str] = {}
+    """Analyses that raised, by the name of the field that they would have filled."""
+    setup: Setup | None = None
+    trainer: TrainerReport | None = None
+    steps: list[Step] = []
+    unstepped_batches: int = 0
+    non_finite: NonFinite | None = None
+    usage: Usage | None = None
+    # The analyses, in the order that they run. The first two need the adapter as the trainer left it.
+    saved: Saved | None = None
+    layers_recorded: bool | None = None
+    base: Base | None = None
+    sync: Sync | None = None
+    final_distance: Number | None = None
+    """The relative distance of the B matrices from those of the uninterrupted run."""
+    rows: Rows | None = None
+    coverage: Coverage | None = None
+    replay: list[Replay] | None = None
+    slope: list[Slope] | None = None
+    causal_error: Number | None = None
+    falls: Losses | None = None
+    holdout: Holdout | None = None
+    overfit: Overfit | None = None
+    randomness: Number | None = None
+    """The relative distance between the logits of two passes in training mode."""
+    logits_kept: bool | None = None
+    # Of other launches.
+    reload: Reload | None = None
+    reload_declined: str | None = None
+    """Why the plain model, which was not loaded whole, could not be run in parts either."""
+    layers: Layers | None = None
+    perf: Performance | None = None
+    answer: Answer | None = None
+    saved_state: TrainingState | None = None
+    resumed_state: TrainingState | None = None

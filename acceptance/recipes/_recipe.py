@@ -1,0 +1,68 @@
+"""What a recipe provides."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from acceptance.contracts.config import Case, Overfit, Training
+from acceptance.contracts.expected import Expected, Premise, Unknown
+from acceptance.contracts.plan import ModelFacts, Settings
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stated:
+    settings: Settings
+    args: Arguments
+    """The case's, over the recipe's defaults."""
+    lora: Arguments
+    model: ModelFacts | None
+
+    def number(self, name: str) -> float:
+        """0 if it is not set."""
+        value = self.args.get(name)
+        return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else 0.0
+
+    def any_of(self, *names: str) -> bool:
+        return any(self.args.get(name) for name in names)
+
+    def without(self, names: str, consequence: str) -> Premise:
+        return next((Unknown(f"'{n}' {consequence}.") for n in names.split() if self.args.get(n)), True)
+
+
+class Recipe:
+    needs: tuple[str, ...] = ()
+    """Each is both a distribution and the module that it installs."""
+    entry_modules: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    """Of a case, which no other recipe takes. The first is required if `lacking` is set."""
+    lacking = ""
+
+    def validate(self, name: str, case: Case) -> None:
+        """Raises UsageError for arguments that the trainer or the probe cannot take."""
+
+    def arguments(self, case: Training) -> Arguments:
+        return {}
+
+    def lora(self, case: Training) -> Arguments:
+        return {}
+
+    def expect(self, stated: Stated) -> Expected:
+        return Expected()
+
+    def batch(self, args: Arguments) -> tuple[int, int]:
+        """The rows of a micro-batch, and the micro-batches of a step."""
+        return 0, 0
+
+    def for_overfit(self, args: Arguments, overfit: Overfit) -> Arguments:
+        return args
+
+    def for_timing(self, args: Arguments, steps: int) -> Arguments:
+        return args
+
+    def cuts_rows(self, case: Training) -> bool:
+        return False
+
+    def stores_half(self, settings: Settings) -> bool:
+        """Whether a tiny model must be stored in fp16."""
+        return False

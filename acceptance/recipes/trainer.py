@@ -1,0 +1,30 @@
+"""transformers' Trainer, with peft."""
+
+from dataclasses import replace
+
+from acceptance.contracts.config import Training
+from acceptance.contracts.expected import Expected, unless
+from acceptance.recipes._hugging_face import DORA, REWRITES, STARTED, OnTrainer, adapter_of
+from acceptance.recipes._recipe import Arguments, Stated
+
+
+class Trainer(OnTrainer):
+    entry_modules = ("transformers.trainer", "peft")
+    keys = ("lora",)
+
+    def lora(self, case: Training) -> Arguments:
+        return {"r": 8, "lora_alpha": 24, "lora_dropout": 0.0, "target_modules": "all-linear"} | case.lora
+
+    def expect(self, stated: Stated) -> Expected:
+        known, start = super().expect(stated), stated.lora.get("init_lora_weights", True)
+        return replace(
+            known,
+            dtypes=known.dtypes or ("fp32",),
+            adapter=adapter_of(replace(stated, args=stated.lora)),
+            true_gradient=unless(stated.lora.get("use_dora"), DORA),
+            base_as_stored=unless(start not in (True, False, "gaussian"), REWRITES),
+            starts_plain=unless(start is False, STARTED),
+        )
+
+
+RECIPE = Trainer()
