@@ -1,12 +1,15 @@
 """Turns a row into tokens, with the answers alone supervised."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 IGNORED = -100
 _SPEAKERS = {"system": "System", "user": "Human"}
 
 
-def load_tokenizer(folder: str, args: dict[str, Any]) -> Any:
+def load_tokenizer(folder: str, args: dict[str, Any]) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=bool(args.get("trust_remote_code")))
@@ -15,7 +18,9 @@ def load_tokenizer(folder: str, args: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def encode(tokenizer: Any, row: dict[str, Any], length: int | None = None) -> dict[str, list[int]]:
+def encode(
+    tokenizer: "PreTrainedTokenizerBase", row: dict[str, Any], length: int | None = None
+) -> dict[str, list[int]]:
     """A plain template, which works for models that have none of their own."""
     ids: list[int] = []
     labels: list[int] = []

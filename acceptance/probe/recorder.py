@@ -6,20 +6,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from . import wire
 from .job import Job, replace_file
 
 _LISTED = 12
 
 
-def names(found: Iterable[str]) -> dict[str, Any]:
+def names(found: Iterable[str]) -> wire.Names:
     """A count and the first few: the evidence must not grow with the number of tensors."""
     every = list(found)
-    return {"count": len(every), "first": every[:_LISTED]}
+    return wire.Names(count=len(every), first=every[:_LISTED])
 
 
 def _spelled(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, wire.Fact):
+        return _spelled(vars(value))
     if isinstance(value, dict):
         return {key: _spelled(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -36,14 +39,14 @@ def describe(error: BaseException) -> str:
 class Recorder:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.facts: dict[str, Any] = {**job.stamp, "rank": job.rank, "state": "started", "errors": {}}
+        self.facts = wire.RankEvidence(**job.stamp, rank=job.rank, state="started")
         self.stage = "starting"
         self.batches = 0
         self._beats = 0
         self._probe: str | None = None
 
     def write(self, **facts: Any) -> None:
-        self.facts.update(facts)
+        vars(self.facts).update(facts)
         replace_file(self.job.rank_file("json"), json.dumps(_spelled(self.facts), allow_nan=False).encode())
 
     def beat(self, stage: str | None = None) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from . import routing
+from . import routing, wire
 from .blame import as_own, lacks_memory
 from .job import Job
 from .observers.setup import describe_lora
@@ -57,7 +57,7 @@ def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[An
     files, remote = Files(Path(job.model)), bool(job.args.get("trust_remote_code"))
     fits = files.index.elements * kept["weights"].itemsize < _ROOM * _free_bytes(job.device)
     # KT reads quantised experts by itself, so transformers may lack the library that loading them needs.
-    if not fits or (files.quantised and kept["under_kt"]):
+    if not fits or (files.quantised and kept["own_reader"]):
         saved = _saved_config(job)
         if saved.get("init_lora_weights", True) not in (True, False, "gaussian"):
             raise CannotRebuildError("loading this adapter rewrites all of it")
@@ -76,7 +76,7 @@ def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[An
     return AutoModelForCausalLM.from_pretrained(job.model, **options).eval(), None
 
 
-def _with_adapter(job: Job, model: Any, routers: list[str]) -> Any:
+def _with_adapter(job: Job, model: torch.nn.Module, routers: list[str]) -> torch.nn.Module:
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(job.output)
@@ -101,7 +101,7 @@ def _is_ours(error: Exception) -> bool:
 def measure_reload(job: Job, recorder: Recorder) -> None:
     kept = torch.load(Path(job.kept) / "logits.pt", weights_only=False)
 
-    def logits(model: Any, like: str = "trained") -> torch.Tensor:
+    def logits(model: torch.nn.Module, like: str = "trained") -> torch.Tensor:
         recorder.beat()
         found, device = [], model.device
         ties = routing.repeated(
@@ -130,25 +130,25 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
             plain = logits(model, like="initial")
         # A trainer may pad the vocabulary.
         initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
-        facts: dict[str, Any] = {
-            "trainer_modules": [name for name in TRAINERS if name in sys.modules],
-            "reference_error": relative_error(initial, plain),
-            "effect": relative_error(trained, initial),
-            "streamed": streamed is not None,
-        }
+        facts = wire.Reload(
+            trainer_modules=[name for name in TRAINERS if name in sys.modules],
+            reference_error=relative_error(initial, plain),
+            effect=relative_error(trained, initial),
+            streamed=streamed is not None,
+        )
         recorder.write(reload=facts)
         if not kept["adapter"]:
             return
         stage = "reload"
         recorder.beat("loading the adapter")
         model = _with_adapter(job, model, kept["routers"])
-        facts["scalings"] = (describe_lora(model) or {}).get("scalings")
-        facts["reloaded_effect"], facts["reload_error"] = compare(logits(model))
+        facts.scalings = lora.scalings if (lora := describe_lora(model)) else None
+        facts.reloaded_effect, facts.reload_error = compare(logits(model))
         if job.merge:
             stage = "merge"
             if streamed:
                 streamed.merge()
-            facts["merged_effect"], facts["merge_error"] = compare(
+            facts.merged_effect, facts.merge_error = compare(
                 logits(model if streamed else model.merge_and_unload())
             )
     except CannotRebuildError as error:
@@ -159,4 +159,4 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
             raise
         if stage is None:
             raise
-        recorder.facts["errors"][stage] = describe(error)
+        recorder.facts.errors[stage] = describe(error)

@@ -46,7 +46,7 @@ def unobserved() -> Iterator[None]:
 def recorded() -> Iterator[Choices]:
     choices: Choices = []
 
-    def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def topk(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         choices.append(result.indices.to("cpu", copy=True))
         return result
@@ -68,7 +68,7 @@ def repeated(choices: Choices, within: float | None = None, blur: Scores = ()) -
     """
     pending, blurred, seen = iter(choices), iter(blur), list[torch.Tensor]()
 
-    def topk(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def topk(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         own, earlier = original(*args, **kwargs), next(pending, None)
         scores = args[0] if args else kwargs["input"]
         seen.append(scores.detach())

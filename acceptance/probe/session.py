@@ -38,7 +38,7 @@ def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
 
 def _may_go_on(replayer: "Replayer", name: str) -> bool:
     """After an analysis. If it failed on this rank alone, the others may be waiting in a collective."""
-    errors, peers = replayer.recorder.facts["errors"], replayer.peers
+    errors, peers = replayer.recorder.facts.errors, replayer.peers
     impatient, deadline = name in errors and replayer.collective, time.monotonic() + _PATIENCE_SECONDS
     peers.begin(f"after-{name}")
     try:
@@ -52,13 +52,13 @@ def _may_go_on(replayer: "Replayer", name: str) -> bool:
 
 @own_work
 def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -> None:
-    from .analyses.registry import ANALYSES
+    from .analyses.registry import ANALYSES, in_order
     from .analyses.replayer import Replayer
 
     if not training.finish():
         return
-    replayer, errors = Replayer(job, recorder, peers, training), recorder.facts["errors"]
-    for at, name in enumerate(job.analyses):
+    replayer, errors = Replayer(job, recorder, peers, training), recorder.facts.errors
+    for at, name in enumerate(due := in_order(job.analyses)):
         recorder.beat(f"checking {name}")
         peers.begin(name)
         try:
@@ -69,7 +69,7 @@ def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -
             recorder.write()
         if not _may_go_on(replayer, name):
             # A sharded model that was left in the middle of a pass would give wrong results, or hang.
-            errors |= dict.fromkeys(job.analyses[at + 1 :], errors.get(name, f"PeerError: '{name}' failed"))
+            errors |= dict.fromkeys(due[at + 1 :], errors.get(name, f"PeerError: '{name}' failed"))
             break
     # A rank that left now would look dead to one that is still reading its last message.
     peers.begin("analysed")
@@ -86,7 +86,7 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     try:
         _train(job, recorder, training.is_midway)
     finally:
-        recorder.facts["usage"] = usage.stop()
+        recorder.facts.usage = usage.stop()
         training.note_leftovers()
     recorder.write(state="trained")
     recorder.beat("waiting for the other ranks")
@@ -105,7 +105,7 @@ def _time(job: Job, recorder: Recorder) -> None:
 
     meter = Meter(job, recorder)
     _train(job, recorder, lambda: False)
-    recorder.write(perf=meter.report() or None)
+    recorder.write(perf=meter.report())
 
 
 def run_rank(job: Job) -> None:

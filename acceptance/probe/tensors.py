@@ -1,4 +1,4 @@
-"""Tensor handling that is the same for plain tensors and for FSDP2's DTensors."""
+"""Names, norms and digests of tensors."""
 
 import ctypes
 import hashlib
@@ -36,11 +36,6 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if is_sharded(tensor) else tensor
-
-
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU. For a DTensor this is a collective, so it is for adapter tensors only."""
     tensor = tensor.detach()
@@ -48,15 +43,6 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
         tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
     return tensor.to("cpu", copy=True)
-
-
-def assign(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    if is_sharded(parameter):
-        from torch.distributed.tensor import distribute_tensor
-
-        mesh = parameter.device_mesh
-        value = distribute_tensor(value.to(mesh.device_type), mesh, parameter.placements)
-    local(parameter).copy_(local(value))
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

@@ -13,7 +13,17 @@ FOLDER = Path(__file__).parents[1] / "probe"
 
 
 def test_the_probe_in_the_trainers_process(tmp_path):
-    stack = BareStack(tmp_path, [*TRAINER_STACK, "pytest", "pydantic", BITSANDBYTES])
-    report = stack.run("-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--confcutdir", FOLDER, FOLDER)
-    assert " passed" in report
-    assert "skipped" not in report
+    stack = BareStack(tmp_path, [*TRAINER_STACK, "pytest", "coverage", "pydantic", BITSANDBYTES])
+    variables = {"COVERAGE_FILE": str(tmp_path / "coverage")}
+    tests = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--confcutdir", FOLDER, FOLDER]
+    report = stack.run(
+        "-m",
+        "coverage",
+        "run",
+        "--source",
+        FOLDER.parents[1] / "acceptance/probe",
+        *tests,
+        variables=variables,
+    )
+    assert (" passed" in report, "skipped" in report) == (True, False)
+    assert float(stack.run("-m", "coverage", "report", "--format=total", variables=variables)) >= 80

@@ -1,15 +1,11 @@
 """Trains a small model for a step in this process, under the probe's observers."""
 
-import dataclasses
-import json
-
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
 from acceptance.checks.catalog import TOLERANCES
 from acceptance.checks.tolerances import NOISE_FACTOR
-from acceptance.contracts.rank import Layers
 from acceptance.planning.tiny import build_tiny_model
 from acceptance.probe.analyses.layers import record_layers
 from acceptance.probe.analyses.replayer import Replayer
@@ -90,11 +86,11 @@ def make_job(model, scratch, **keys):
         "output": scratch / "saved",
         "model": model,
     }
-    lists = dict.fromkeys(("analyses", "freeze", "unused", "exercises"), ())
-    given = {"stamp": {"world_size": 1, "phase": "train"}, "recipe": "script", "device": "cpu", "args": {}}
-    given |= {"trained_ranks": 1, "resume_step": 0, "objective": "token-mean", "sequence_parallel": 1}
-    empty = dict.fromkeys(field.name for field in dataclasses.fields(Job))
-    return Job(**empty | lists | given | {key: str(path) for key, path in places.items()} | keys)
+    stamp = {"format": 2, "run_id": "", "identity": "", "case": "a", "phase": "train", "world_size": 1}
+    given = {"stamp": stamp, "recipe": "script", "device": "cpu", "args": {}, "lora": {}, "script": []}
+    return Job(
+        **given | {"data": "", "holdout": ""} | {key: str(path) for key, path in places.items()} | keys
+    )
 
 
 def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), **keys):
@@ -122,7 +118,7 @@ def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), **ke
 def layers_of(model, folder, scratch, **options):
     replayer = train(model, folder, scratch, **options)
     record_layers(replayer)
-    return Layers.model_validate_json(json.dumps(compare_layers(replayer.job, replayer.recorder)))
+    return compare_layers(replayer.job, replayer.recorder)
 
 
 def wrong(layers):

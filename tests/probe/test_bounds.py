@@ -40,7 +40,7 @@ def test_logits_are_made_in_pieces_and_replay_the_same_step(tmp_path, monkeypatc
     with Logits() as logits:
         steps = replay.replay_steps(replayer)
     assert 0 < logits.largest <= 16 * WORDS
-    assert [step["grad_error"] < 1e-5 for step in steps] == [True, True]
+    assert [step.grad_error < 1e-5 for step in steps] == [True, True]
 
 
 def test_a_large_adapter_keeps_fewer_steps(tmp_path, monkeypatch):
@@ -49,9 +49,9 @@ def test_a_large_adapter_keeps_fewer_steps(tmp_path, monkeypatch):
     size = sum(p.numel() * 4 for p in model.parameters() if p.requires_grad)
     monkeypatch.setattr(history, "_KEPT_BYTES", 4 * size)
     replayer = train(model, folder, tmp_path, steps=7)
-    assert [snapshot.facts["number"] for snapshot in replayer.snapshots] == [1, 2, 7]
+    assert [snapshot.facts.number for snapshot in replayer.snapshots] == [1, 2, 7]
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.name.isdigit()) == 7 * size
-    assert max(step["grad_error"] for step in replay.replay_steps(replayer)) < 1e-5
+    assert max(step.grad_error for step in replay.replay_steps(replayer)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from .. import kt
 from ..reference.recording import FP8, Adapter, CannotRebuildError, Lora, module_name
-from ..tensors import whole
 from ..weight_files import base_name
 from .replayer import Replayer
 
@@ -26,7 +23,7 @@ class AdapterMap:
     def __init__(
         self,
         replayer: Replayer,
-        model: Any,
+        model: torch.nn.Module,
         wanted: Callable[[str], bool],
         shrink: Callable[[str, torch.Tensor], torch.Tensor],
     ) -> None:
@@ -50,7 +47,7 @@ class AdapterMap:
         factors = (name for lora in loras for name in (lora.a, lora.b, lora.magnitude) if name)
         return list(dict.fromkeys([*factors, *self.adapter.replaced.values()]))
 
-    def _add(self, name: str, module: Any) -> None:
+    def _add(self, name: str, module: torch.nn.Module) -> None:
         for key, parameter in module.named_parameters(recurse=False):
             if trained := self._names.get(id(parameter)):
                 self.places[trained] = name
@@ -62,14 +59,15 @@ class AdapterMap:
         if isinstance(getattr(module, "scaling", None), dict) and hasattr(module, "lora_A"):
             for weight, lora in self._peft(name, module):
                 self.adapter.loras.setdefault(weight, []).append(lora)
-        if kt.is_layer(module):
-            self._add_kt(name, module)
+        self.places |= self._replayer.layout.map_module(name, module, self._names, self.adapter)
 
-    def _add_frozen(self, name: str, module: Any, weight: torch.Tensor) -> None:
+    def _add_frozen(self, name: str, module: torch.nn.Module, weight: torch.Tensor) -> None:
         if ".experts." in name and not weight.numel():
             return
         if type(weight).__module__.startswith("bitsandbytes"):
-            self.adapter.quantised[name] = {key: whole(value) for key, value in module.state_dict().items()}
+            self.adapter.quantised[name] = {
+                key: self._replayer.layout.whole(value) for key, value in module.state_dict().items()
+            }
             if weight.dtype == torch.int8:
                 self.adapter.rounded[name] = 8  # So are its inputs.
         elif weight.is_floating_point() and weight.element_size() == 1:
@@ -77,7 +75,7 @@ class AdapterMap:
         elif not weight.is_floating_point() or "torchao" in type(weight).__module__:
             raise CannotRebuildError(f"{name} was quantised as it was loaded, in a form that is not read")
 
-    def _peft(self, name: str, module: Any) -> Iterator[tuple[str, Lora]]:
+    def _peft(self, name: str, module: torch.nn.Module) -> Iterator[tuple[str, Lora]]:
         configs = getattr(self._replayer.parameters.model, "peft_config", {})
         for active in () if module.disable_adapters else module.active_adapters:
             embeds, dora = active in module.lora_embedding_A, module.use_dora.get(active)
@@ -113,7 +111,7 @@ class AdapterMap:
             yield f"{name}.{getattr(module, 'parameter_name', 'weight')}", lora
 
     def _origin(
-        self, name: str, module: Any, lora: Lora
+        self, name: str, module: torch.nn.Module, lora: Lora
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
         a, b = (self._replayer.initial[key] for key in (lora.a, lora.b))
         if lora.packed or not (a.any() and b.any()) or self._replayer.adapter[lora.a].external:
@@ -124,23 +122,5 @@ class AdapterMap:
         return (
             self._shrink(name, a),
             self._shrink(name, b),
-            self._shrink(name, whole(weight)).flatten()[:_SAMPLE].clone(),
+            self._shrink(name, self._replayer.layout.whole(weight)).flatten()[:_SAMPLE].clone(),
         )
-
-    def _add_kt(self, name: str, layer: Any) -> None:
-        experts, args = f"{name}.{getattr(layer, '_experts_attr', 'experts')}", self._replayer.job.args
-        if bits := kt.rounds_to(layer, args):
-            self.adapter.rounded[experts] = bits
-        fused = [
-            self._names[id(p)]
-            for p in getattr(layer, "_fused_expert_lora_params", None) or ()
-            if id(p) in self._names
-        ]
-        self.places |= dict.fromkeys(fused, experts)
-        if not kt.is_repeatable(layer):
-            return
-        for role, a, b in zip(("gate", "up", "down"), fused[::2], fused[1::2], strict=False):
-            rank = self._replayer.adapter[a].parameter.shape[1]
-            # The case's alpha where it has one: KT's own is what is being tested.
-            alpha = args.get("lora_alpha") or 2 * rank if "lora_rank" in args else layer._lora_alpha
-            self.adapter.loras[f"{experts}.*.{role}"] = [Lora(a, b, alpha / rank)]

@@ -1,13 +1,13 @@
 """Which adapter tensors never had a gradient or never moved, and whether routing excuses them."""
 
-from typing import Any
-
 import torch
 
+from .. import wire
 from ..observers.history import Snapshot
 from ..observers.parameters import matches
 from ..recorder import names
 from ..tensors import Pairs, Tensors, Values
+from .registry import analysis
 from .replayer import Replayer
 from .updates import replay_updates
 
@@ -29,7 +29,7 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     replayer.set_mode(training=True)
     for snapshot in snapshots:
         values = snapshot.values
-        weights = replayer.weights(snapshot.batches)["token-mean"]
+        weights = replayer.task.weights(snapshot.batches)[replayer.task.default_objective]
         replayer.parameters.set_values(values.items())
         first, second = (replayer.loss(snapshot.batches, weights) for _ in range(2))
         replayer.parameters.set_values(_disturbed(replayer, values, idle))
@@ -41,7 +41,7 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     return influence, noise
 
 
-def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> dict[str, Any]:
+def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> wire.Idle:
     idle = {name: ~active[name] for name in judged if not active[name].all()}
     experts = {name: flags for name, flags in idle.items() if replayer.adapter[name].experts}
     # One step does not reach every tensor that a longer run would.
@@ -49,36 +49,37 @@ def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list
     influence = noise = 0.0
     if any(replayer.peers.gather(bool(disturbed))):
         influence, noise = _influence(replayer, disturbed, snapshots)
-    return {
-        "tensors": names(name for name in idle if name not in experts),
-        "experts": names(
+    return wire.Idle(
+        tensors=names(name for name in idle if name not in experts),
+        experts=names(
             f"{name}[expert {expert}]" if len(flags) > 1 else name
             for name, flags in experts.items()
             for expert in flags.nonzero().flatten().tolist()
         ),
-        "influence": influence,
-        "noise": noise,
-        "all_disturbed": disturbed is idle,
-    }
+        influence=influence,
+        noise=noise,
+        all_disturbed=disturbed is idle,
+    )
 
 
-def measure_coverage(replayer: Replayer) -> dict[str, Any]:
+@analysis("coverage")
+def measure_coverage(replayer: Replayer) -> wire.Coverage:
     history = replayer.training.history
     used = [name for name in replayer.adapter if not any(matches(name, p) for p in replayer.job.unused)]
     # A matrices can only be judged in a run that updates twice.
-    updates = sum(step.get("learning_rate", 0) > 0 for step in replayer.training.steps)
+    updates = sum(step.learning_rate > 0 for step in replayer.training.steps)
     judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
-    learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts["learning_rate"] > 0]
+    learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts.learning_rate > 0]
     no_gradient = _idle(replayer, history.had_gradient, judged, replayer.snapshots)
     alike = len(learning) == len(replayer.snapshots) and all(
         history.had_gradient[name].equal(history.moved[name]) for name in judged
     )
-    return {
-        "units": sum(len(history.moved[name]) for name in judged),
-        "unused": len(replayer.adapter) - len(used),
-        "no_gradient": no_gradient,
-        "unmoved": no_gradient
+    return wire.Coverage(
+        units=sum(len(history.moved[name]) for name in judged),
+        unused=len(replayer.adapter) - len(used),
+        no_gradient=no_gradient,
+        unmoved=no_gradient
         if all(replayer.peers.gather(alike))
         else _idle(replayer, history.moved, judged, learning),
-        "updates": replay_updates(replayer),
-    }
+        updates=replay_updates(replayer),
+    )

@@ -39,21 +39,26 @@ class _Carry(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        context: Any, _loss: torch.Tensor, logits: torch.Tensor, weight: list[torch.Tensor]
+        context: torch.autograd.function.FunctionCtx,
+        _loss: torch.Tensor,
+        logits: torch.Tensor,
+        weight: list[torch.Tensor],
     ) -> torch.Tensor:
         context.weight = weight
         return logits.clone()
 
     @staticmethod
-    def backward(context: Any, _gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(
+        context: torch.autograd.function.FunctionCtx, _gradient: torch.Tensor
+    ) -> tuple[torch.Tensor, None, None]:
         return context.weight[0], None, None
 
 
 class Head:
-    def __init__(self, model: Any, tokens: int, short_pass: Pass) -> None:
+    def __init__(self, model: torch.nn.Module, tokens: int, short_pass: Pass) -> None:
         """`tokens` is the size of the largest batch on any rank."""
         owner = next((module for module in model.modules() if hasattr(module, "get_output_embeddings")), None)
-        self._module: Any = owner.get_output_embeddings() if owner is not None else None
+        self._module: torch.nn.Module = owner.get_output_embeddings() if owner is not None else None
         self._finish: Finish | None = None
         if self._module is not None and tokens * self._module.weight.shape[0] > MOST_LOGITS:
             self._finish = self._find_finish(short_pass, getattr(owner, "config", None))
@@ -70,7 +75,7 @@ class Head:
         """Nothing, a scale or a soft cap. With any other, logits are made whole."""
         raw: list[torch.Tensor] = []
 
-        def note(forward: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def note(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             output = forward(*args, **kwargs)
             raw.append(output.clone())
             return output
@@ -103,7 +108,7 @@ class Head:
         totals: dict[int, float] = {}
         chosen, step = targets != IGNORED, max(MOST_LOGITS // self._module.weight.shape[0], 1)
 
-        def in_pieces(forward: Any, hidden: torch.Tensor) -> torch.Tensor:
+        def in_pieces(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
             def piece(number: int, rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
                 totals[number], loss = _summed(finish(forward(rows[None]))[0], wanted)
                 return loss

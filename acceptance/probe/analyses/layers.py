@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from .. import routing
-from ..observers.parameters import reshard
 from ..reference.deviations import of_link
 from ..reference.recording import (
     ENTRY,
@@ -28,8 +27,9 @@ from ..reference.recording import (
     recording_file,
     tap_layer,
 )
-from ..tensors import Pairs, Values, is_sharded, spread, tensors_in, whole
+from ..tensors import Pairs, Values, spread, tensors_in
 from .adapter_map import AdapterMap
+from .registry import analysis
 from .replayer import Replayer
 
 _ROWS, _LENGTH, _WORDS = 2, 16, 512
@@ -39,7 +39,7 @@ _RANDOM = re.compile("drop|jitter")
 _ROPE = ("rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
-def _library_class(module: Any) -> type | None:
+def _library_class(module: torch.nn.Module) -> type | None:
     """FSDP2 and trainers derive classes of their own."""
     kinds = (
         k
@@ -106,7 +106,9 @@ def _observe(trace: Trace, choices: routing.Choices, point: Point, tensor: torch
     return Tap.apply(tensor, on_value, on_gradient)
 
 
-def _note_call(trace: Trace, called: list[int], index: int, _layer: Any, _args: Any, output: Any) -> None:
+def _note_call(
+    trace: Trace, called: list[int], index: int, _layer: torch.nn.Module, _args: object, output: Any
+) -> None:
     trace.outputs = len(output) if isinstance(output, tuple) else None
     called.append(index)
 
@@ -114,7 +116,7 @@ def _note_call(trace: Trace, called: list[int], index: int, _layer: Any, _args: 
 class _Recorder:
     def __init__(self, replayer: Replayer, recording: Recording) -> None:
         self._replayer, self._recording = replayer, recording
-        reshard(replayer.parameters.model)
+        replayer.layout.settle()
         found = ((module, _library_class(module)) for module in replayer.parameters.model.modules())
         self._model: Any
         self._model, kind = next(((module, kind) for module, kind in found if kind), (None, None))
@@ -165,11 +167,11 @@ class _Recorder:
 
     def _dtype(self) -> torch.dtype:
         """The coarsest that the layers compute in. TF32 has the mantissa of fp16."""
-        setup, adapter = self._replayer.recorder.facts["setup"], self._map.adapter
-        if setup["kt_layers"] or adapter.quantised or adapter.rounded:
+        setup, adapter = self._replayer.training.setup, self._map.adapter
+        if setup.kt_layers or adapter.quantised or adapter.rounded:
             return torch.bfloat16
         compute = self._replayer.training.compute_dtype
-        return torch.float16 if setup["tf32"] and compute == torch.float32 else compute
+        return torch.float16 if setup.tf32 and compute == torch.float32 else compute
 
     def _scope(self, name: str) -> int | None:
         match = re.match(rf"{re.escape(self._prefix)}\.(\d+)(\.|$)", name)
@@ -193,7 +195,7 @@ class _Recorder:
         }
         scopes: dict[int | str | None, list[str]] = {}
         for name, entry in replayer.adapter.items():
-            if name in known or id(entry.parameter) in unsampled or (entry.under_kt and name not in places):
+            if name in known or id(entry.parameter) in unsampled or (entry.managed and name not in places):
                 continue
             place = places.get(name, "")
             local = self._scope(place) is not None or f"{place}.".startswith(self._ends)
@@ -220,7 +222,9 @@ class _Recorder:
             value = final[name]
             yield name, (value + size * torch.randn(value.shape, generator=own)).to(value.dtype)
 
-    def _note_side_inputs(self, _layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _note_side_inputs(
+        self, _layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         hidden = hidden_state(args, kwargs)
         if any(tensor is not hidden and tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
             reason = "layers are handed more of what the model has computed than the hidden state"
@@ -267,19 +271,19 @@ class _Recorder:
         for name in names:
             entry = self._replayer.adapter[name]
             if entry.optimized:
-                parameter, reduced = entry.parameter, entry.external or is_sharded(entry.parameter)
-                gradient = torch.zeros(parameter.shape) if parameter.grad is None else whole(parameter.grad)
+                reduced = entry.external or self._replayer.layout.is_split(entry.parameter)
+                gradient = self._shrink(self._map.places[name], self._replayer.parameters.gradient(name))
                 if job.rank == 0 or not reduced:
-                    shares[name] = self._shrink(self._map.places[name], gradient).float() / (
-                        1 if reduced else job.world_size
-                    )
+                    shares[name] = gradient / (1 if reduced else job.world_size)
         return shares
 
     def _pass(self) -> None:
         replayer, recording, known = self._replayer, self._recording, self._map.known
-        reshard(replayer.parameters.model)
+        replayer.layout.settle()
         values = {
-            name: self._shrink(self._map.places[name], whole(replayer.adapter[name].parameter))
+            name: self._shrink(
+                self._map.places[name], replayer.layout.whole(replayer.adapter[name].parameter)
+            )
             for name in known
         }
         replayer.parameters.clear_gradients()
@@ -308,8 +312,8 @@ class _Recorder:
             parameters.set_values((name, replayer.initial[name]) for name in unknown)
         changed = list(unknown)
         try:
-            # As the trainer left it: KT's kernels keep a copy of the adapter, which may be out of date.
-            if replayer.recorder.facts["setup"]["kt_layers"]:
+            # As the trainer left it, since the kernels' copy may be out of date.
+            if replayer.layout.keeps_a_copy:
                 self._pass()
             changed += self._map.known
             parameters.set_values(self._strengthened())
@@ -319,6 +323,7 @@ class _Recorder:
                 parameters.set_values((name, replayer.final[name]) for name in changed)
 
 
+@analysis("layers_recorded")
 def record_layers(replayer: Replayer) -> bool:
     recording = Recording()
     try:

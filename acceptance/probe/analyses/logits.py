@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
-from .. import kt, routing
+from .. import routing
 from ..encoding import IGNORED
 from ..observers.batches import Batch
 from ..observers.setup import weights_dtype
 from ..tensors import Tensors, Values, relative_error
+from .registry import analysis
 from .replayer import Replayer
 
 _LENGTH = 48
@@ -45,6 +46,7 @@ def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: tor
     return relative_error(found, expected)
 
 
+@analysis("causal_error")
 def measure_causality(replayer: Replayer) -> float:
     replayer.parameters.set_values(replayer.final.items())
     replayer.set_mode(training=True)
@@ -68,6 +70,7 @@ def measure_causality(replayer: Replayer) -> float:
     return float(torch.tensor(errors).max())
 
 
+@analysis("randomness")
 def measure_randomness(replayer: Replayer) -> float:
     """How far two passes in training mode are apart, as the generator moves on."""
     replayer.parameters.set_values(replayer.final.items())
@@ -79,11 +82,14 @@ def measure_randomness(replayer: Replayer) -> float:
         return relative_error(_logits(replayer, sample), first)
 
 
+@analysis("logits_kept")
 def keep_logits(replayer: Replayer) -> bool:
     """Leaves the logits before and after training for the reload launch."""
     samples = _samples(replayer)
     # peft cannot load external tensors, so they are left as they began.
-    unloadable = {name for name, entry in replayer.adapter.items() if entry.external or kt.adds(name)}
+    unloadable = {
+        name for name, entry in replayer.adapter.items() if entry.external or replayer.layout.adds(name)
+    }
 
     def logits(values: Tensors, external: Tensors) -> torch.Tensor:
         replayer.parameters.set_values((n, (external if n in unloadable else values)[n]) for n in values)
@@ -105,8 +111,8 @@ def keep_logits(replayer: Replayer) -> bool:
         "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
-        "under_kt": bool(kt.layers(replayer.parameters.model)),
-        "routers": kt.routers(replayer.parameters.model),
+        "own_reader": replayer.layout.keeps_a_copy,
+        "routers": replayer.layout.routers(),
         "adapter": replayer.job.saves_peft
         and any(entry.key and not entry.external for entry in replayer.adapter.values()),
     }

@@ -1,36 +1,41 @@
 """The loss on fixed rows, with the initial adapter and with the trained one."""
 
-from typing import Any
-
 import torch
 
+from .. import wire
 from ..encoding import encode
 from ..job import read_rows
 from ..observers.batches import Batch
-from .replayer import Replayer, count_targets
+from .registry import analysis
+from .replayer import Replayer
 
 
-def _before_and_after(replayer: Replayer, batches: list[Batch], counted: list[bool]) -> dict[str, Any]:
-    tokens = replayer.peers.total(sum(count_targets(b) for b, on in zip(batches, counted, strict=True) if on))
+def _before_and_after(replayer: Replayer, batches: list[Batch], counted: list[bool]) -> wire.Losses:
+    tokens = replayer.peers.total(
+        sum(replayer.task.units(b) for b, on in zip(batches, counted, strict=True) if on)
+    )
     weights = [on / max(tokens, 1) for on in counted]
     replayer.set_mode(training=False)
-    facts: dict[str, Any] = {"tokens": int(tokens)}
+    facts = {}
     for name, values in (("before", replayer.initial), ("after", replayer.final)):
         replayer.parameters.set_values(values.items())
         facts[name] = replayer.loss(batches, weights)
-    return facts
+    return wire.Losses(**facts, tokens=int(tokens))
 
 
-def first_step_losses(replayer: Replayer) -> dict[str, Any]:
+@analysis("falls")
+def first_step_losses(replayer: Replayer) -> wire.Losses:
     batches = replayer.snapshots[0].batches
     return _before_and_after(replayer, batches, [True] * len(batches))
 
 
-def overfit_losses(replayer: Replayer) -> dict[str, Any]:
-    return first_step_losses(replayer) | {"frozen": replayer.training.frozen}
+@analysis("overfit")
+def overfit_losses(replayer: Replayer) -> wire.Overfit:
+    return wire.Overfit(**vars(first_step_losses(replayer)), frozen=replayer.training.frozen)
 
 
-def holdout_losses(replayer: Replayer) -> dict[str, Any]:
+@analysis("holdout")
+def holdout_losses(replayer: Replayer) -> wire.Holdout:
     """One row to a pass, so that no padding enters. A rank that runs out repeats a row at no weight."""
     rows, job = read_rows(replayer.job.holdout), replayer.job
     places = [turn * job.world_size + job.rank for turn in range(-(-len(rows) // job.world_size))]
@@ -43,4 +48,6 @@ def holdout_losses(replayer: Replayer) -> dict[str, Any]:
         batches.append(Batch(row["input_ids"], None, (), row, None, labels=row["labels"]))
     counted = [place < len(rows) for place in places]
     facts = _before_and_after(replayer, batches, counted)
-    return facts | {"rows": int(replayer.peers.total(sum(counted))), "forward_passes": len(places)}
+    return wire.Holdout(
+        **vars(facts), rows=int(replayer.peers.total(sum(counted))), forward_passes=len(places)
+    )

@@ -1,25 +1,29 @@
 """Each analysis, by the field of the rank file that it fills."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, TypeVar
 
-from . import coverage, layers, logits, losses, replay, rows, saved, slope, weights
+from .. import wire
 from .replayer import Replayer
 
-ANALYSES: dict[str, Callable[[Replayer], Any]] = {
-    "saved": saved.compare_saved,
-    "layers_recorded": layers.record_layers,
-    "base": weights.compare_base,
-    "sync": weights.digest_layers,
-    "final_distance": weights.distance_from_uninterrupted,
-    "rows": rows.identify_rows,
-    "coverage": coverage.measure_coverage,
-    "replay": replay.replay_steps,
-    "slope": slope.measure_slopes,
-    "causal_error": logits.measure_causality,
-    "randomness": logits.measure_randomness,
-    "logits_kept": logits.keep_logits,
-    "falls": losses.first_step_losses,
-    "holdout": losses.holdout_losses,
-    "overfit": losses.overfit_losses,
-}
+Analysis = TypeVar("Analysis", bound=Callable[[Replayer], Any])
+ANALYSES: dict[str, Callable[[Replayer], Any]] = {}
+
+
+def analysis(fact: str) -> Callable[[Analysis], Analysis]:
+    def declare(function: Analysis) -> Analysis:
+        ANALYSES[fact] = function
+        return function
+
+    return declare
+
+
+def in_order(wanted: list[str]) -> list[str]:
+    """Those of the wanted facts that an analysis gives. The observers give the others."""
+    for module in iter_modules([str(Path(__file__).parent)]):
+        import_module(f".{module.name}", __package__)
+    return [fact.name for fact in fields(wire.RankEvidence) if fact.name in wanted and fact.name in ANALYSES]

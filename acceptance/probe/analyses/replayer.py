@@ -6,27 +6,24 @@ Under FSDP2 a forward pass is a collective, so every analysis makes the same num
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import routing
-from ..encoding import IGNORED, load_tokenizer
+from ..encoding import load_tokenizer
 from ..job import Job
 from ..observers.batches import Batch
 from ..observers.training import Training
 from ..peers import Peers
 from ..recorder import Recorder
+from ..tasks import Task
 from ..tensors import digest, map_tensors
 from .head import Head
 
-OBJECTIVES = ("token-mean", "rank-mean", "batch-mean")
 # With any of these a model may take a fused path and return no logits, or only some.
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
-
-
-def count_targets(batch: Batch) -> int:
-    return int((batch.targets != IGNORED).sum())
 
 
 class Clipping(NamedTuple):
@@ -40,7 +37,8 @@ class Clipping(NamedTuple):
 class Replayer:
     def __init__(self, job: Job, recorder: Recorder, peers: Peers, training: Training) -> None:
         self.job, self.recorder, self.peers, self.training = job, recorder, peers, training
-        self.parameters = training.parameters
+        self.parameters, self.layout = training.parameters, training.parameters.layout
+        self.task: Task = import_module(f"..tasks.{job.task}", __package__).TASK(self)
         self.adapter = training.parameters.adapter
         self.snapshots = training.history.snapshots
         self.device = training.batches.device
@@ -53,8 +51,7 @@ class Replayer:
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
         }
         everyones = peers.gather(external)
-        setup = recorder.facts["setup"]
-        self.collective = bool(setup["sharding"] != "replicated" or setup["kt_layers"] or any(everyones))
+        self.collective = self.layout.collective or any(everyones)
         """Whether ranks may wait for each other inside a pass."""
         alike = all(other == external for other in everyones)
         self.rank_local = set() if alike else set(external)
@@ -117,27 +114,17 @@ class Replayer:
     def logits_at(self, batch: Batch, places: torch.Tensor) -> torch.Tensor:
         return self.head.logits_at(partial(self.logits, batch), places).cpu()
 
-    def cross_entropy(self, batch: Batch, weight: float | None = None) -> float:
-        """Summed over the batch. With a weight, that multiple of its gradient is left on the parameters."""
+    def summed(self, batch: Batch, weight: float | None = None) -> float:
+        """The task's loss. With a weight, that multiple of its gradient is left on the parameters."""
         with torch.set_grad_enabled(weight is not None):
-            total, loss = self.head.cross_entropy(partial(self.logits, batch), batch.targets)
+            total, loss = self.task.summed(batch)
             if weight is not None:
                 # Reentrant checkpointing refuses torch.autograd.grad.
                 with self.in_pass():
                     (loss * weight).backward()
         return total
 
-    def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
-        """For each objective: the weight of each local batch's summed cross-entropy."""
-        counts = [count_targets(batch) for batch in batches]
-        total, ranks = self.peers.total(sum(counts)), self.job.world_size
-        return {
-            "token-mean": [1 / max(total, 1)] * len(counts),
-            "rank-mean": [1 / (max(sum(counts), 1) * ranks)] * len(counts),
-            "batch-mean": [1 / (max(count, 1) * len(counts) * ranks) for count in counts],
-        }
-
     def loss(self, batches: list[Batch], weights: list[float]) -> float:
         """The weighted loss over all ranks, by forward passes alone."""
-        sums = [self.cross_entropy(batch) for batch in batches]
+        sums = [self.summed(batch) for batch in batches]
         return self.peers.total(sum(weight * value for weight, value in zip(weights, sums, strict=True)))

@@ -3,32 +3,20 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
 
 import torch
 
+from .. import wire
 from ..encoding import IGNORED
 from ..job import read_rows
 from ..observers.batches import Batch
 from ..recorder import names
+from .registry import analysis
 from .replayer import Replayer
 from .row_finder import Match, RowFinder, squash
 
-_PROBLEMS = (
-    "unrecognised",
-    "misaligned",
-    "supervised_prompts",
-    "supervised_padding",
-    "unsupervised_answers",
-    "unsupervised_endings",
-    "truncated",
-    "supervised_lead_ins",
-    "unterminated",
-    "hidden_text",
-    "attended_padding",
-    "misnumbered",
-)
+_PROBLEMS = [fact.name for fact in fields(wire.Rows) if fact.type == "Names"]
 # A token may straddle the border between a template's words and an answer.
 _STRADDLE = 1
 
@@ -188,7 +176,8 @@ def _join_slices(replayer: Replayer, reader: _Reader, batches: list[Batch]) -> l
     return joined
 
 
-def identify_rows(replayer: Replayer) -> dict[str, Any]:
+@analysis("rows")
+def identify_rows(replayer: Replayer) -> wire.Rows:
     reader = _Reader(replayer)
     batches = _join_slices(replayer, reader, replayer.training.batches.seen)
     rows = []
@@ -202,9 +191,10 @@ def identify_rows(replayer: Replayer) -> dict[str, Any]:
         ):
             numbered = enumerate(replayer.training.batches.seen, 1)
             reader.problems[problem] = [f"micro-batch {n}" for n, batch in numbered if holds(batch)]
-    return {
-        "batches": rows,
-        "alike": reader.alike,
-        "sequences": sum(map(len, batches)),
-        "unlabelled": sum(sequence.labels is None for sequences in batches for sequence in sequences),
-    } | {problem: names(dict.fromkeys(reader.problems[problem])) for problem in _PROBLEMS}
+    return wire.Rows(
+        batches=rows,
+        alike=reader.alike,
+        sequences=sum(map(len, batches)),
+        unlabelled=sum(sequence.labels is None for sequences in batches for sequence in sequences),
+        **{problem: names(dict.fromkeys(reader.problems[problem])) for problem in _PROBLEMS},
+    )

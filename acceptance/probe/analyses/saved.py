@@ -3,13 +3,14 @@
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from .. import wire
 from ..recorder import names
 from ..tensors import digest
 from ..weight_files import Stored, read_index
+from .registry import analysis
 from .replayer import Replayer
 
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -37,7 +38,8 @@ def _load(stored: Stored) -> torch.Tensor | None:
         return None
 
 
-def compare_saved(replayer: Replayer) -> dict[str, Any]:
+@analysis("saved")
+def compare_saved(replayer: Replayer) -> wire.Saved:
     output, compute = Path(replayer.job.output), replayer.training.compute_dtype
     indexes = _indexes(output)
     peft = next((indexes[name] for name in _PEFT_FILES if name in indexes), {})
@@ -72,11 +74,11 @@ def compare_saved(replayer: Replayer) -> dict[str, Any]:
             pool[match] -= 1
         else:
             missing.append(name)
-    return {
-        "files": [name for name, index in indexes.items() if index][:32],
-        "compared": len(trained),
-        "missing": names(missing),
-        "misshapen": names(misshapen),
-        "different": names(different),
-        "has_config": (output / "adapter_config.json").is_file(),
-    }
+    return wire.Saved(
+        files=[name for name, index in indexes.items() if index][:32],
+        compared=len(trained),
+        missing=names(missing),
+        misshapen=names(misshapen),
+        different=names(different),
+        has_config=(output / "adapter_config.json").is_file(),
+    )

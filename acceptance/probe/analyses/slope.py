@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import routing
+from .. import routing, wire
 from ..observers.history import Snapshot
 from ..tensors import Values, layer_of, norm, spread, squared
+from .registry import analysis
 from .replayer import Replayer
 
 
@@ -52,10 +53,10 @@ class _Slopes:
     def __init__(self, replayer: Replayer, snapshot: Snapshot) -> None:
         self._replayer, self._batches = replayer, snapshot.batches
         self.values, self.observed = snapshot.values, snapshot.gradients
-        self._clipping = replayer.clippings[snapshot.facts["number"]]
-        self._weights = replayer.weights(snapshot.batches)[replayer.job.objective]
-        setup = replayer.recorder.facts["setup"]
-        exact = setup["dtype"] == "fp32" and not setup["tf32"] and not setup["kt_layers"]
+        self._clipping = replayer.clippings[snapshot.facts.number]
+        self._weights = replayer.task.weights(snapshot.batches)[replayer.job.objective]
+        setup = replayer.training.setup
+        exact = setup.dtype == "fp32" and not setup.tf32 and not setup.kt_layers
         exact = exact and all(entry.parameter.dtype == torch.float32 for entry in replayer.adapter.values())
         self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
         replayer.set_mode(training=True)
@@ -105,7 +106,8 @@ class _Slopes:
         return [error for error in found.values() if error is not None]
 
 
-def measure_slopes(replayer: Replayer) -> list[dict[str, Any]]:
+@analysis("slope")
+def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     # A late step, when B is no longer zero, and a full window, which takes in the accumulation.
     fullest = max(range(len(replayer.snapshots)), key=lambda at: (len(replayer.snapshots[at].batches), at))
     slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
@@ -117,12 +119,13 @@ def measure_slopes(replayer: Replayer) -> list[dict[str, Any]]:
     chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
     small = sum(tensor.numel() for tensor in replayer.parameters.base.values()) <= _SMALL_MODEL
     thorough = all(replayer.peers.gather(small)) and slopes.ladder is _FINE
+    kinds: tuple[Any, ...] = ("gradient", "balanced", "random") if thorough else ("gradient",)
     return [
-        {
-            "layer": f"{layer} (external)" if external and not layer.startswith("external") else layer,
-            "direction": kind,
-            "errors": slopes.errors(kind, layers[external, layer]),
-        }
+        wire.Slope(
+            layer=f"{layer} (external)" if external and not layer.startswith("external") else layer,
+            direction=kind,
+            errors=slopes.errors(kind, layers[external, layer]),
+        )
         for external, layer in chosen
-        for kind in (("gradient", "balanced", "random") if thorough else ("gradient",))
+        for kind in kinds
     ]

@@ -2,10 +2,10 @@
 
 import math
 import re
-from typing import Any
 
 import torch
 
+from .. import wire
 from ..observers.trainer import Adam
 from ..tensors import norm, ratio
 from .replayer import Replayer
@@ -35,14 +35,14 @@ def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> floa
     return math.inf if math.isnan(error) else error
 
 
-def replay_updates(replayer: Replayer) -> list[dict[str, Any]]:
+def replay_updates(replayer: Replayer) -> list[wire.Update]:
     """The worst tensor of each update. In 16 bits, the optimizer's own rounding could not be repeated."""
     adam, steps = replayer.training.adam, replayer.training.history.opening
     if adam is None:
         return []
     # After a longer run, the trainer may have gone back to its best checkpoint.
     results = [step.values for step in steps[1:]] if len(replayer.snapshots) > 1 else [replayer.final]
-    worst: dict[int, dict[str, Any]] = {}
+    worst: dict[int, wire.Update] = {}
     for name, entry in replayer.adapter.items():
         if not entry.optimized or entry.external or entry.parameter.dtype != torch.float32:
             continue
@@ -51,9 +51,9 @@ def replay_updates(replayer: Replayer) -> list[dict[str, Any]]:
             if name in step.gradients:
                 direction, before = moments.direction(step.gradients[name].float()), step.values[name]
                 error = min(
-                    _error(before, result[name], -step.facts["learning_rate"] * (direction + decay * before))
+                    _error(before, result[name], -step.facts.learning_rate * (direction + decay * before))
                     for decay in {adam.weight_decay, 0 if _MAY_BE_SPARED.search(name) else adam.weight_decay}
                 )
-                if (number := step.facts["number"]) not in worst or error > worst[number]["error"]:
-                    worst[number] = {"step": number, "name": name, "error": error}
+                if (number := step.facts.number) not in worst or error > worst[number].error:
+                    worst[number] = wire.Update(step=number, name=name, error=error)
     return [worst[number] for number in sorted(worst)]

@@ -3,29 +3,35 @@
 import pickle
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
+from .. import wire
 from ..stash import Stash
 from ..tensors import digest, layer_of, norm, ratio
+from .registry import analysis
 from .replayer import Replayer
 
 _LAYERS = 256
 
 
-def compare_base(replayer: Replayer) -> dict[str, Any]:
+@analysis("base")
+def compare_base(replayer: Replayer) -> wire.Base:
     training = replayer.training
     return training.base.facts(training.files, training.compute_dtype, replayer.parameters.trained_base)
 
 
-def digest_layers(replayer: Replayer) -> dict[str, Any]:
+@analysis("sync")
+def digest_layers(replayer: Replayer) -> wire.Sync:
     layers: dict[str, list[str]] = defaultdict(list)
     for name in replayer.final:
         if name not in replayer.rank_local:
             layer = layer_of(name)
             layers[layer if layer in layers or len(layers) < _LAYERS else "others"].append(name)
-    return {"layers": {layer: digest(replayer.final[n] for n in names) for layer, names in layers.items()}}
+    return wire.Sync(
+        layers={layer: digest(replayer.final[n] for n in names) for layer, names in layers.items()}
+    )
 
 
+@analysis("final_distance")
 def distance_from_uninterrupted(replayer: Replayer) -> float:
     """The uninterrupted run leaves its B matrices for the resumed one to compare itself with."""
     path, final = Path(replayer.job.kept) / f"adapter-{replayer.job.rank}", replayer.final

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import wire
 from ..blame import own_work
 from ..tensors import dtype_name, is_sharded, plain_name, tensors_in
 
@@ -22,15 +23,15 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return bool(low.isfinite() & high.isfinite())
 
 
-def _dump(tensor: torch.Tensor) -> dict[str, Any]:
+def _dump(tensor: torch.Tensor) -> wire.TensorDump:
     flat = tensor.detach().reshape(-1).float()
-    return {
-        "shape": list(tensor.shape),
-        "dtype": dtype_name(tensor.dtype),
-        "non_finite": int((~flat.isfinite()).sum()),
-        "largest": float(flat.abs().max()) if flat.numel() else 0.0,
-        "sample": flat[:_DUMPED_VALUES].tolist(),
-    }
+    return wire.TensorDump(
+        shape=list(tensor.shape),
+        dtype=dtype_name(tensor.dtype),
+        non_finite=int((~flat.isfinite()).sum()),
+        largest=float(flat.abs().max()) if flat.numel() else 0.0,
+        sample=flat[:_DUMPED_VALUES].tolist(),
+    )
 
 
 class Anomalies:
@@ -42,7 +43,7 @@ class Anomalies:
         self._last_finite: tuple[str, torch.Tensor] | None = None
         self._undo: list[Callable[[], None]] = []
 
-    def watch(self, outer: Any, model: Any) -> None:
+    def watch(self, outer: torch.nn.Module, model: torch.nn.Module) -> None:
         if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in outer.modules()):
             return  # Hooks inside a compiled model would split its graph, and so change what is tested.
         for name, module in model.named_modules():
@@ -64,7 +65,7 @@ class Anomalies:
         self.first = {"module": module, "direction": direction, "inputs": dumps}
 
     @own_work
-    def _after_forward(self, name: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+    def _after_forward(self, name: str, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self.called.add(id(module))
         if self.first:
             return

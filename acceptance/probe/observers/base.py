@@ -1,12 +1,13 @@
 """Follows the frozen weights, a block at a time: memory use does not depend on their size."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from .. import wire
+from ..layouts import Layout
 from ..recorder import names
-from ..tensors import Values, digest, is_sharded, local, spread
+from ..tensors import Values, digest, spread
 from ..weight_files import ModelFiles, Stored
 
 _BLOCK = 2**16
@@ -14,29 +15,17 @@ _SAMPLED_ABOVE = 2**30
 _SAMPLED_BLOCKS = 8
 
 
-def _offset(tensor: torch.Tensor) -> int | None:
-    """Where the local shard starts in the flat tensor, if it is one run of it."""
-    start, rows = 0, tensor.shape[0] if tensor.dim() else 1
-    for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
-        if placement.is_replicate():
-            continue
-        if type(placement).__name__ != "Shard" or placement.dim != 0:
-            return None
-        chunk = -(-rows // tensor.device_mesh.size(axis))
-        skipped = min(chunk * tensor.device_mesh.get_local_rank(axis), rows)
-        start, rows = start + skipped, min(chunk, rows - skipped)
-    return int(start * tensor.shape[1:].numel())
-
-
 class Base:
-    def __init__(self, tensors: Values, beat: Callable[[], None]) -> None:
+    def __init__(self, tensors: Values, layout: Layout, beat: Callable[[], None]) -> None:
         self._tensors = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
-        self._beat = beat
-        self._sampled = sum(local(tensor).numel() for tensor in self._tensors.values()) > _SAMPLED_ABOVE
+        self._layout, self._beat = layout, beat
+        self._sampled = (
+            sum(layout.part(tensor)[0].numel() for tensor in self._tensors.values()) > _SAMPLED_ABOVE
+        )
         self._before = self._digests()
 
     def _blocks(self, tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-        flat = local(tensor).reshape(-1)
+        flat = self._layout.part(tensor)[0].reshape(-1)
         starts = list(range(0, flat.numel(), _BLOCK))
         for start in spread(starts, _SAMPLED_BLOCKS) if self._sampled else starts:
             yield start, flat[start : start + _BLOCK].cpu()
@@ -60,26 +49,26 @@ class Base:
                     return False
         return True
 
-    def facts(self, files: ModelFiles, compute: torch.dtype, trained: list[str]) -> dict[str, Any]:
+    def facts(self, files: ModelFiles, compute: torch.dtype, trained: list[str]) -> wire.Base:
         after = self._digests()
         changed = [name for name, value in after.items() if value != self._before[name]]
         unmatched, different, compared = [], [], 0
         for name, tensor in self._tensors.items():
-            stored, offset = files.find(name, tuple(tensor.shape)), _offset(tensor)
+            stored, offset = files.find(name, tuple(tensor.shape)), self._layout.part(tensor)[1]
             if stored is None or offset is None or not tensor.is_floating_point():
                 unmatched.append(name)
             elif name not in changed:  # What it held before it changed is no longer known.
                 compared += 1
                 if not self._equals(tensor, stored, offset, compute):
                     different.append(name)
-        whole = (after[name] for name, tensor in self._tensors.items() if not is_sharded(tensor))
-        return {
-            "tensors": len(self._tensors),
-            "sampled": self._sampled,
-            "compared": compared,
-            "unmatched": names(unmatched),
-            "different": names(different),
-            "changed": names(changed),
-            "trained": names(trained),
-            "digest": digest(torch.tensor(list(value.encode()), dtype=torch.uint8) for value in whole),
-        }
+        whole = (after[name] for name, tensor in self._tensors.items() if not self._layout.is_split(tensor))
+        return wire.Base(
+            tensors=len(self._tensors),
+            sampled=self._sampled,
+            compared=compared,
+            unmatched=names(unmatched),
+            different=names(different),
+            changed=names(changed),
+            trained=names(trained),
+            digest=digest(torch.tensor(list(value.encode()), dtype=torch.uint8) for value in whole),
+        )

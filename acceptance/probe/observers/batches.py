@@ -25,7 +25,7 @@ def find_model(on_found: Callable[[Any, torch.Tensor], None]) -> Undo:
     """The first trainable module to be called with token ids, just before that call."""
     found = False
 
-    def search(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def search(call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal found
         ids = token_ids(args, kwargs) if not found and torch.is_grad_enabled() else None
         if ids is not None and any(parameter.requires_grad for parameter in module.parameters()):
@@ -39,7 +39,7 @@ def find_model(on_found: Callable[[Any, torch.Tensor], None]) -> Undo:
     return end_search
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP and torch.compile."""
     while True:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
@@ -89,7 +89,7 @@ class Batches:
     def __init__(
         self, on_model: Callable[[Any], None], on_batch: Callable[[], None], on_loss: Callable[[float], None]
     ) -> None:
-        self.model: Any = None
+        self.model: torch.nn.Module = None
         self.device = torch.device("cpu")
         self.autocast: torch.dtype | None = None
         self.activations: torch.dtype | None = None
@@ -115,7 +115,7 @@ class Batches:
         window.batches = [batch for batch in window.batches if batch.used]
         return window
 
-    def _on_found(self, module: Any, ids: torch.Tensor) -> None:
+    def _on_found(self, module: torch.nn.Module, ids: torch.Tensor) -> None:
         self.model, self.device = unwrapped(module), ids.device
         self._undo += [
             module.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True).remove,
@@ -126,7 +126,7 @@ class Batches:
 
     def _watch_autocast(self) -> None:
         # accelerate enters autocast inside the model's forward, so it shows only further in.
-        def note(_module: Any, _args: Any, output: Any) -> None:
+        def note(_module: torch.nn.Module, _args: object, output: Any) -> None:
             # FSDP2 can compute in a lower precision than the weights have, without autocast.
             if isinstance(output, torch.Tensor) and output.dtype in (torch.bfloat16, torch.float16):
                 self.activations = output.dtype
@@ -138,7 +138,9 @@ class Batches:
         handle = next(embeddings, self.model).register_forward_hook(torch.compiler.disable(note))
 
     @own_work
-    def _before_forward(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_forward(
+        self, _module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         ids = token_ids(args, kwargs)
         self._current = None
         if ids is None or not torch.is_grad_enabled():
@@ -178,7 +180,7 @@ class Batches:
                 batch.shifted = torch.nn.functional.pad(target, (0, length - target.shape[1]), value=IGNORED)
 
     @own_work
-    def _after_forward(self, _module: Any, _args: Any, output: Any) -> None:
+    def _after_forward(self, _module: torch.nn.Module, _args: object, output: Any) -> None:
         batch = self._current
         if batch is None:
             return
@@ -194,7 +196,7 @@ class Batches:
             batch.loss = float(loss.detach())
             self._on_loss(batch.loss)
 
-    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         # Reentrant checkpointing calls backward again from inside backward.
         if not self._backward_depth and self.model is not None:
             for tensor in tensors_in(tensors):

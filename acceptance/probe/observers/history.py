@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from .. import wire
 from ..stash import Stash
 from ..tensors import Pairs, Tensors, Values, digest, layer_of, squared
 from .batches import Batch
@@ -25,7 +25,7 @@ _SLOW_TO_WRITE = 2**18
 class Snapshot:
     """One step, in enough detail to do it again."""
 
-    facts: dict[str, Any]
+    facts: wire.Step
     batches: list[Batch]
     scale: float
     values: Stash
@@ -75,8 +75,8 @@ class History:
             change = value.float() - last.values[name].float()
             self.moved[name] |= self._adapter[name].by_expert(change != 0).any(dim=1)
             total += squared(change)
-        last.facts["update_norm"] = math.sqrt(total)
-        last.facts["replicated_digest"] = digest(values[n] for n in values if not self._adapter[n].external)
+        last.facts.update_norm = math.sqrt(total)
+        last.facts.replicated_digest = digest(values[n] for n in values if not self._adapter[n].external)
 
     def add_step(self, snapshot: Snapshot) -> None:
         layers: dict[str, float] = defaultdict(float)
@@ -84,7 +84,7 @@ class History:
             self.had_gradient[name] |= self._adapter[name].by_expert(gradient != 0).any(dim=1)
             layers[layer_of(name)] += squared(gradient)
         if len(self.snapshots) < self._kept:
-            snapshot.facts["layer_norms"] = {key: math.sqrt(layers[key]) for key in list(layers)[:_LAYERS]}
+            snapshot.facts.layer_norms = {key: math.sqrt(layers[key]) for key in list(layers)[:_LAYERS]}
         if len(self.snapshots) > self._kept:
             outdated = self.snapshots.pop()
             outdated.values.discard()

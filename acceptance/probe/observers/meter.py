@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import wire
 from ..blame import own_work
 from ..job import Job
 from ..recorder import Recorder
@@ -48,17 +49,19 @@ class Meter:
         find_model(self._on_model)
         register_optimizer_step_post_hook(self._after_step)
 
-    def _on_model(self, model: Any, ids: torch.Tensor) -> None:
+    def _on_model(self, model: torch.nn.Module, ids: torch.Tensor) -> None:
         self._gpu = ids.device if ids.is_cuda else None
         model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
 
-    def _before_forward(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_forward(
+        self, _module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         if (ids := token_ids(args, kwargs)) is not None and torch.is_grad_enabled():
             mask = kwargs.get("attention_mask")
             self._masks.append((ids.shape, mask if getattr(mask, "shape", None) == ids.shape else None))
 
     @own_work
-    def _after_step(self, *_arguments: Any) -> None:
+    def _after_step(self, *_arguments: object) -> None:
         """A step runs from the end of one update to the end of the next, so loading and logging count."""
         if not self._masks:
             return  # A second optimizer.
@@ -78,25 +81,23 @@ class Meter:
         self._recorder.beat(f"step {len(self._steps)}")
         self._started = time.perf_counter()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> wire.Performance | None:
         timed, sampled = self._steps[self._warm_up :], self._steps[self._warm_up - 1 :]
         if len(timed) < 2:
-            self._recorder.facts["errors"]["perf"] = (
-                f"only {len(self._steps)} step(s) were made; obey max_steps"
-            )
-            return {}
+            self._recorder.facts.errors["perf"] = f"only {len(self._steps)} step(s) were made; obey max_steps"
+            return None
         rows = [length for step in timed for length in step["rows"]]
-        facts = {
-            "step_seconds": [step["seconds"] for step in timed[:1000]],
-            "median_step_seconds": statistics.median(step["seconds"] for step in timed),
-            "tokens_per_second": statistics.median(sum(step["rows"]) / step["seconds"] for step in timed),
-            "shortest_row": min(rows),
-            "longest_row": max(rows),
-            "peak_host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "host_growth": _growth([step["host"] for step in sampled]),
-        }
+        facts = wire.Performance(
+            step_seconds=[step["seconds"] for step in timed[:1000]],
+            median_step_seconds=statistics.median(step["seconds"] for step in timed),
+            tokens_per_second=statistics.median(sum(step["rows"]) / step["seconds"] for step in timed),
+            shortest_row=min(rows),
+            longest_row=max(rows),
+            peak_host=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            host_growth=_growth([step["host"] for step in sampled]),
+        )
         if self._gpu:
-            facts["peak_allocated"] = torch.cuda.max_memory_allocated(self._gpu)
-            facts["peak_reserved"] = torch.cuda.max_memory_reserved(self._gpu)
-            facts["allocated_growth"] = _growth([step["allocated"] for step in sampled])
+            facts.peak_allocated = torch.cuda.max_memory_allocated(self._gpu)
+            facts.peak_reserved = torch.cuda.max_memory_reserved(self._gpu)
+            facts.allocated_growth = _growth([step["allocated"] for step in sampled])
         return facts

@@ -9,13 +9,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..blame import own_work
+from ..layouts import Layout
 from ..patching import before, wrap
-from ..tensors import digest, local, whole
+from ..tensors import digest, whole
 
 _SCHEDULER_KEYS = ("last_epoch", "base_lrs", "_last_lr")
 
 
-def _parameter_ids(optimizer: Any) -> set[int]:
+def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
@@ -52,7 +53,7 @@ class Optimizers:
         for undo in reversed(self._undo):
             undo()
 
-    def beside(self, optimizer: Any) -> list[Any]:
+    def beside(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         """The stepping optimizer, and any other whose parameters have gradients too."""
         others = (reference() for reference in self._made)
         return [optimizer] + [
@@ -65,46 +66,48 @@ class Optimizers:
             )
         ]
 
-    def _before_step(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
         # A fused optimizer is called even after an overflow, and skips the update itself.
         overflow = getattr(optimizer, "found_inf", None)
         if overflow is None or not float(overflow):
             self._steps += 1
             self._on_step(optimizer)
 
-    def _note_scale(self, scaler: Any, *_args: Any, **_kwargs: Any) -> None:
+    def _note_scale(self, scaler: torch.amp.GradScaler, *_args: object, **_kwargs: object) -> None:
         self._scaler = scaler
         self._on_scale(float(scaler.get_scale()))
 
-    def _scaler_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         steps = self._steps
         result = step(*args, **kwargs)
         if self._steps == steps and args[0].is_enabled():
             self._on_skip()
         return result
 
-    def _clip(self, clip: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+    def _clip(
+        self, clip: Callable[..., Any], parameters: Any, max_norm: float, *args: Any, **kwargs: Any
+    ) -> Any:
         total = clip(parameters, max_norm, *args, **kwargs)
         self._note_clip(parameters, max_norm, total)
         return total
 
     @own_work
     def _note_clip(
-        self, parameters: Any, max_norm: float, total_norm: Any, *_args: Any, **_kwargs: Any
+        self, parameters: Any, max_norm: float, total_norm: torch.Tensor, *_args: object, **_kwargs: object
     ) -> None:
         self._on_clip(float(max_norm), float(whole(total_norm)))
 
-    def state_digests(self, optimizers: list[Any]) -> dict[str, str]:
+    def state_digests(self, optimizers: list[torch.optim.Optimizer], layout: Layout) -> dict[str, str]:
         """All of the optimizers' and schedulers' state that decides the next update."""
         states: dict[str, list[torch.Tensor]] = defaultdict(list)
         groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
         for optimizer, group in groups:
             for parameter in group["params"]:
-                for key, value in optimizer.state.get(parameter, {}).items():
+                for key, value in layout.state(optimizer, parameter).items():
                     if isinstance(value, int | float) or (torch.is_tensor(value) and key == "step"):
                         states[key].append(torch.tensor(float(value)))
                     elif torch.is_tensor(value):
-                        states[key].append(local(value))
+                        states[key].append(value)
         parts = {f"optimizer {key}": digest(tensors) for key, tensors in states.items()}
         parts["learning rate"] = repr([float(group["lr"]) for _, group in groups][:16])
         ours = set().union(*map(_parameter_ids, optimizers))

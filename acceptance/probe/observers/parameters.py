@@ -4,12 +4,11 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from .. import kt
-from ..tensors import Pairs, Values, assign, plain_name, whole
+from ..layouts import Layout
+from ..tensors import Pairs, Values, plain_name
 from ..weight_files import ModelFiles
 
 _ADAPTER_NAME = re.compile(r"lora_|modules_to_save|trainable_tokens")
@@ -23,18 +22,11 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def reshard(model: Any) -> None:
-    """FSDP2 leaves the root gathered after a forward pass, and would not see a changed shard."""
-    for module in model.modules():
-        if hasattr(type(module), "reshard"):
-            module.reshard()
-
-
 @dataclass
 class Trained:
     parameter: torch.Tensor
     external: bool
-    """Outside the module tree or managed by KT: perhaps on one rank only, its gradient not autograd's."""
+    """Outside the module tree, or managed: perhaps on one rank only, its gradient not autograd's."""
     optimized: bool
     key: str | None
     """The key under which it must be saved, where that is known."""
@@ -42,13 +34,13 @@ class Trained:
     """How many experts share the tensor; 0 if it belongs to none."""
     experts_last: bool
     waits: bool
-    under_kt: bool = False
+    managed: bool = False
 
     def drop_gradient(self) -> None:
         if not self.external:
             self.parameter.grad = None
         elif self.parameter.grad is not None:
-            self.parameter.grad.zero_()  # KT owns the buffer, and refuses to find it gone.
+            self.parameter.grad.zero_()  # Its owner may refuse to find it gone.
 
     def by_expert(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view with one row for each expert, or a single row."""
@@ -64,16 +56,15 @@ def _peft_key(name: str, adapters: Iterable[str]) -> str:
 
 
 class Parameters:
-    def __init__(self, model: Any, optimizers: list[Any], files: ModelFiles, rank: int) -> None:
-        self.model = model
-        self._first_rank = rank == 0
+    def __init__(self, layout: Layout, optimizers: list[torch.optim.Optimizer], files: ModelFiles) -> None:
+        self.layout, self.model = layout, layout.model
         self.adapter: dict[str, Trained] = {}
         self.base: Values = {}
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         optimized = {id(parameter): parameter for group in groups for parameter in group["params"]}
         self._sort_tree(optimized, files)
-        in_tree = {id(parameter) for parameter in model.parameters()}
-        keys = kt.fused_keys(model)
+        in_tree = {id(parameter) for parameter in self.model.parameters()}
+        keys = layout.outside_keys()
         outside = [parameter for key, parameter in optimized.items() if key not in in_tree]
         for index, parameter in enumerate(outside):
             key = keys.get(id(parameter))
@@ -87,15 +78,14 @@ class Parameters:
     def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
         configs = getattr(self.model, "peft_config", None) or {}
         trains_bias = any(getattr(config, "bias", "none") != "none" for config in configs.values())
-        under_kt = bool(kt.layers(self.model))
         modules = {plain_name(name): module for name, module in self.model.named_modules()}
         for wrapped_name, parameter in self.model.named_parameters():
             name = plain_name(wrapped_name)
             in_optimizer = id(parameter) in optimized
-            managed = under_kt and kt.manages(name)
+            managed = self.layout.manages(name)
             added = parameter.requires_grad and not files.find(name, tuple(parameter.shape))
-            if managed and not (in_optimizer and self._first_rank):
-                continue  # KT computes experts on rank 0, from its own memory. What is left is placeholders.
+            if managed and not (in_optimizer and self.layout.job.rank == 0):
+                continue  # What is left of it here is a placeholder.
             bias = trains_bias and name.endswith(".bias") and parameter.requires_grad
             if not (_ADAPTER_NAME.search(name) or added or bias):
                 self.base[name] = parameter
@@ -109,12 +99,12 @@ class Parameters:
                 external=managed,
                 optimized=in_optimizer,
                 key=_peft_key(name, configs)
-                if configs and _ADAPTER_NAME.search(name) and not kt.adds(name)
+                if configs and _ADAPTER_NAME.search(name) and not self.layout.adds(name)
                 else None,
                 experts=packed or stacked or int(bool(_ONE_EXPERT.search(name))),
                 experts_last=bool(packed) and ".lora_B." in name,
                 waits=bool(_WAITS.search(name)),
-                under_kt=managed,
+                managed=managed,
             )
 
     @property
@@ -123,17 +113,22 @@ class Parameters:
         return sum(e.parameter.numel() * e.parameter.element_size() for e in self.adapter.values())
 
     def values(self) -> Pairs:
-        return ((name, whole(entry.parameter)) for name, entry in self.adapter.items())
+        return ((name, self.layout.whole(entry.parameter)) for name, entry in self.adapter.items())
 
     def gradients(self) -> Pairs:
-        grads = ((name, entry.parameter.grad) for name, entry in self.adapter.items())
-        return ((name, whole(grad)) for name, grad in grads if grad is not None)
+        grads = ((name, self.layout.gradient(entry.parameter)) for name, entry in self.adapter.items())
+        return ((name, grad) for name, grad in grads if grad is not None)
+
+    def gradient(self, name: str) -> torch.Tensor:
+        """Zero if there is none."""
+        gradient = self.layout.gradient(parameter := self.adapter[name].parameter)
+        return torch.zeros(parameter.shape) if gradient is None else gradient.float()
 
     def set_values(self, values: Iterable[tuple[str, torch.Tensor]]) -> None:
-        reshard(self.model)
+        self.layout.settle()
         for name, value in values:
-            assign(self.adapter[name].parameter, value)
-        kt.refresh(self.model)
+            self.layout.assign(self.adapter[name].parameter, value)
+        self.layout.refresh()
 
     def clear_gradients(self) -> None:
         """Before a backward pass of the probe's own."""
@@ -141,9 +136,4 @@ class Parameters:
             entry.drop_gradient()
             if entry.optimized:
                 entry.parameter.requires_grad_(True)
-        # FSDP2 reduces the probe's gradients too. Its settings must be torch's, not the trainer's.
-        for module in self.model.modules():
-            if hasattr(type(module), "set_requires_gradient_sync"):
-                module.set_requires_gradient_sync(True)
-            if hasattr(type(module), "set_gradient_divide_factor"):
-                module.set_gradient_divide_factor(None)
+        self.layout.prepare_backward()

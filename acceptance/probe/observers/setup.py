@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import kt
-from ..tensors import dtype_name, is_sharded, plain_name
+from .. import wire
+from ..tensors import dtype_name, plain_name
 from .parameters import Parameters
 
 _WRAPPED = re.compile(r"lora_|base_layer|modules_to_save|original_module")
@@ -23,7 +22,7 @@ def weights_dtype(parameters: Parameters) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
-def describe_lora(model: Any) -> dict[str, Any] | None:
+def describe_lora(model: torch.nn.Module) -> wire.Lora | None:
     layers = [m for m in model.modules() if hasattr(m, "lora_A") and isinstance(getattr(m, "r", None), dict)]
     if not layers:
         return None
@@ -36,19 +35,18 @@ def describe_lora(model: Any) -> dict[str, Any] | None:
         and not hasattr(module, "lora_A")
     )
     dropouts = (dropout for layer in layers for dropout in layer.lora_dropout.values())
-    return {
-        "ranks": sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
-        "scalings": sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
+    return wire.Lora(
+        ranks=sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
+        scalings=sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
         # In evaluation mode, dropout does nothing.
-        "dropouts": sorted({float(getattr(one, "p", 0.0)) * one.training for one in dropouts})[:32],
-        "untargeted": sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
-    }
+        dropouts=sorted({float(getattr(one, "p", 0.0)) * one.training for one in dropouts})[:32],
+        untargeted=sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
+    )
 
 
-def _device(device: torch.device) -> dict[str, Any]:
-    if device.type != "cuda":
-        return {"type": device.type}
-    return {"type": "cuda", "uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}"}
+def _device(device: torch.device) -> wire.Device:
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+    return wire.Device(type=device.type, uuid=uuid)
 
 
 def _uses_tf32(device: torch.device) -> bool:
@@ -60,27 +58,26 @@ def _uses_tf32(device: torch.device) -> bool:
 
 def describe_setup(
     parameters: Parameters, device: torch.device, compute: torch.dtype, called: set[int]
-) -> dict[str, Any]:
+) -> wire.Setup:
     model = parameters.model
     group = None
     if dist.is_available() and dist.is_initialized():
-        group = {"size": dist.get_world_size(), "rank": dist.get_rank(), "backend": str(dist.get_backend())}
-    return {
-        "group": group,
-        "device": _device(device),
-        "sharding": "fsdp2"
-        if any(is_sharded(parameter) for parameter in model.parameters())
-        else "replicated",
-        "dtype": dtype_name(compute),
-        "tf32": _uses_tf32(device),
-        "checkpointing": any(
+        group = wire.Group(size=dist.get_world_size(), rank=dist.get_rank(), backend=str(dist.get_backend()))
+    setup = wire.Setup(
+        group=group,
+        device=_device(device),
+        sharding=parameters.layout.sharding,
+        dtype=dtype_name(compute),
+        tf32=_uses_tf32(device),
+        checkpointing=any(
             getattr(module, "gradient_checkpointing", False) is True or "Checkpoint" in type(module).__name__
             for module in model.modules()
         ),
-        "lora": describe_lora(model),
-        # In a compiled model no calls are seen.
-        "kt_layers": sum(id(layer) in called or not called for layer in kt.layers(model)),
-        "kt_variant": kt.cpu_variant(),
-        "adapter_tensors": len(parameters.adapter),
-        "external_tensors": sum(entry.external for entry in parameters.adapter.values()),
-    }
+        lora=describe_lora(model),
+        kt_layers=0,
+        kt_variant=None,
+        adapter_tensors=len(parameters.adapter),
+        external_tensors=sum(entry.external for entry in parameters.adapter.values()),
+    )
+    parameters.layout.describe(setup, called)
+    return setup

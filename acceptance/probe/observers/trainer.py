@@ -1,11 +1,15 @@
 """What a transformers Trainer says about itself, and the checkpoint that it is asked for."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .. import wire
 from ..blame import own_work
 from ..job import Job
 from ..patching import before, wrap
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 
 class Adam(NamedTuple):
@@ -21,7 +25,7 @@ class TrainerWatch:
     def __init__(
         self, job: Job, on_log: Callable[[float | None, float | None], None], on_labels: Callable[[Any], None]
     ) -> None:
-        self.report: dict[str, Any] | None = None
+        self.report: wire.TrainerReport | None = None
         self.clip: float | None = None
         self.adam: Adam | None = None
         self._job, self._on_log, self._on_labels = job, on_log, on_labels
@@ -36,7 +40,7 @@ class TrainerWatch:
         }
         callback = type("Probe", (module.TrainerCallback,), {k: staticmethod(v) for k, v in events.items()})
 
-        def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        def train(original: Callable[..., Any], trainer: "Trainer", *args: Any, **kwargs: Any) -> Any:
             trainer.add_callback(callback())
             if self._job.recipe == "script" and self._job.resume_from:
                 args, kwargs = (), kwargs | {"resume_from_checkpoint": self._job.resume_from}
@@ -46,33 +50,39 @@ class TrainerWatch:
         if hasattr(module.Trainer, "_prepare_inputs"):
             before(module.Trainer, "_prepare_inputs", self._note_inputs)
 
-    def _note_inputs(self, _trainer: Any, inputs: Any) -> None:
+    def _note_inputs(self, _trainer: object, inputs: Any) -> None:
         # With label smoothing or a custom loss, the model is never shown the labels.
         self._on_labels(inputs.get("labels") if hasattr(inputs, "get") else None)
 
     @own_work
-    def _on_train_begin(self, args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
+    def _on_train_begin(
+        self, args: "TrainingArguments", state: "TrainerState", _control: object, **_kwargs: object
+    ) -> None:
         self.clip = float(args.max_grad_norm or 0) or None
         if getattr(args.optim, "value", args.optim) in ("adamw_torch", "adamw_torch_fused"):
             self.adam = Adam(*(float(self._job.args.get(key, getattr(args, key))) for key in Adam._fields))
-        self.report = {
-            "planned_steps": int(state.max_steps),
-            "first_step": int(state.global_step),
-            "reported_steps": int(state.global_step),
-            "epochs": float(state.num_train_epochs if args.max_steps > 0 else args.num_train_epochs),
-            "whole_epochs": args.max_steps <= 0 and float(args.num_train_epochs).is_integer(),
-            "drop_last": bool(args.dataloader_drop_last),
-            "ended": False,
-        }
+        self.report = wire.TrainerReport(
+            planned_steps=int(state.max_steps),
+            first_step=int(state.global_step),
+            reported_steps=int(state.global_step),
+            epochs=float(state.num_train_epochs if args.max_steps > 0 else args.num_train_epochs),
+            whole_epochs=args.max_steps <= 0 and float(args.num_train_epochs).is_integer(),
+            drop_last=bool(args.dataloader_drop_last),
+            ended=False,
+        )
 
-    def _on_step_end(self, _args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
+    def _on_step_end(
+        self, _args: object, state: "TrainerState", control: "TrainerControl", **_kwargs: object
+    ) -> None:
         if self.report:
-            self.report["reported_steps"] = int(state.global_step)
+            self.report.reported_steps = int(state.global_step)
         if state.global_step == self._job.save_step:
             control.should_save = True
 
     @own_work
-    def _on_logs(self, args: Any, _state: Any, _control: Any, logs: Any = None, **_kwargs: Any) -> None:
+    def _on_logs(
+        self, args: "TrainingArguments", _state: object, _control: object, logs: Any = None, **_kwargs: object
+    ) -> None:
         if logs and "loss" in logs:
             # A loss that is logged less often is an average over several steps.
             loss = (
@@ -81,6 +91,8 @@ class TrainerWatch:
             reported = logs.get("grad_norm")
             self._on_log(loss, None if reported is None else float(reported))
 
-    def _on_train_end(self, _args: Any, state: Any, _control: Any, **_kwargs: Any) -> None:
+    def _on_train_end(
+        self, _args: object, state: "TrainerState", _control: object, **_kwargs: object
+    ) -> None:
         if self.report:
-            self.report |= {"reported_steps": int(state.global_step), "ended": True}
+            self.report.reported_steps, self.report.ended = int(state.global_step), True

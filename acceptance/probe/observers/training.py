@@ -4,15 +4,19 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from .. import wire
 from ..blame import own_work
 from ..job import Job
+from ..layouts import layout_of
 from ..patching import Imports, wrap
 from ..peers import PeerError, Peers
 from ..recorder import Recorder, names
@@ -24,7 +28,7 @@ from .base import Base
 from .batches import Batches, Window
 from .history import History, Snapshot
 from .optimizers import Optimizers
-from .parameters import Parameters, matches, reshard
+from .parameters import Parameters, matches
 from .setup import describe_setup, weights_dtype
 from .trainer import Adam, TrainerWatch
 
@@ -38,16 +42,17 @@ class Training:
     parameters: Parameters
     history: History
     final: Stash
+    setup: wire.Setup
     base: Base
     files: ModelFiles
-    modes: list[tuple[Any, bool]]
+    modes: list[tuple[torch.nn.Module, bool]]
     """Each module, and whether it was in training mode."""
 
     def __init__(self, job: Job, recorder: Recorder, peers: Peers, imports: Imports) -> None:
         self._job, self._recorder, self._peers = job, recorder, peers
-        self.steps: list[dict[str, Any]] = recorder.facts.setdefault("steps", [])
+        self.steps = recorder.facts.steps
         self.frozen = dict.fromkeys(job.freeze, 0)
-        self._active: list[Any] = []
+        self._active: list[torch.optim.Optimizer] = []
         self._stepped: set[int] = set()
         self._clip: tuple[float, float] | None = None
         self._voting = True
@@ -74,23 +79,23 @@ class Training:
 
     def is_midway(self) -> bool:
         report = self._trainer.report
-        return bool(self.batches.window.batches) or (report is not None and not report["ended"])
+        return bool(self.batches.window.batches) or (report is not None and not report.ended)
 
     def note_leftovers(self) -> None:
-        unstepped = sum(batch.used for batch in self.batches.window.batches)
-        self._recorder.facts |= {"trainer": self._trainer.report, "unstepped_batches": unstepped}
+        self._recorder.facts.trainer = self._trainer.report
+        self._recorder.facts.unstepped_batches = sum(batch.used for batch in self.batches.window.batches)
 
     def finish(self) -> bool:
         """Stops observing. False if no optimizer step was seen, which leaves nothing to analyse."""
         for observer in (self._anomalies, self._optimizers, self.batches):
             observer.close()
         if self._active:
-            reshard(self.parameters.model)
+            self.parameters.layout.settle()
             self.final = self.history.stash(self.parameters.values())
             self.history.close_step(self.final)
         return bool(self._active)
 
-    def _defer_destroy(self, destroy: Any, group: Any = None) -> None:
+    def _defer_destroy(self, destroy: Callable[..., Any], group: Any = None) -> None:
         # A sharded model cannot be analysed without its process group.
         if group is None or group is dist.group.WORLD:
             self._destroy_asked = True
@@ -103,14 +108,14 @@ class Training:
             dist.destroy_process_group()
 
     @own_work
-    def _on_model(self, outer: Any) -> None:
+    def _on_model(self, outer: torch.nn.Module) -> None:
         self._anomalies.watch(outer, self.batches.model)
 
     def _on_batch(self) -> None:
         self._anomalies.next_batch()
         self._stepped.clear()
         self._recorder.batches += 1
-        planned = f" of {self._trainer.report['planned_steps']}" if self._trainer.report else ""
+        planned = f" of {self._trainer.report.planned_steps}" if self._trainer.report else ""
         self._recorder.beat(f"step {self._number}{planned}")
 
     def _on_labels(self, labels: Any) -> None:
@@ -124,16 +129,20 @@ class Training:
 
     def _on_log(self, loss: float | None, reported_norm: float | None) -> None:
         if self.steps:
-            self.steps[-1] |= {"logged_loss": loss, "reported_norm": reported_norm}
+            self.steps[-1].logged_loss, self.steps[-1].reported_norm = loss, reported_norm
 
     def _on_loss(self, loss: float) -> None:
         if not math.isfinite(loss):
             self._note_non_finite("loss", loss, [])
 
-    def _note_non_finite(self, where: str, value: float, tensors: list[str]) -> None:
-        if "non_finite" not in self._recorder.facts:
-            finding = {"step": self._number, "where": where, "value": value, "tensors": names(tensors)}
-            self._recorder.write(non_finite=finding | (self._anomalies.first or {}))
+    def _note_non_finite(self, where: Literal["loss", "gradient"], value: float, tensors: list[str]) -> None:
+        if not self._recorder.facts.non_finite:
+            source = self._anomalies.first or {}
+            self._recorder.write(
+                non_finite=wire.NonFinite(
+                    step=self._number, where=where, value=value, tensors=names(tensors), **source
+                )
+            )
 
     def _largest(self, topic: str, value: int) -> int:
         """Among the ranks. One that a fault keeps from its step must not hang the others."""
@@ -146,7 +155,7 @@ class Training:
         return value
 
     def _stop_if_non_finite(self) -> None:
-        if self._largest(f"step-{self._number}", "non_finite" in self._recorder.facts):
+        if self._largest(f"step-{self._number}", bool(self._recorder.facts.non_finite)):
             self._recorder.write(state="non-finite", trainer=self._trainer.report)
             print(
                 f"train-acceptance: a value is not finite; stopping before update {self._number}", flush=True
@@ -155,17 +164,17 @@ class Training:
             self._largest("stopping", True)  # The launcher ends all ranks as soon as one has exited.
             os._exit(_NON_FINITE_EXIT)
 
-    def _describe(self, window: Window) -> dict[str, Any]:
+    def _describe(self, window: Window) -> wire.Step:
         content = [t for b in window.batches for t in (b.ids, b.labels, b.shifted) if t is not None]
-        return {
-            "number": self._number,
-            "batch_sizes": [len(batch.ids) for batch in window.batches],
-            "model_losses": [batch.loss for batch in window.batches if batch.loss is not None],
-            "backward_losses": window.backward_losses,
-            "batches_digest": digest(content),
-        }
+        return wire.Step(
+            number=self._number,
+            batch_sizes=[len(batch.ids) for batch in window.batches],
+            model_losses=[batch.loss for batch in window.batches if batch.loss is not None],
+            backward_losses=window.backward_losses,
+            batches_digest=digest(content),
+        )
 
-    def _append(self, facts: dict[str, Any]) -> None:
+    def _append(self, facts: wire.Step) -> None:
         self.steps.append(facts)
         self._anomalies.reset()
         if len(self.steps) <= _ALWAYS_WRITTEN or len(self.steps) % _ALWAYS_WRITTEN == 0:
@@ -176,26 +185,26 @@ class Training:
         window = self.batches.take_window()
         self._stop_if_non_finite()
         self.batches.seen += window.batches
-        self._append(self._describe(window) | {"skipped_at_scale": self.batches.scale})
+        self._append(replace(self._describe(window), skipped_at_scale=self.batches.scale))
 
-    def _begin(self, optimizer: Any) -> None:
+    def _begin(self, optimizer: torch.optim.Optimizer) -> None:
         model = self.batches.model
         self._active = self._optimizers.beside(optimizer)
         self.modes = [(module, module.training) for module in model.modules()]
         self.files = ModelFiles(Path(self._job.model))
-        self.parameters = Parameters(model, self._active, self.files, self._job.rank)
+        self.parameters = Parameters(layout_of(model, self._job), self._active, self.files)
         self.history = History(
             self.parameters,
             self._job.rank_file("history"),
             self._largest("size", self.parameters.size),
             self._recorder.beat,
         )
-        setup = describe_setup(
+        self.setup = describe_setup(
             self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
         )
-        self._recorder.write(setup=setup)
+        self._recorder.write(setup=self.setup)
         if "base" in self._job.analyses:
-            self.base = Base(self.parameters.base, self._recorder.beat)
+            self.base = Base(self.parameters.base, self.parameters.layout, self._recorder.beat)
 
     def _freeze(self) -> None:
         """The one place where the probe steers training: loss.overfit's own launch, when it asks."""
@@ -205,14 +214,14 @@ class Training:
             for entry in chosen:
                 entry.drop_gradient()
 
-    def _gradients(self, optimizer: Any) -> Pairs:
+    def _gradients(self, optimizer: torch.optim.Optimizer) -> Pairs:
         gradients = self.parameters.gradients()
         # A fused optimizer is handed scaled gradients, and the scale.
         scale = getattr(optimizer, "grad_scale", None)
         return gradients if scale is None else ((name, g / float(scale)) for name, g in gradients)
 
     @own_work
-    def _on_step(self, optimizer: Any) -> None:
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         repeated = bool(self._stepped) and id(optimizer) not in self._stepped
         self._stepped.add(id(optimizer))
         if self.batches.model is None or repeated:
@@ -221,49 +230,52 @@ class Training:
             with self._recorder.own_stage():
                 self._record_step(optimizer)
 
-    def _record_step(self, optimizer: Any) -> None:
+    def _record_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._active:
             self._begin(optimizer)
         self._freeze()
         window = self.batches.take_window()
         values, gradients = map(self.history.stash, (self.parameters.values(), self._gradients(optimizer)))
         self.history.close_step(values)
-        facts = self._describe(window) | self._update_facts(optimizer, gradients)
-        if not math.isfinite(facts["grad_norm"]):
+        self._note_update(facts := self._describe(window), optimizer, gradients)
+        if not math.isfinite(facts.grad_norm):
             broken = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
-            self._note_non_finite("gradient", facts["grad_norm"], broken)
+            self._note_non_finite("gradient", facts.grad_norm, broken)
         self._stop_if_non_finite()
-        self._mind_checkpoint(values, gradients, facts["grad_digest"])
+        self._mind_checkpoint(values, gradients, facts.grad_digest)
         self.batches.seen += window.batches
         self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, values, gradients))
         self._append(facts)
 
-    def _update_facts(self, optimizer: Any, gradients: Tensors) -> dict[str, Any]:
+    def _note_update(self, step: wire.Step, optimizer: torch.optim.Optimizer, gradients: Tensors) -> None:
         # A script that clips by hand is taken at its case's word, and grad.replay holds it to that.
         stated = (self._job.args.get("max_grad_norm"), None)
-        limit, reported = (self._trainer.clip, None) if self._trainer.report else self._clip or stated
-        self._clip = None
-        return {
-            "learning_rate": max(float(group.get("lr") or 0) for group in optimizer.param_groups),
-            "initial_rate": max(float(group.get("initial_lr") or 0) for group in optimizer.param_groups),
-            "clip": limit if limit and math.isfinite(limit) else None,
-            "reported_norm": reported,
-            "grad_norm": norm(gradients.values()),
-            "grad_digest": digest(gradients.values()),
-            "nonzero_gradients": sum(int(gradient.count_nonzero()) for gradient in gradients.values()),
-        }
+        limit, step.reported_norm = (
+            (self._trainer.clip, None) if self._trainer.report else self._clip or stated
+        )
+        self._clip, step.clip = None, limit if limit and math.isfinite(limit) else None
+        step.learning_rate, step.initial_rate = (
+            max(float(group.get(key) or 0) for group in optimizer.param_groups)
+            for key in ("lr", "initial_lr")
+        )
+        step.grad_norm, step.grad_digest = norm(gradients.values()), digest(gradients.values())
+        step.nonzero_gradients = sum(int(gradient.count_nonzero()) for gradient in gradients.values())
 
     def _mind_checkpoint(self, values: Tensors, gradients: Tensors, gradient: str) -> None:
         """Both sides of a resume are digested at the same point: just before the following update."""
-        resumed = self._job.resume_from is not None and "resumed_state" not in self._recorder.facts
+        resumed = self._job.resume_from is not None and not self._recorder.facts.resumed_state
         saved = self._job.stop and self._number > (self._job.save_step or 0)
         if not (resumed or saved):
             return
-        parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(self._active)
+        parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(
+            self._active, self.parameters.layout
+        )
         if self._trainer.report:
-            parts["step counter"] = str(self._trainer.report["reported_steps"])
-        state = {"step": self._number - 1, "parts": parts, "next_gradient": gradient}
-        state["next_sketch"] = sketch(gradients.values(), _SKETCH)
+            parts["step counter"] = str(self._trainer.report.reported_steps)
+        sums = sketch(gradients.values(), _SKETCH)
+        state = wire.TrainingState(
+            step=self._number - 1, parts=parts, next_gradient=gradient, next_sketch=sums
+        )
         if resumed:
             self._recorder.write(resumed_state=state)
         if saved:

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from .. import wire
 from ..job import Job
 
 _PASSIVE = ("<module>", "__getattr__", "__dir__")  # Lazy packages run these on a bare import.
@@ -72,7 +73,7 @@ class Usage:
         paths = {line.split(maxsplit=5)[-1] for line in lines}
         return sorted(path for path in paths if path.startswith(self._site) and ".so" in Path(path).name)
 
-    def stop(self) -> dict[str, Any]:
+    def stop(self) -> wire.Usage:
         self._active = False
         threading.setprofile(None)
         libraries = self._libraries()
@@ -86,12 +87,12 @@ class Usage:
                     self._exercised.setdefault(entry, Path(path).name)
         modules = (name for wheel in self._job.candidates.values() for name in wheel["modules"])
         files = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules}
-        return {
-            "ran": self._ran,
-            "exercised": self._exercised,
+        return wire.Usage(
+            ran=self._ran,
+            exercised=self._exercised,
             # The candidates' own first, in case the list is cut.
-            "libraries": [
+            libraries=[
                 path[len(self._site) + 1 :] for path in sorted(libraries, key=lambda p: p not in self._owners)
             ][:400],
-            "origins": {name: file for name, file in files.items() if file},
-        }
+            origins={name: file for name, file in files.items() if file},
+        )

@@ -1,5 +1,6 @@
 """fp16 loss scaling for the built-in recipes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ _INITIAL_SCALE = 2.0**10
 def start_fp16_scale_low() -> None:
     """At torch's 65536 a healthy run skips its first steps, and a run of one step would train nothing."""
 
-    def construct(original: Any, *args: Any, **kwargs: Any) -> None:
+    def construct(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         if args[0].is_enabled():
             args[0]._init_scale = min(args[0]._init_scale, _INITIAL_SCALE)

@@ -23,13 +23,13 @@ def placeholder(like: torch.Tensor) -> torch.Tensor:
     return torch.full((), filler, dtype=like.dtype, device="cpu").expand(like.shape)
 
 
-def hollow(build: Callable[[], Any]) -> Any:
+def hollow(build: Callable[[], Any]) -> torch.nn.Module:
     """Buffers stay real: they hold what the model computes from its config."""
 
-    def on_meta(_module: Any, _name: str, parameter: Any) -> Any:
+    def on_meta(_module: torch.nn.Module, _name: str, parameter: Any) -> Any:
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    def empty(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def empty(original: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         sized = original(*args, **kwargs | {"device": "meta"})
         return sized if sized.numel() > _LARGE else original(*args, **kwargs)
 
@@ -47,7 +47,7 @@ def hollow(build: Callable[[], Any]) -> Any:
 
 def from_transformers(
     files: Files, class_name: str | None, *, remote: bool, dtype: torch.dtype, changes: dict[str, Any]
-) -> Any:
+) -> torch.nn.Module:
     import transformers
 
     chosen = None if remote or class_name is None else getattr(transformers, class_name)
@@ -74,7 +74,7 @@ def from_transformers(
     return model
 
 
-def load_buffers(files: Files, module: Any, prefix: str) -> None:
+def load_buffers(files: Files, module: torch.nn.Module, prefix: str) -> None:
     """Those that the files hold, such as a router's bias."""
     for name, owner in module.named_modules(prefix=prefix):
         for key, buffer in list(owner.named_buffers(recurse=False)):
@@ -83,12 +83,12 @@ def load_buffers(files: Files, module: Any, prefix: str) -> None:
                 owner._buffers[key] = stored.load().to(buffer.dtype)
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: torch.nn.Module) -> bool:
     configs = (model.config, getattr(model.config, "text_config", None))
     return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
 
-def is_experts(name: str, module: Any) -> bool:
+def is_experts(name: str, module: torch.nn.Module) -> bool:
     fused = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
     return name.endswith(".experts") and (fused or isinstance(module, torch.nn.ModuleList))
 
@@ -108,7 +108,7 @@ class Filler:
         self.weights, self.dtype, self._beat = weights, dtype, beat
 
     @contextmanager
-    def holding(self, module: Any, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+    def holding(self, module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
         """`tensors` are by their names within the module."""
         places = [
             (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in tensors
@@ -137,7 +137,12 @@ class Filler:
         return checkpoint(compute, *args, use_reentrant=False)
 
     def _listed(
-        self, prefix: str, expert: Any, forward: Any, tokens: torch.Tensor, *args: Any
+        self,
+        prefix: str,
+        expert: torch.nn.Module,
+        forward: Callable[..., Any],
+        tokens: torch.Tensor,
+        *args: Any,
     ) -> torch.Tensor:
         def compute(tokens: torch.Tensor) -> torch.Tensor:
             with self.holding(expert, self.read(prefix, expert.named_parameters())):
@@ -145,7 +150,7 @@ class Filler:
 
         return self._transient(compute, tokens) if tokens.numel() else torch.zeros_like(tokens)
 
-    def _slices(self, prefix: str, module: Any, experts: list[int]) -> dict[str, torch.Tensor]:
+    def _slices(self, prefix: str, module: torch.nn.Module, experts: list[int]) -> dict[str, torch.Tensor]:
         stacks = {}
         for name, parameter in module.named_parameters(recurse=False):
             stacks[name] = stack = torch.empty(len(experts), *parameter.shape[1:], dtype=self.dtype)
@@ -154,7 +159,9 @@ class Filler:
                 stack[place] = fitted(name, self.weights.expert(f"{prefix}.{name}", at), stack.shape[1:])
         return stacks
 
-    def _fused(self, prefix: str, module: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    def _fused(
+        self, prefix: str, module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         given = [*args, *kwargs.values()]
         if (
             len(given) != 3
@@ -179,7 +186,7 @@ class Filler:
         return total
 
     @contextmanager
-    def layer(self, layer: Any, prefix: str) -> Iterator[None]:
+    def layer(self, layer: torch.nn.Module, prefix: str) -> Iterator[None]:
         """All of it but the experts, each of which is read only if a token is routed to it."""
         undos: list[Undo] = []
         streamed: set[int] = set()

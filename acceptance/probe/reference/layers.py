@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from .. import wire
 from ..blame import lacks_memory, own_work
 from ..job import Job
 from ..recorder import Recorder, describe, names
@@ -67,27 +68,25 @@ class Part:
 
     reason: str | None = None
     adrift: bool = False
-    forward: dict[str, Deviation] = field(default_factory=dict)
-    backward: dict[str, Deviation] = field(default_factory=dict)
+    found: dict[tuple[str, str, str], wire.Deviation] = field(default_factory=dict)
 
-    def note(self, direction: str, module: str, what: str, deviation: Deviation) -> None:
+    def note(self, direction: str, module: str, what: Any, deviation: Deviation) -> None:
         """Of several passes or calls, the worst stands."""
-        found, key = getattr(self, direction), f"{module} {what}"
-        if (
-            key not in found
-            or not deviation["error"] - deviation["noise"] <= found[key]["error"] - found[key]["noise"]
-        ):
-            found[key] = {"module": module, "what": what, **deviation}
+        new, old = (
+            wire.Deviation(module=module, what=what, **deviation),
+            self.found.get((direction, module, what)),
+        )
+        if old is None or not new.error - new.noise <= old.error - old.noise:
+            self.found[direction, module, what] = new
 
-    def facts(self, name: str) -> dict[str, Any]:
-        if self.reason:
-            return {"name": name, "reason": self.reason, "forward": [], "backward": []}
-        return {
-            "name": name,
-            "adrift": self.adrift,
-            "forward": list(self.forward.values()),
-            "backward": list(self.backward.values()),
-        }
+    def facts(self, name: str) -> wire.Part:
+        forward, backward = (
+            [one for key, one in self.found.items() if key[0] == direction and not self.reason]
+            for direction in ("forward", "backward")
+        )
+        return wire.Part(
+            name=name, reason=self.reason, adrift=self.adrift, forward=forward, backward=backward
+        )
 
 
 class Comparison:
@@ -101,7 +100,7 @@ class Comparison:
         self.disorder: str | None = None
         self._models: dict[torch.dtype, Any] = {}
 
-    def _model(self, dtype: torch.dtype) -> Any:
+    def _model(self, dtype: torch.dtype) -> torch.nn.Module:
         first = self._first
         if dtype not in self._models:
             self._models[dtype] = (
@@ -253,29 +252,29 @@ class Comparison:
                         "forward", module.removeprefix(prefix), "weight", {"error": error, "noise": noise}
                     )
 
-    def facts(self) -> Iterator[dict[str, Any]]:
+    def facts(self) -> Iterator[wire.Part]:
         first = self._first
         every = [_EMBEDDING, *first.layers.values(), _HEAD]
         self._attempt(every, None if first.passes else first.declined[None], lambda: None)
         for passes in zip(*(recording.passes for recording in self._recordings), strict=True):
             self._attempt(every, None, partial(self._compare, _joined(list(passes))))
         yield from (self.parts[name].facts(name) for name in every)
-        if self.links.forward:
+        if self.links.found:
             yield self.links.facts("the links")
 
 
 @own_work
-def compare_layers(job: Job, recorder: Recorder) -> dict[str, Any]:
+def compare_layers(job: Job, recorder: Recorder) -> wire.Layers:
     recorder.beat("rebuilding layers")
     recordings = [
         torch.load(recording_file(job.kept, rank), weights_only=False) for rank in range(job.trained_ranks)
     ]
     comparison = Comparison(Files(Path(job.model)), recordings, recorder.beat)
-    return {
-        "parts": list(comparison.facts()),
-        "disorder": comparison.disorder,
-        "source": "formulas" if comparison.by_formulas else "model code",
-        "dtype": dtype_name(recordings[0].dtype),
-        "uncovered": names(recordings[0].uncovered),
-        "trainer_modules": [name for name in TRAINERS if name in sys.modules],
-    }
+    return wire.Layers(
+        parts=list(comparison.facts()),
+        disorder=comparison.disorder,
+        source="formulas" if comparison.by_formulas else "model code",
+        dtype=cast(Any, dtype_name(recordings[0].dtype)),
+        uncovered=names(recordings[0].uncovered),
+        trainer_modules=[name for name in TRAINERS if name in sys.modules],
+    )

@@ -120,7 +120,7 @@ def is_tower(name: str) -> bool:
     return any(word in name for word in ("vision", "visual", "audio", "multi_modal"))
 
 
-def find_layers(model: Any) -> tuple[str, Any]:
+def find_layers(model: torch.nn.Module) -> tuple[str, Any]:
     """The list of the language model's layers, and its name."""
     lists = [
         (name, module)
@@ -139,7 +139,7 @@ class Tap(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        context: Any,
+        context: torch.autograd.function.FunctionCtx,
         tensor: torch.Tensor,
         on_value: Callable[[torch.Tensor], torch.Tensor],
         on_gradient: Callable[[torch.Tensor], torch.Tensor],
@@ -148,11 +148,13 @@ class Tap(torch.autograd.Function):  # type: ignore[misc]
         return on_value(tensor).clone()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(
+        context: torch.autograd.function.FunctionCtx, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor, None, None]:
         return context.on_gradient(gradient), None, None
 
 
-def hidden_state(args: Any, kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
+def hidden_state(args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
     """Among a call's arguments, or in its result."""
     named = kwargs or {}
     found = tensors_in((args, named.get("hidden_states"), named))
@@ -168,12 +170,12 @@ def exchanged(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
 
 
 def tap_layer(
-    layer: Any, at_point: Callable[[Point, torch.Tensor], torch.Tensor], *, modules: bool = True
+    layer: torch.nn.Module, at_point: Callable[[Point, torch.Tensor], torch.Tensor], *, modules: bool = True
 ) -> list[Undo]:
     """Passes the hidden state through `at_point` as it enters and leaves the layer and its modules."""
     calls: Counter[str] = Counter()
 
-    def enter(name: str, _module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def enter(name: str, _module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not name:
             calls.clear()  # Checkpointing runs a layer twice.
         if (old := hidden_state(args, kwargs)) is None:
@@ -181,7 +183,7 @@ def tap_layer(
         new = at_point(Point(name, "input", calls[name]), old)
         return exchanged(args, old, new), exchanged(kwargs, old, new)
 
-    def leave(name: str, _module: Any, _args: Any, output: Any) -> Any:
+    def leave(name: str, _module: torch.nn.Module, _args: object, output: Any) -> Any:
         calls[name] += 1
         if (old := hidden_state(output)) is None:
             return None

@@ -61,7 +61,12 @@ class Plain:
     """The hollow model, for one pass of all ranks together."""
 
     def __init__(
-        self, model: Any, filler: Filler, recorded: Pass, vocabulary: torch.Tensor | None, ranks: int
+        self,
+        model: torch.nn.Module,
+        filler: Filler,
+        recorded: Pass,
+        vocabulary: torch.Tensor | None,
+        ranks: int,
     ) -> None:
         self._model, self._filler, self._recorded = model, filler, recorded
         self._vocabulary, self._ranks = vocabulary, ranks
@@ -82,7 +87,7 @@ class Plain:
         lists = (m for m in names if isinstance(m, torch.nn.ModuleList) and len(m) == len(self.layers))
         beside = {module for other in lists for module in other.modules()}
 
-        def fill(module: Any, args: tuple[Any, ...]) -> Any:
+        def fill(module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
             name, own = names[module], list(module.named_parameters(recurse=False))
             if module in beside:
                 raise CannotRebuildError(f"the model runs {name} between its layers")
@@ -113,7 +118,7 @@ class Plain:
         """The logits. Layers compute nothing but `change`, and note how they are called."""
         traces = self._recorded.traces
 
-        def stub(index: int, _forward: Any, *args: Any, **kwargs: Any) -> Any:
+        def stub(index: int, _forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self._calls[index] = map_tensors((args, kwargs), torch.Tensor.detach)
             hidden = change(index, hidden_state(args, kwargs))
             outputs = traces.get(index, next(iter(traces.values()))).outputs

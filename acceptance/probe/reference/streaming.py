@@ -55,7 +55,7 @@ class Streamed:
         parameter.data = filled
 
     @staticmethod
-    def _adapted(part: Any) -> list[Any]:
+    def _adapted(part: torch.nn.Module) -> list[Any]:
         return [module for module in part.modules() if hasattr(type(module), "merged")]
 
     def merge(self) -> None:
@@ -66,13 +66,13 @@ class Streamed:
                 module.merge()
         self.merging = True
 
-    def _enter(self, layer: Any, _args: Any) -> None:
+    def _enter(self, layer: torch.nn.Module, _args: Any) -> None:
         for name, parameter in self._streamed[layer]:
             self._fill(name, parameter)
         for module in self._adapted(layer) if self.merging else ():
             module.merge()
 
-    def _leave(self, layer: Any, _args: Any, _output: Any) -> None:
+    def _leave(self, layer: torch.nn.Module, _args: object, _output: object) -> None:
         for module in self._adapted(layer):
             module.merged_adapters.clear()
         for _, parameter in self._streamed[layer]:

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from .. import wire
 from ..job import Job
 from ..recorder import Recorder, describe
 from .inside import WANTED
@@ -65,7 +66,7 @@ def _ask(port: int, request: dict[str, Any]) -> dict[str, Any]:
         return {"problem": f"its reply is no chat completion: {shown}"}
 
 
-def _usage(folder: Path) -> dict[str, Any]:
+def _usage(folder: Path) -> wire.Usage:
     """Of all the server's processes together."""
     (folder / WANTED).touch()
     deadline = time.monotonic() + _REPORT_SECONDS
@@ -76,10 +77,9 @@ def _usage(folder: Path) -> dict[str, Any]:
     merged = {
         key: {k: v for r in reports for k, v in r[key].items()} for key in ("ran", "exercised", "origins")
     }
-    return {
-        **merged,
-        "libraries": list(dict.fromkeys(name for r in reports for name in r["libraries"]))[:400],
-    }
+    return wire.Usage(
+        **merged, libraries=list(dict.fromkeys(name for r in reports for name in r["libraries"]))[:400]
+    )
 
 
 def ask_server(job: Job, serve: dict[str, Any], recorder: Recorder) -> None:
@@ -109,7 +109,9 @@ def ask_server(job: Job, serve: dict[str, Any], recorder: Recorder) -> None:
         "messages": [{"role": "user", "content": serve["question"]}],
     }
     request |= {"max_tokens": serve["max_tokens"], "temperature": 0, **serve["request"], "stream": False}
-    answer = _ask(port, request) | {"ready_seconds": ready - started, "seconds": time.monotonic() - ready}
+    answer = wire.Answer(
+        **_ask(port, request), ready_seconds=ready - started, seconds=time.monotonic() - ready
+    )
     recorder.write(answer=answer, usage=_usage(folder))
     if server.poll() is not None:
         raise RuntimeError(f"the server ended with {server.returncode} when it was asked")

@@ -21,7 +21,7 @@ def watch(job_file: str) -> None:
         # Servers are killed, or leave through os._exit, so a report at exit would not come.
         while not Path(job.folder, WANTED).exists():
             time.sleep(0.05)
-        replace_file(Path(job.folder, f"usage-{os.getpid()}.report"), json.dumps(usage.stop()).encode())
+        replace_file(Path(job.folder, f"usage-{os.getpid()}.report"), json.dumps(vars(usage.stop())).encode())
 
     def start() -> None:
         threading.Thread(target=report, daemon=True).start()

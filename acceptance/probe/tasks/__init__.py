@@ -1,0 +1,30 @@
+"""What a batch means, and its objective from logits. Each module here has one as `TASK`."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..observers.batches import Batch
+
+if TYPE_CHECKING:
+    from ..analyses.replayer import Replayer
+
+
+class Task(ABC):
+    default_objective: str
+
+    def __init__(self, replayer: "Replayer") -> None:
+        self.replayer = replayer
+
+    @abstractmethod
+    def units(self, batch: Batch) -> int:
+        """How many terms its loss has."""
+
+    @abstractmethod
+    def summed(self, batch: Batch) -> tuple[float, torch.Tensor]:
+        """The sum of those terms: its exact value, and a scalar that has its gradient."""
+
+    @abstractmethod
+    def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
+        """For each objective: the weight of each of this rank's sums in a step's loss."""
