@@ -48,15 +48,24 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def recorded(tmp_path_factory):
-    """Evidence of real runs, packed by benchmarks.record."""
-    return unpack(2, tmp_path_factory.mktemp("recorded"))
+def format_1(tmp_path_factory):
+    """Evidence of real runs, as the first release recorded it."""
+    return unpack(1, tmp_path_factory.mktemp("format-1"))
 
 
 @pytest.fixture(scope="session")
-def format_1(tmp_path_factory):
-    """As the first release recorded it."""
-    return unpack(1, tmp_path_factory.mktemp("format-1"))
+def format_2(tmp_path_factory):
+    return unpack(2, tmp_path_factory.mktemp("format-2"))
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory, format_1, format_2):
+    """Of each run of the benchmarks, the latest evidence."""
+    folder = tmp_path_factory.mktemp("recorded")
+    runs = {run.relative_to(root): run for root in (format_1, format_2) for run in root.glob("*/*")}
+    for name, run in runs.items():
+        shutil.copytree(run, folder / name)
+    return folder
 
 
 @pytest.fixture

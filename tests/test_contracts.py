@@ -6,8 +6,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from acceptance.checks.catalog import TOLERANCES
-from acceptance.checks.judge import CHECKS, judge_run
+from acceptance.checks.catalog import CASE_CHECKS, CHECKS, TOLERANCES
+from acceptance.checks.judge import judge_run
 from acceptance.contracts import catalog
 from acceptance.contracts.schemas import DOCUMENTS
 from acceptance.planning.cases import plan_case
@@ -59,10 +59,12 @@ def test_the_config_schema_is_closed():
 
 
 def test_every_check_is_implemented_and_documented():
-    assert list(CHECKS) == list(catalog.CASE_CHECKS)
     entries = re.split(r"^### `(.*)`$", (ROOT / "docs/checks.md").read_text(), flags=re.MULTILINE)
     documented = dict(zip(entries[1::2], entries[2::2], strict=True))
     assert set(documented) == {*catalog.RUN_CHECKS, *catalog.GATE_CHECKS, *CHECKS}
+    sections = re.split(r"^## (?:Depth `)?([\w -]+)`?$", (ROOT / "docs/checks.md").read_text(), flags=re.M)
+    for name, depth in CASE_CHECKS.items():
+        assert f"### `{name}`" in sections[[title.lower() for title in sections].index(depth) + 1]
     for text in documented.values():
         assert re.findall(r"^- \*\*(.*?):\*\*", text, re.MULTILINE) == ["Proves", "Misses", "If it fails"]
 

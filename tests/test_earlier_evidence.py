@@ -38,7 +38,7 @@ def test_it_opens_the_gate_which_names_the_checks_that_it_lacks(cli, earlier):
     result = cli(*GATE)
     assert result.code == 0, result.text
     assert (
-        "offload is from an earlier release, and lacks these newer checks: model.layers, grad.layers"
+        "offload is from an earlier release, and lacks these newer checks: grad.layers, model.layers"
         in result.text
     )
 
@@ -46,7 +46,7 @@ def test_it_opens_the_gate_which_names_the_checks_that_it_lacks(cli, earlier):
 def test_a_smoke_case_lacks_one_more(format_1):
     notes = judge_run(read_evidence(format_1 / "healthy/serving/out")).notes
     assert any(
-        "case adapter" in note and "adapter.moved, model.layers, grad.layers" in note for note in notes
+        "case adapter" in note and "adapter.moved, grad.layers, model.layers" in note for note in notes
     )
 
 

@@ -106,7 +106,8 @@ def test_a_run_in_which_the_candidate_was_idle_stands_against_a_later_pass(gate,
 def test_a_missing_rank_file_even_under_a_waiver(gate, release, phase):
     configure(release, waive=dict.fromkeys(["resume.state", "resume.data", "resume.continuity"], "known"))
     (release / f"out/cases/offload/{phase}/rank-1.json").unlink()
-    assert_refused(gate(), f"{phase}/rank-1.json is missing")
+    result = gate()
+    assert (result.code, f"{phase}/rank-1.json is missing" in result.text) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -127,14 +128,15 @@ def test_a_rank_file_from_elsewhere(gate, recorded, source, what):
     ("content", "message"),
     [
         ('{"format": 1', "breaks its contract"),
-        ('{"format": 2}', "newer format"),
+        ('{"format": 99}', "newer format"),
         (" " * (2**25 + 1), "limit of 32 MiB"),
     ],
     ids=["cut", "newer", "huge"],
 )
 def test_an_unreadable_rank_file(gate, release, content, message):
     (release / TRAIN / "rank-0.json").write_text(content)
-    assert_refused(gate(), message)
+    result = gate()
+    assert (result.code, message in result.text) == (3, True)
 
 
 @pytest.mark.parametrize(

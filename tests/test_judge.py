@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from acceptance.checks.catalog import CASE_CHECKS
 from acceptance.checks.judge import judge_run
 from acceptance.contracts import catalog
 from acceptance.contracts.config import Policy
@@ -15,11 +16,12 @@ from benchmarks.healthy.catalog import STACKS
 
 
 class Case:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name=None):
+        """Without a name, the deepest."""
         self.evidence = read_evidence(folder / "out")
-        self.plan = next(plan for plan in self.evidence.run.cases if plan.name == name)
+        self.plan = next(plan for plan in reversed(self.evidence.run.cases) if name in (plan.name, None))
         self.evidence.run.cases = [self.plan]
-        self.phases = self.evidence.cases[name]
+        self.phases = self.evidence.cases[self.plan.name]
 
     def rank(self, number=0, phase="train"):
         return self.phases[phase].ranks[number]
@@ -49,18 +51,17 @@ def test_no_false_alarm(recorded, stack):
     "name", [name for name, fault in FAULTS.items() if fault.check != "wheel.publishable"]
 )
 def test_each_fault_is_caught_by_the_check_that_names_its_cause(recorded, name):
+    assert (recorded / "faults" / name).is_dir(), "It has not been recorded."
     assert FAULTS[name].check in caught(FAULTS[name], recorded / "faults" / name)[-1]
 
 
 def test_every_check_is_tripped_by_a_real_fault(recorded):
-    tripped = {
-        check for name, fault in FAULTS.items() for check in caught(fault, recorded / "faults" / name)[-1]
-    }
-    assert tripped >= {*catalog.RUN_CHECKS, *catalog.CASE_CHECKS}
+    tripped = {check for run in recorded.glob("faults/*") for check in caught(FAULTS[run.name], run)[-1]}
+    assert tripped >= {*catalog.RUN_CHECKS, *CASE_CHECKS}
 
 
 def test_a_nan_names_its_rank_and_module_and_stops_all_ranks_before_the_update(recorded):
-    case = Case(recorded / "faults/nan-on-rank-1", "full")
+    case = Case(recorded / "faults/nan-on-rank-1")
     check = case.check("loss.finite")
     assert (check.ranks, math.isnan(check.observed)) == ([1], True)
     assert "layers.0.self_attn.q_proj (forward)" in check.message
@@ -70,21 +71,15 @@ def test_a_nan_names_its_rank_and_module_and_stops_all_ranks_before_the_update(r
 
 
 def test_a_nan_in_backward_names_its_module(recorded):
-    assert (
-        "layers.1.mlp (backward)"
-        in Case(recorded / "faults/nan-in-backward", "full").check("grad.finite").message
-    )
+    assert "layers.1.mlp (backward)" in Case(recorded / "faults/nan-in-backward").check("grad.finite").message
 
 
 def test_a_crash_names_its_signal(recorded):
-    assert Case(recorded / "faults/illegal-instruction", "smoke").check("job.exit").observed == "SIGILL"
+    assert Case(recorded / "faults/illegal-instruction").check("job.exit").observed == "SIGILL"
 
 
 def test_a_mean_of_means_is_told_its_name(recorded):
-    assert (
-        "objective: batch-mean"
-        in Case(recorded / "faults/mean-of-means", "full").check("loss.replay").message
-    )
+    assert "objective: batch-mean" in Case(recorded / "faults/mean-of-means").check("loss.replay").message
 
 
 def test_external_tensors_are_judged_and_said_to_be_left_out_of_the_replay(recorded):
@@ -97,14 +92,26 @@ def test_external_tensors_are_judged_and_said_to_be_left_out_of_the_replay(recor
 
 @pytest.mark.parametrize(
     "field",
-    ["saved", "base", "sync", "rows", "coverage", "replay", "slope", "causal_error", "randomness", "falls"],
+    [
+        "saved",
+        "base",
+        "sync",
+        "rows",
+        "coverage",
+        "replay",
+        "slope",
+        "causal_error",
+        "randomness",
+        "falls",
+        "layers_recorded",
+    ],
 )
 def test_an_absent_fact_never_passes(healthy, field):
     setattr(healthy.rank(1), field, None)
     assert healthy.status == "inconclusive"
 
 
-@pytest.mark.parametrize("phase", ["train", "reload", "interrupt", "resume-1", "resume-2"])
+@pytest.mark.parametrize("phase", ["train", "layers", "reload", "interrupt", "resume-1", "resume-2"])
 def test_an_absent_launch_never_passes(healthy, phase):
     del healthy.phases[phase]
     assert healthy.status == "inconclusive"
@@ -119,6 +126,15 @@ def test_an_absent_launch_never_passes(healthy, phase):
         ("loss.replay", lambda case: setattr(case.rank().steps[2], "logged_loss", 0.0)),
         ("loss.finite", lambda case: case.rank(1).steps[3].model_losses.append(math.inf)),
         ("loss.finite", lambda case: setattr(case.plan, "policy", Policy(tolerances={"loss.finite": 2}))),
+        (
+            "model.layers",
+            lambda case: setattr(case.rank(0, "layers").layers.parts[1].forward[0], "error", math.nan),
+        ),
+        (
+            "grad.layers",
+            lambda case: setattr(case.rank(0, "layers").layers.parts[2].backward[3], "error", 0.01),
+        ),
+        ("resume.continuity", lambda case: case.rank(1, "resume-1").resumed_state.next_sketch.reverse()),
         ("model.causal", lambda case: setattr(case.rank(), "causal_error", math.nan)),
         ("model.reference", lambda case: setattr(case.rank(2), "randomness", 0.02)),
         ("adapter.moved", lambda case: setattr(case.rank(1).coverage.updates[3], "error", math.nan)),
@@ -165,7 +181,7 @@ def test_only_step_sizes_that_agree_can_reject(healthy, errors, status):
 
 
 def test_a_full_disk_during_a_job_is_not_the_wheels_fault(recorded):
-    case = Case(recorded / "faults/illegal-instruction", "smoke")
+    case = Case(recorded / "faults/illegal-instruction")
     case.phases["train"].launch.trouble = "The disk filled up."
     assert case.status == "inconclusive"
 
@@ -185,3 +201,34 @@ def test_checks_say_what_a_script_does_not_offer(recorded, offer, names):
     for check in map(case.check, names):
         assert check.status == "not-applicable"
         assert f"'{offer}' is not under 'offers'" in check.message
+
+
+def test_layers_that_cannot_be_rebuilt_are_named_with_the_reason(healthy):
+    parts = healthy.rank(0, "layers").layers.parts
+    for part, status in ((parts[1], "passed"), (parts[2], "not-applicable")):
+        part.reason, part.forward, part.backward = "it needs a GPU", [], []
+        check = healthy.check("model.layers")
+        assert (check.status, f"{part.name}, because it needs a GPU" in check.message) == (status, True)
+
+
+def test_a_reload_that_cannot_apply_says_why(healthy):
+    reloaded = healthy.rank(0, "reload")
+    reloaded.reload, reloaded.reload_declined = None, "its files are in GPTQ"
+    check = healthy.check("adapter.reload")
+    assert (check.status, "GPTQ" in check.message, healthy.status) == ("not-applicable", True, "passed")
+
+
+def test_kts_experts_are_covered(recorded):
+    case = Case(recorded / "healthy/kt", "kt-full-2")
+    assert "12 tensors of KT's experts" in case.check("grad.replay").message
+    assert "fused_expert_lora.safetensors" in case.check("adapter.saved").message
+    assert {case.check(name).status for name in ("grad.slope", "resume.state", "resume.continuity")} == {
+        "passed"
+    }
+
+
+def test_noisy_runs_really_differ_and_pass(recorded):
+    for name in STACKS["noisy"].cases:
+        case = Case(recorded / "healthy/noisy", name)
+        assert case.rank().steps[0].grad_digest != case.rank(0, "interrupt").steps[0].grad_digest
+        assert case.check("resume.continuity").status == "passed"

@@ -3,10 +3,10 @@ import pytest
 from benchmarks.snapshot import RECORDED, statuses
 
 
-@pytest.mark.parametrize(("version", "evidence"), [(1, "format_1"), (2, "recorded")])
-def test_every_check_keeps_its_status_on_all_recorded_evidence(request, version, evidence):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_check_keeps_its_status_on_all_recorded_evidence(request, version):
     """A commit that corrects a wrong result runs `python -m benchmarks.snapshot`, and names what changed."""
     assert (
-        statuses(request.getfixturevalue(evidence))
+        statuses(request.getfixturevalue(f"format_{version}"))
         == (RECORDED / f"statuses-{version}.txt").read_text().splitlines()
     )

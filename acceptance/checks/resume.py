@@ -74,7 +74,7 @@ def resume_state(case: CaseFacts) -> CheckResult:
                 return finding(
                     "failed", f"Resumed from step {leg.stop}, rank {rank} made no step.", ranks=[rank]
                 )
-            if resumed is None or not saved.parts.keys() >= resumed.parts.keys() >= _ALWAYS_DIGESTED:
+            if resumed is None or not saved.parts.keys() >= {*resumed.parts, *_ALWAYS_DIGESTED}:
                 raise NotRunError(
                     f"Rank {rank}'s state at step {leg.stop} is not all in the evidence. Run again."
                 )

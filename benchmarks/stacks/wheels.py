@@ -56,7 +56,7 @@ ROUNDING_NOISE = append(
 _noise = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "little"))
 def _round_differently(module, _args, output):
     if type(module) is torch.nn.Linear:
-        size = 1e-7 if output.dtype == torch.float32 else 1e-4
+        size = 1e-7 if output.dtype == torch.float32 else 1e-3  # It tips a few 16-bit values in a hundred.
         return (output.float() * (1 + size * torch.randn(output.shape, generator=_noise))).to(output.dtype)
 torch.nn.modules.module.register_module_forward_hook(_round_differently)
 """
