@@ -4,7 +4,7 @@ from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK
 from tests.conftest import checks_of, read
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.slow]  # test_kt.py trains through its fork.
 
 
 def accept(folder, chosen):
@@ -23,7 +23,6 @@ def test_the_released_wheel_trains_on_two_ranks(tmp_path):
     assert checks_of(accept(tmp_path, {"llama": case}))["adapter.saved"]["observed"] == 8
 
 
-@pytest.mark.slow
 def test_the_released_wheel_serves_the_adapter_of_another_case(tmp_path):
     chosen = {
         "chat": cases.serving_adapter_of("adapter"),
