@@ -94,13 +94,19 @@ def test_cases_share_a_host_with_each_other_and_with_a_stranger(tmp_path):
 
 def test_fail_fast_stops_the_running_and_the_waiting(tmp_path):
     gpus = ScriptedGpus(tmp_path, "ii")
-    with running(tmp_path, gpus, {"a": {}, "b": {}, "c": {"ranks": 2}}, "--fail-fast") as run:
-        started(tmp_path, "a")
-        pid, _ = started(tmp_path, "b")
-        (tmp_path / "a.end").touch()
+    with running(tmp_path, gpus, {name: {} for name in "abc"}, "--fail-fast") as run:
+        # The three ask at once, so any two may get the GPUs.
+        eventually(lambda: len(list(tmp_path.glob("*.started"))) == 2, 400)
+        failing, other = (path.stem for path in tmp_path.glob("*.started"))
+        pid, _ = started(tmp_path, other)
+        (tmp_path / f"{failing}.end").touch()
         assert run.wait() == 1
     assert not psutil.pid_exists(pid)
-    verdict = read(tmp_path / "out/verdict.json")
-    assert [case["status"] for case in verdict["cases"]] == ["rejected", "inconclusive", "inconclusive"]
-    assert "--fail-fast, since case a" in checks_of(verdict, 2)["job.exit"]["message"]
+    verdict, (waiting,) = read(tmp_path / "out/verdict.json"), set("abc") - {failing, other}
+    statuses = {case["name"]: case["status"] for case in verdict["cases"]}
+    assert statuses == {failing: "rejected", other: "inconclusive", waiting: "inconclusive"}
+    assert (
+        f"--fail-fast, since case {failing}"
+        in checks_of(verdict, "abc".index(waiting))["job.exit"]["message"]
+    )
     assert not list(gpus.folder.glob("locks/queue-*"))
