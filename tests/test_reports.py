@@ -105,7 +105,9 @@ def test_report_renders_a_real_failure(cli, recorded, tmp_path, monkeypatch):
     assert (result.code, "::error title=loss.finite in smoke%2C rank 1::" in result.text) == (1, True)
     assert (tmp_path / "summary").read_text() == (tmp_path / "m.md").read_text()
     root = ElementTree.parse(tmp_path / "j.xml").getroot()
-    assert "observed: nan" in root.find("testsuite[@name='full']/testcase[@name='loss.finite']/failure").text
+    assert (
+        "observed: nan" in root.find("testsuite[@name='standard']/testcase[@name='loss.finite']/failure").text
+    )
     assert int(root.get("failures")) == len(list(root.iter("failure")))
     assert cli("report", "--evidence", recorded / "faults").code == 2
 

@@ -18,7 +18,7 @@ from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
 from tests.act import ROOT, Act, pypiserver
 from tests.conftest import failed, need, read
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.slow]
 
 RELEASE = ROOT / "examples/workflows/release.yml"
 TAG = {"ref": "refs/tags/v1.0"}
@@ -72,7 +72,6 @@ def test_a_healthy_wheel_is_uploaded_verified_and_accepted_again(act, project, i
     )
 
 
-@pytest.mark.slow
 def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project, index, tmp_path):
     source = project / "offload_trainer.py"
     source.write_text(FAULTS["second-file-holds-zeros"].edits[source.name](source.read_text()))
@@ -85,7 +84,6 @@ def test_a_faulty_wheel_never_arrives_even_if_the_publish_job_runs(act, project,
     assert result.stdout.count("FAILED adapter.saved in llama") == 2  # By the run, and again by the gate.
 
 
-@pytest.mark.slow
 def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp_path):
     workflow = yaml.safe_load(RELEASE.read_text().replace("\non:", '\n"on":'))
     rebuild = f"SOURCE_DATE_EPOCH=1700000000 {sys.executable} -m build --installer uv --wheel"
@@ -97,7 +95,6 @@ def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp
     assert "none-any.whl has changed" in result.stdout
 
 
-@pytest.mark.slow
 def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, project):
     chosen = {"llama": SMOKE, "qwen": SMOKE | {"model": "tiny:qwen2"}}
     cases.write_config(project, {"requirements": TRAINER_STACK}, chosen)
@@ -111,7 +108,6 @@ def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, projec
     assert (gate.returncode, "no evidence of case llama" in gate.stdout) == (1, True)
 
 
-@pytest.mark.slow
 def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
     name = f"{PEFT.replace('==', '-')}.tar.gz"
     (tmp_path / name).write_bytes(requests.get(Index(None).files("peft")[name].url, timeout=180).content)
@@ -128,7 +124,6 @@ def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
     assert "env.as-user" in (act.evidence()[0] / "junit.xml").read_text()
 
 
-@pytest.mark.slow
 def test_the_action_installs_from_a_wheelhouse_with_no_index(tmp_path):
     download = [
         "download",

@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from acceptance.probe.blame import is_own
 from acceptance.probe.observers import history
+from acceptance.probe.serving import client
 from tests.probe.rank import Case
 
 SMOKE = {"depth": "smoke"}
@@ -129,7 +130,7 @@ def test_a_server_is_asked_and_its_code_is_watched(tmp_path, monkeypatch, reques
         request.addfinalizer((server := start(*args, **kwargs)).kill)
         return server
 
-    monkeypatch.setattr(subprocess, "Popen", started)
+    monkeypatch.setattr(client.subprocess, "Popen", started)
     serve = {
         "command": [sys.executable, "-c", SERVER, "{host}", "{port}"],
         "adapter": None,
