@@ -35,5 +35,5 @@ def test_one_step_shows_a_fault_in_the_experts(tmp_path, name):
 def test_the_stand_in_for_native_experts_agrees_with_a_native_kernel(tmp_path):
     stack = BareStack(tmp_path, [kt.KERNEL, *kt.ENVIRONMENT["requirements"]])
     said = stack.run(Path(__file__).with_name("kt_native.py"), variables={"PYTHONPATH": str(kt.SHIM)})
-    errors = json.loads(said.splitlines()[-1])
+    errors = json.loads(next(line for line in said.splitlines() if line.startswith("{")))
     assert (len(errors), max(errors.values()) < 0.02) == (9, True), errors

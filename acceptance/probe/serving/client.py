@@ -93,7 +93,9 @@ def ask_server(job: Job, serve: dict[str, Any], recorder: Recorder) -> None:
 
     (folder / "hook").mkdir()
     hook = _HOOK.format(
-        root=str(Path(__file__).parents[2]), package=__package__, job=str(folder / "job.json")
+        root=str(Path(__file__).parents[__name__.count(".")]),
+        package=__package__,
+        job=str(folder / "job.json"),
     )
     (folder / "hook/sitecustomize.py").write_text(hook, encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(folder / "hook"), os.environ.get("PYTHONPATH")]))
