@@ -24,7 +24,7 @@ from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.models import model_source, provide_model
 from acceptance.redaction import Redactor
-from acceptance.scheduling.host_faults import DEFAULT_CUDA, is_older
+from acceptance.scheduling.host_faults import DEFAULT_CUDA, SHARED_MEMORY, is_older
 from acceptance.scheduling.inventory import driver, driver_version, inventory
 from acceptance.scheduling.lock_folder import LockFolder
 from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible, gibibytes
@@ -32,7 +32,6 @@ from acceptance.scheduling.processes import run_to_end
 
 _LEAST_SHARED_MEMORY = 2**30
 _LEAST_DISK = 20 * 2**30
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 class Doctor:
@@ -93,12 +92,12 @@ class Doctor:
         yield Finding.ok(f"{container.image} starts{', with a GPU' if access.gpus else ''}.")
 
     def _shared_memory(self) -> Iterator[Finding]:
-        if (free := shutil.disk_usage(_SHARED_MEMORY).free) < _LEAST_SHARED_MEMORY:
+        if (free := shutil.disk_usage(SHARED_MEMORY).free) < _LEAST_SHARED_MEMORY:
             raise RunnerError(
-                f"{_SHARED_MEMORY} has {gibibytes(free)} free, too little for NCCL and data loaders.",
+                f"{SHARED_MEMORY} has {gibibytes(free)} free, too little for NCCL and data loaders.",
                 "Remount it larger. In a container or pod, set --shm-size or mount a memory-backed emptyDir.",
             )
-        yield Finding.ok(f"{_SHARED_MEMORY} has {gibibytes(free)} free.")
+        yield Finding.ok(f"{SHARED_MEMORY} has {gibibytes(free)} free.")
 
     def _compiler(self) -> Iterator[Finding]:
         compiler = shutil.which("gcc") or shutil.which("clang")

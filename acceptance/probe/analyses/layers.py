@@ -27,7 +27,7 @@ from ..reference.recording import (
     recording_file,
     tap_layer,
 )
-from ..tensors import Pairs, Values, spread, tensors_in
+from ..tensors import Pairs, Values, spread, tensors_in, whole
 from .adapter_map import AdapterMap
 from .registry import analysis
 from .replayer import Replayer
@@ -85,14 +85,10 @@ def _without_dropout(replayer: Replayer) -> Iterator[None]:
             vars(owner)[key] = value
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
-
-
 def _observe(trace: Trace, choices: routing.Choices, point: Point, tensor: torch.Tensor) -> torch.Tensor:
     def on_value(value: torch.Tensor) -> torch.Tensor:
         if point not in trace.values:  # Checkpointing comes by again.
-            trace.values[point] = _copy(value)
+            trace.values[point] = whole(value)
             if point == ENTRY:
                 choices.clear()
             elif point == EXIT:
@@ -100,7 +96,7 @@ def _observe(trace: Trace, choices: routing.Choices, point: Point, tensor: torch
         return value
 
     def on_gradient(gradient: torch.Tensor) -> torch.Tensor:
-        trace.gradients[point] = _copy(gradient)
+        trace.gradients[point] = whole(gradient)
         return gradient
 
     return Tap.apply(tensor, on_value, on_gradient)
@@ -138,12 +134,11 @@ class _Recorder:
             f"{module_name(name)}." for name, m in self._model.named_modules() if m in (self._embedding, head)
         )
         self._words = self._embedding.weight.shape[0]
-        self._ids = self._tokens(config)
+        stored = replayer.training.files.lookup(f"{self._ends[0]}weight")
+        stored_words = stored.shape[0] if stored else self._words
+        self._ids = self._tokens(config, stored_words)
         if head is not None:
-            stored = replayer.training.files.lookup(f"{self._ends[0]}weight")
-            others = torch.linspace(
-                0, min(self._words, stored.shape[0] if stored else self._words) - 1, _WORDS
-            )
+            others = torch.linspace(0, min(self._words, stored_words) - 1, _WORDS)
             recording.vocabulary = torch.cat(
                 [others.long(), *replayer.peers.gather(self._ids.flatten())]
             ).unique()
@@ -154,14 +149,10 @@ class _Recorder:
         recording.declined |= {self._scope(name): problem for name, problem in self._map.problems.items()}
         recording.dtype = self._dtype()
 
-    def _tokens(self, config: Any) -> torch.Tensor:
+    def _tokens(self, config: Any, stored_words: int) -> torch.Tensor:
         """This rank's own, but for padding, which has no gradient, and added tokens, which have no row."""
-        batches = self._replayer.snapshots[0].batches
-        tokens = torch.cat([b.ids.flatten() if b.mask is None else b.ids[b.mask != 0] for b in batches])
-        stored = self._replayer.training.files.lookup(f"{self._ends[0]}weight")
-        usual = (tokens != (getattr(config, "pad_token_id", None) or -1)) & (
-            tokens < (stored.shape[0] if stored else self._words)
-        )
+        tokens = self._replayer.snapshots[0].tokens
+        usual = (tokens != (getattr(config, "pad_token_id", None) or -1)) & (tokens < stored_words)
         tokens, count = tokens[usual] if usual.any() else torch.arange(1, 9), _ROWS * _LENGTH
         return tokens.repeat(-(-count // len(tokens)))[:count].view(_ROWS, _LENGTH)
 
@@ -264,7 +255,7 @@ class _Recorder:
             gradient = (gradient / math.sqrt(logits.shape[-1])).to(logits.dtype)
             with replayer.in_pass():
                 logits.backward(gradient.to(logits.device))
-        return _copy(logits), gradient
+        return whole(logits), gradient
 
     def _gradients(self, names: list[str]) -> Values:
         job, shares = self._replayer.job, {}

@@ -18,8 +18,7 @@ _LENGTH = 48
 
 def _samples(replayer: Replayer) -> list[Values]:
     """Tokens from training, once unpadded and once padded: attention takes another path for each."""
-    batches = replayer.snapshots[0].batches
-    tokens = torch.cat([b.ids.flatten() if b.mask is None else b.ids[b.mask != 0] for b in batches])
+    tokens = replayer.snapshots[0].tokens
     ids = tokens.repeat(-(-2 * _LENGTH // len(tokens)))[: 2 * _LENGTH].reshape(2, _LENGTH)
     mask = torch.ones_like(ids)
     mask[1, -_LENGTH // 4 :] = 0

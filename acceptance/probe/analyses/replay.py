@@ -56,11 +56,11 @@ def _reference(
     """The gradients that autograd makes, those of managed tensors, and each batch's summed loss."""
     stash = replayer.training.history.stash
     replayer.parameters.clear_gradients()
-    sums, managed = [], stash(iter(()))
+    sums, managed, repeats = [], stash(iter(())), replayer.layout.repeats_managed()
     for batch, weight in zip(snapshot.batches, weights, strict=True):
         # Trainers scale by the number of ranks too; doing the same rounds 16-bit gradients as they do.
         sums.append(replayer.summed(batch, weight * snapshot.scale * replayer.job.world_size))
-        if replayer.layout.repeats_managed():
+        if repeats:
             managed = stash(_add_managed(replayer, managed, snapshot.scale))
             replayer.layout.refresh()
     return stash(_mean_over_ranks(replayer, snapshot.scale)), managed, sums

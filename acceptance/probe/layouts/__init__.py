@@ -13,6 +13,7 @@ import torch
 from .. import wire
 from ..job import Job
 from ..reference.recording import Adapter
+from ..tensors import whole
 
 
 class Layout:
@@ -34,7 +35,7 @@ class Layout:
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy on the CPU. It may be a collective, so it is for adapter tensors only."""
-        return tensor.detach().to("cpu", copy=True)
+        return whole(tensor)
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return None if parameter.grad is None else self.whole(parameter.grad)

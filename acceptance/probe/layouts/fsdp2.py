@@ -2,7 +2,7 @@
 
 import torch
 
-from ..tensors import is_sharded, whole
+from ..tensors import is_sharded
 from . import Layout
 
 
@@ -27,9 +27,6 @@ class Fsdp2(Layout):
     @staticmethod
     def holds_for(model: torch.nn.Module) -> bool:
         return any(map(is_sharded, model.parameters()))
-
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return whole(tensor)
 
     def is_split(self, parameter: torch.Tensor) -> bool:
         return is_sharded(parameter)

@@ -33,6 +33,11 @@ class Snapshot:
     gradients: Stash
     """As the optimizer was given them."""
 
+    @property
+    def tokens(self) -> torch.Tensor:
+        """Of all its batches, without what their masks hide."""
+        return torch.cat([b.ids.flatten() if b.mask is None else b.ids[b.mask != 0] for b in self.batches])
+
 
 class History:
     """Keeps the first steps and the latest, on disk: neither a long run nor a large adapter costs memory."""

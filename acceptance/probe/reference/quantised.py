@@ -76,8 +76,9 @@ def read_weight(lookup: Lookup, module: str, block: list[int] | None) -> torch.T
 
 def rounded_to(weight: torch.Tensor, bits: int) -> torch.Tensor:
     """As the simplest quantiser would, with a scale for each row. Better ones lose less."""
+    peak = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30)
     if bits == FP8:  # With a scale that is off the grid of weights which are in FP8 already.
-        step = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 300
+        step = peak / 300
         return (weight / step).to(torch.float8_e4m3fn).float() * step
-    step = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    step = peak / (2 ** (bits - 1) - 1)
     return (weight / step).round() * step

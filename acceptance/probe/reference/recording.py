@@ -154,7 +154,7 @@ class Tap(torch.autograd.Function):  # type: ignore[misc]
         return context.on_gradient(gradient), None, None
 
 
-def hidden_state(args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
+def hidden_state(args: object, kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
     """Among a call's arguments, or in its result."""
     named = kwargs or {}
     found = tensors_in((args, named.get("hidden_states"), named))
