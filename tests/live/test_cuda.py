@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -14,8 +16,8 @@ from acceptance.scheduling.leases import Applicant, lease
 from acceptance.scheduling.needs import Want, ensure_possible
 from benchmarks.stacks import cases
 from benchmarks.stacks.bare import BareStack
-from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK, TRANSFORMERS
-from tests.conftest import read
+from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK, TRANSFORMERS, small_wheel
+from tests.conftest import checks_of, eventually, read
 
 pytestmark = [pytest.mark.live, pytest.mark.cuda, pytest.mark.xdist_group("cuda")]
 
@@ -62,6 +64,45 @@ def test_torch_gets_the_leased_gpu_and_the_driver_shows_it_in_use(python, number
             (gpu,) = (gpu for gpu in inventory(GpuLimits()) if gpu.uuid in held.gpus)
             job.communicate("\n")
     assert (count, gpu.uuid.endswith(uuid), gpu.used >= 2**31) == ("1", True, True)
+
+
+WAITS_THEN_ALLOCATES = """
+import pathlib, sys, time, torch
+folder = pathlib.Path(sys.argv[1])
+torch.ones(1, device="cuda")
+(folder / "started").touch()
+while not (folder / "go").exists():
+    time.sleep(0.1)
+time.sleep(2)  # The monitor looks twice a second.
+torch.empty(torch.cuda.mem_get_info()[0] + 2**31, dtype=torch.uint8, device="cuda")
+"""
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_running_out_of_memory_rejects_unless_a_stranger_is_on_the_gpu(python, tmp_path, crowded):
+    (tmp_path / "train.py").write_text(WAITS_THEN_ALLOCATES)
+    case = {"recipe": "script", "script": [tmp_path / "train.py", str(tmp_path)], "depth": "smoke"}
+    cases.write_config(tmp_path, {"inherit": str(python)}, {"a": case | {"device": "cuda"}})
+    wheel = small_wheel(tmp_path / "dist", "kernels", {"kernels.py": "SIZE = 1\n"})
+    with ThreadPoolExecutor() as pool, ExitStack() as strangers:
+        run = pool.submit(cases.run, tmp_path, ["--wheel", wheel, "--offline"])
+        eventually(lambda: (tmp_path / "started").exists() or run.done())
+        if crowded:
+            program = (
+                "import sys, torch;"
+                "held = [torch.ones(2**28, device=at) for at in range(torch.cuda.device_count())];"
+                "print(flush=True); sys.stdin.read()"
+            )
+            stranger = subprocess.Popen(
+                [python, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
+            strangers.enter_context(stranger).stdout.readline()
+        (tmp_path / "go").touch()
+        run.result()
+    launch, verdict = read(tmp_path / "out/cases/a/train/launch.json"), read(tmp_path / "out/verdict.json")
+    assert [one["pid"] for one in launch["strangers"]] == ([stranger.pid] if crowded else [])
+    assert verdict["status"] == ("inconclusive" if crowded else "rejected")
+    assert "memory" in checks_of(verdict)["job.exit"]["message"]
 
 
 @pytest.mark.slow
