@@ -37,6 +37,7 @@ DOWNLOAD = $(BIN)/pip download --quiet --only-binary :all: --python-version $(GP
 gpu-kit: install
 	rm -rf .gpu-kit
 	$(DOWNLOAD) --dest .gpu-kit/tools --no-deps --requirement action/requirements.lock
+	rm .gpu-kit/tools/pyarrow-*  # Larger than all the rest, and only Parquet files need it.
 	$(DOWNLOAD) --dest .gpu-kit/tools --find-links .gpu-kit/tools pytest hypothesis \
 		$$(grep -o '^packaging==[^ ]*\|^pygments==[^ ]*' action/requirements.lock)
 	$(DOWNLOAD) --dest .gpu-kit --no-deps $$($(BIN)/python -c 'from benchmarks.stacks.wheels import PEFT; print(PEFT)')

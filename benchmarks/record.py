@@ -18,7 +18,8 @@ _WORKSPACE = re.compile(r"/[\w./-]*/(runs/[0-9a-f]{16}|environments/[0-9a-f]{24}
 
 def _files(run: Path) -> dict[Path, bytes]:
     """The facts, the config, and a wheel small enough to keep. Paths of the recording machine are dropped."""
-    texts = [*run.glob("acceptance.yml"), *run.glob("*_script.py"), *(run / "out").rglob("*.json")]
+    patterns = ("acceptance.yml", "*_script.py", "*.jsonl", "out/**/*.json", "control/out/**/*.json")
+    texts = [path for pattern in patterns for path in run.glob(pattern)]
     files = {}
     for path in (path for path in texts if path.name != "verdict.json"):
         text = _WORKSPACE.sub("/workspace", path.read_text()).replace(f"{run}/", "")

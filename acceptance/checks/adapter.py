@@ -5,6 +5,8 @@ import math
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
+from acceptance.checks.optimizer import rule_mismatches
+from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import UPDATE_ERROR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
@@ -83,10 +85,10 @@ def grad_coverage(case: CaseFacts) -> CheckResult:
 
 def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
-        for update in facts.updates if case.expected.plain_adam else ():
+        for update in facts.updates if case.run.format > 2 or case.expected.plain_adam else ():
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
-                    f"Step {update.step} did not change {update.name} as AdamW does with the planned "
+                    f"Step {update.step} did not change {update.name} as AdamW does with its group's "
                     "learning rate, betas, epsilon and weight decay."
                 )
                 return finding("failed", message, observed=update.error, limit=UPDATE_ERROR, ranks=[rank])
@@ -99,12 +101,17 @@ def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     "coverage",
     "steps",
     "steps.update_norm",
+    Read("setup.groups", since=3),
     applies="learns",
     waivable=True,
     since=2,
     earlier_depth="standard",
 )
 def adapter_moved(case: CaseFacts) -> CheckResult:
+    for rank, setup in case.setups.items():
+        for what, observed, planned in rule_mismatches(case.told.optimizer, setup.groups or []):
+            message = f"In the optimizer, {what} was {observed}, planned {planned}."
+            return finding("failed", message, observed=str(observed), limit=str(planned), ranks=[rank])
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
     first, *later = case.ranks()[0].steps
     warms_up = case.expected.warms_up
@@ -119,12 +126,16 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
         peak = max(step.learning_rate for step in facts.steps)
         for step in facts.steps:
             # At the very end of a schedule, an update can be lost to rounding.
-            if step.learning_rate > 0.01 * peak and not step.update_norm:
+            has_gradient = (
+                step.grad_norm or case.expected.task
+            )  # Under some objectives, a step may have none.
+            if step.learning_rate > 0.01 * peak and has_gradient and not step.update_norm:
                 message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
                 return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
         first = facts.steps[0]
         # Adam's first update moves each element that has a gradient by the learning rate.
-        if case.expected.adam and (expected := first.learning_rate * math.sqrt(first.nonzero_gradients)):
+        rate = min(first.rates or [first.learning_rate])
+        if case.expected.adam and (expected := rate * math.sqrt(first.nonzero_gradients)):
             share = (first.update_norm or 0) / expected
             if exceeds(_LEAST_UPDATE, share):
                 message = (

@@ -3,6 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
+from acceptance.checks.reads import Read
 from acceptance.contracts.verdict import CheckResult
 
 
@@ -18,6 +19,7 @@ def base_loaded(case: CaseFacts) -> CheckResult:
         raise NotRunError("No unchanged frozen tensor could be found in the model's files by its name.")
     sampled = ", in samples" if base.sampled else ""
     aside = f" Not in the files by name: {listing(base.unmatched)}." if base.unmatched.count else ""
+    aside += f" {base.rewritten} do so with the initial adapter added." if base.rewritten else ""
     message = f"{base.compared} of {base.tensors} frozen tensors match the model's files{sampled}.{aside}"
     return finding("passed", message, observed=0, limit=0)
 
@@ -35,7 +37,27 @@ def base_frozen(case: CaseFacts) -> CheckResult:
     return finding("passed", f"None of {bases[0].tensors} frozen tensors changed.", observed=0, limit=0)
 
 
-@check("model.causal", "standard", "causal_error", tolerance=(1e-4, 5e-3, 3e-2))
+def _crossing(case: CaseFacts, limit: float) -> CheckResult | None:
+    isolates = case.told.supervision and case.told.supervision.isolates
+    for rank, facts in case.ranks().items() if isolates else ():
+        if facts.errors.keys() & {"rows", "crossing"}:
+            case.each("crossing" if "crossing" in facts.errors else "rows", lambda _facts: None)
+        if facts.crossing is not None and exceeds(facts.crossing, limit):
+            message = "Changing one packed row changed the logits of the next: rows can see each other."
+            return finding("failed", message, observed=facts.crossing, limit=limit, ranks=[rank])
+    return None
+
+
+_PACKED = (Read("rows", when="supervision"), Read("crossing", when="supervision", nullable=True))
+
+
+@check(
+    "model.causal",
+    "standard",
+    "causal_error",
+    *(read._replace(since=3) for read in _PACKED),
+    tolerance=(1e-4, 5e-3, 3e-2),
+)
 def model_causal(case: CaseFacts) -> CheckResult:
     limit, group = case.tolerance("model.causal"), case.plan.settings.sequence_parallel
     # In a sequence-parallel group, later ranks rightly see the tokens that earlier ones hold.
@@ -46,6 +68,6 @@ def model_causal(case: CaseFacts) -> CheckResult:
     for error in wrong.values():
         message = "Changing later tokens changed earlier logits: the model can see the answer."
         return finding("failed", message, observed=error, limit=limit, ranks=wrong)
-    return finding(
+    return _crossing(case, limit) or finding(
         "passed", "Later tokens do not affect earlier logits.", observed=max(errors.values()), limit=limit
     )

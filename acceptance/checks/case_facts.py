@@ -41,7 +41,15 @@ class CaseFacts:
 
     @cached_property
     def expected(self) -> Expected:
-        return expect(self.plan)
+        return expect(self.plan.model_copy(update={"policy": self.policy}), self.run.format)
+
+    @cached_property
+    def told(self) -> Expected:
+        """The same, with what a script told its Trainer wherever the case states nothing."""
+        first = self.present().get(0) if self.started else None
+        arguments = first.trainer.arguments if first and first.trainer else None
+        plan = self.plan.model_copy(update={"policy": self.policy})
+        return expect(plan, self.run.format, arguments) if arguments else self.expected
 
     def applies(self, check: str) -> bool:
         return DECLARED[check].applies_to(self.plan.settings, self.expected)
@@ -64,9 +72,9 @@ class CaseFacts:
 
     def ensure_stated(self, read: Read) -> None:
         """For ranks that reached their end. A check explains any others by how their launch went."""
-        for phase in (
-            name for name in self.phases if name.startswith(read.phase) and read not in self._stated
-        ):
+        if read in self._stated or read.since > self.run.format:
+            return
+        for phase in (name for name in self.phases if name.startswith(read.phase)):
             for rank, facts in self.present(phase).items():
                 whole = (
                     facts.state in ("finished", "waiting") and read.path.partition(".")[0] not in facts.errors

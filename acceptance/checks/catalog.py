@@ -19,6 +19,7 @@ _FIRST = (
     "adapter",
     "base",
     "data",
+    "eval",
     "resume",
     "perf",
 )

@@ -1,136 +1,25 @@
-"""Did the right tokens of the right rows reach the right ranks?"""
+"""Did the right rows reach the right ranks?"""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
-from acceptance.checks.findings import NotRunError, finding, listing
-from acceptance.contracts.expected import Supervision, Unknown
-from acceptance.contracts.rank import Rows
+from acceptance.checks.epochs import UNKNOWN, Stream
+from acceptance.checks.epochs import Epoch as Epoch
+from acceptance.checks.epochs import Round as Round
+from acceptance.checks.findings import finding
+from acceptance.checks.labels import data_labels as data_labels
+from acceptance.checks.reads import Read
 from acceptance.contracts.verdict import CheckResult
 
 # With fewer sequences than this, two honest shuffles may well come out the same.
 _FEWEST_TO_SHUFFLE = 8
-
-Round = tuple[list[int], ...]
-"""The rows of one micro-batch on each data-parallel group."""
-
-
-@dataclass
-class Epoch:
-    rounds: list[Round] = field(default_factory=list)
-    seen: Counter[int] = field(default_factory=Counter)
-    complete: bool = False
+_READS = ("rows", Read("rows.reading", since=3))
+_SPLIT = "Rows are split over sequences, so they do not add up to epochs."
 
 
-def _rows(case: CaseFacts) -> dict[int, Rows]:
-    return case.each("rows", lambda facts: facts.rows)
-
-
-@check("data.labels", "standard", "rows", applies="supervision")
-def data_labels(case: CaseFacts) -> CheckResult:
-    planned, rows = case.expected.supervision or Supervision(), _rows(case)
-    excused = {
-        "supervised_prompts": planned.prompts,
-        "supervised_lead_ins": planned.prompts or planned.own_template,
-        "unsupervised_answers": planned.last_answer_only,
-        "unterminated": planned.own_template or planned.may_cut,
-        "truncated": planned.may_cut,
-    }
-    for key, what in (
-        ("misaligned", "Labels are not the tokens that stand in their place"),
-        ("supervised_padding", "Padding is supervised"),
-        ("supervised_prompts", "Prompts are supervised"),
-        ("supervised_lead_ins", "The end of the prompt is supervised"),
-        ("unterminated", "Answers lack the token that ends them"),
-        ("unsupervised_answers", "Answers are not supervised in full"),
-        ("unsupervised_endings", "The token that ends an answer is not supervised"),
-        ("hidden_text", "The attention mask hides text"),
-        ("attended_padding", "The attention mask does not hide the padding before the text"),
-        ("misnumbered", "Position ids do not count up through an answer"),
-        ("truncated", "Short rows were cut or altered"),
-        ("unrecognised", "Sequences hold no row of the data"),
-    ):
-        wrong = {rank: names for rank, facts in rows.items() if (names := getattr(facts, key)).count}
-        if wrong and not excused.get(key):
-            names = next(iter(wrong.values()))
-            return finding("failed", f"{what}: {listing(names)}.", observed=names.count, limit=0, ranks=wrong)
-    sequences = sum(facts.sequences for facts in rows.values())
-    if not sequences or any(facts.unlabelled for facts in rows.values()):
-        raise NotRunError(
-            "No labels were seen: pass them to the model, or compute the loss with F.cross_entropy."
-        )
-    return finding(
-        "passed", f"In {sequences} sequences, the answers alone are supervised.", observed=0, limit=0
-    )
-
-
-def _copies(case: CaseFacts) -> dict[int, int]:
-    """The rows that may be seen more than once in an epoch, and how often."""
-    return case.plan.data.copies | {
-        row: n for facts in _rows(case).values() for row, n in facts.alike.items()
-    }
-
-
-def _epochs(case: CaseFacts) -> list[Epoch]:
-    """Splits the stream of rounds where every row has been seen, or a full last batch no longer fits."""
-    rows, data, trainer = _rows(case), case.plan.data, case.ranks()[0].trainer
-    leaders = [rows[rank].batches for rank in range(0, len(rows), case.plan.settings.sequence_parallel)]
-    drops = case.expected.drops_last
-    drops = bool(trainer and trainer.drop_last) if isinstance(drops, Unknown) else drops
-    epochs: list[Epoch] = []
-    copies = _copies(case)
-    for batches in zip_longest(*leaders, fillvalue=list[int]()):
-        if not epochs or epochs[-1].complete:
-            epochs.append(Epoch())
-        epoch = epochs[-1]
-        epoch.rounds.append(batches)
-        epoch.seen.update(row for batch in batches for row in batch)
-        covered = sum(min(count, copies.get(row, 1)) for row, count in epoch.seen.items())
-        epoch.complete = data.rows - covered < (sum(map(len, batches)) if drops else 1)
-    return epochs
-
-
-def _repeats(case: CaseFacts, epoch: Epoch) -> dict[int, list[int]]:
-    """Rows seen too often, with the groups that saw them. An epoch's last round may repeat, to even out."""
-    holders: dict[int, list[int]] = {}
-    copies = _copies(case)
-    for batches in epoch.rounds[:-1] if epoch.complete else epoch.rounds:
-        for group, batch in enumerate(batches):
-            for row in batch:
-                holders.setdefault(row, []).append(group)
-    return {row: groups for row, groups in holders.items() if len(groups) > copies.get(row, 1)}
-
-
-@check("data.sharding", "standard", "rows", applies="several_ranks supervision every_row")
-def data_sharding(case: CaseFacts) -> CheckResult:
-    rows, size = _rows(case), case.plan.settings.sequence_parallel
-    for rank, facts in rows.items():
-        if facts.batches != rows[leader := rank - rank % size].batches:
-            message = f"Ranks {leader} and {rank} form a sequence-parallel group, and saw different rows."
-            return finding("failed", message, ranks=[leader, rank])
-        if not any(facts.batches):
-            return finding("failed", f"Rank {rank} saw no row of the data.", ranks=[rank])
-    for number, epoch in enumerate(_epochs(case), 1):
-        first = epoch.rounds[0]
-        shared = {row: groups for row, groups in _repeats(case, epoch).items() if len(set(groups)) > 1}
-        # Rows that come round again in a later, shuffled epoch are data.coverage's to report.
-        same_round = [
-            row for row in shared if any(sum(row in b for b in batches) > 1 for batches in epoch.rounds)
-        ]
-        if same_round or (shared and sum(epoch.seen.values()) <= case.plan.data.rows + sum(map(len, first))):
-            row = (same_round or list(shared))[0]
-            ranks = sorted({group * size for group in shared[row]})
-            message = (
-                f"In epoch {number}, {len(shared)} row(s) went to several ranks: "
-                f"row {row + 1} to ranks {ranks}."
-            )
-            return finding("failed", message, observed=len(shared), limit=0, ranks=ranks)
-    return finding(
-        "passed", f"{len(rows) // size} data-parallel group(s) saw disjoint rows.", observed=0, limit=0
-    )
+def _splits(case: CaseFacts) -> bool:
+    return bool(case.told.supervision and case.told.supervision.splits)
 
 
 def _planned_epochs(case: CaseFacts) -> int | None:
@@ -141,24 +30,26 @@ def _planned_epochs(case: CaseFacts) -> int | None:
     return int(trainer.epochs) if trainer and trainer.whole_epochs else None
 
 
-@check("data.coverage", "standard", "rows", applies="supervision every_row")
-def data_coverage(case: CaseFacts) -> CheckResult:
-    epochs, total, ranks = _epochs(case), case.plan.data.rows, case.ranks()
-    if not any(epoch.seen for epoch in epochs):
+def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
+    epochs, ranks = stream.epochs(total), case.ranks()
+    if not stream.seen:
         return finding("failed", "No row of the data was seen.", observed=0, limit=total, ranks=ranks)
+    if (distinct := len(stream.seen.keys() - {UNKNOWN})) > stream.kept:
+        message = f"{distinct} rows were trained on, and only {stream.kept} are not set aside."
+        return finding("failed", message, observed=distinct, limit=stream.kept, ranks=ranks)
     for number, epoch in enumerate(epochs, 1):
-        if repeats := _repeats(case, epoch):
+        if repeats := stream.repeats(epoch):
             message = (
                 f"In epoch {number}, {len(repeats)} row(s) came round again before every row had been seen, "
-                f"such as row {min(repeats) + 1}; {len(epoch.seen)} of {total} rows were seen."
+                f"such as row {min(repeats) + 1}; {epoch.covered} of {total} rows were seen."
             )
             return finding("failed", message, observed=len(repeats), limit=0, ranks=ranks)
     complete, planned = [epoch for epoch in epochs if epoch.complete], _planned_epochs(case)
     if planned is not None and (len(complete) != planned or len(epochs) != planned):
-        rest = "" if epochs[-1].complete else f" and {len(epochs[-1].seen)} of {total} rows of another"
+        rest = "" if epochs[-1].complete else f" and {epochs[-1].covered} of {total} rows of another"
         message = f"{planned} epoch(s) were planned, and the data was seen {len(complete)} time(s){rest}."
         return finding("failed", message, observed=len(complete), limit=planned, ranks=ranks)
-    sequences = sum(facts.sequences for facts in _rows(case).values()) / case.plan.settings.sequence_parallel
+    sequences = sum(facts.sequences for facts in stream.rows.values()) / case.plan.settings.sequence_parallel
     varied = min(sequences / len(epochs), len(epochs[0].seen)) >= _FEWEST_TO_SHUFFLE
     for number, (earlier, later) in enumerate(pairwise(complete), 1):
         if varied and case.expected.shuffles and earlier.rounds == later.rounds:
@@ -167,4 +58,57 @@ def data_coverage(case: CaseFacts) -> CheckResult:
             )
             return finding("failed", message, observed="same order", limit="different orders", ranks=ranks)
     message = f"Each of {total} rows was seen once in each of {len(complete)} epoch(s)."
-    return finding("passed", message if complete else "No row was seen twice in a part of an epoch.")
+    asides = {
+        "set aside": case.plan.data.rows - stream.kept,
+        "left out as too long": stream.kept - total,
+        "seen, and not told from others": stream.seen[UNKNOWN],
+    }
+    aside = "".join(f" Rows {what}: {count}." for what, count in asides.items() if count)
+    return finding(
+        "passed", (message if complete else "No row was seen twice in a part of an epoch.") + aside
+    )
+
+
+def _likeliest(case: CaseFacts, stream: Stream) -> tuple[int, CheckResult]:
+    results = [(size, _coverage(case, stream, size)) for size in stream.sizes()]
+    return next((result for result in results if result[1].status == "passed"), results[0])
+
+
+@check("data.sharding", "standard", *_READS, applies="several_ranks supervision every_row")
+def data_sharding(case: CaseFacts) -> CheckResult:
+    stream, size = Stream(case), case.plan.settings.sequence_parallel
+    for rank, facts in (rows := stream.rows).items():
+        if facts.batches != rows[leader := rank - rank % size].batches:
+            message = f"Ranks {leader} and {rank} form a sequence-parallel group, and saw different rows."
+            return finding("failed", message, ranks=[leader, rank])
+        if not any(facts.batches):
+            return finding("failed", f"Rank {rank} saw no row of the data.", ranks=[rank])
+    if _splits(case):
+        return finding("not-applicable", _SPLIT)
+    total = _likeliest(case, stream)[0]
+    for number, epoch in enumerate(stream.epochs(total), 1):
+        shared = {row: groups for row, groups in stream.repeats(epoch).items() if len(set(groups)) > 1}
+        # Rows that come round again in a later, shuffled epoch are data.coverage's to report.
+        doubled = {
+            row
+            for batches in epoch.rounds
+            for at, own in enumerate(batches)
+            for row in own
+            if any(row in other for other in batches[:at])
+        }
+        same_round = [row for row in shared if row in doubled]
+        if same_round or (shared and epoch.seen.total() <= total + sum(map(len, epoch.rounds[0]))):
+            row = (same_round or list(shared))[0]
+            ranks = sorted({group * size for group in shared[row]})
+            message = (
+                f"In epoch {number}, {len(shared)} row(s) went to several ranks: row {row + 1} to {ranks}."
+            )
+            return finding("failed", message, observed=len(shared), limit=0, ranks=ranks)
+    return finding(
+        "passed", f"{len(rows) // size} data-parallel group(s) saw disjoint rows.", observed=0, limit=0
+    )
+
+
+@check("data.coverage", "standard", *_READS, applies="supervision every_row")
+def data_coverage(case: CaseFacts) -> CheckResult:
+    return finding("not-applicable", _SPLIT) if _splits(case) else _likeliest(case, Stream(case))[1]

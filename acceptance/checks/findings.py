@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from acceptance.contracts.rank import Names
 from acceptance.contracts.verdict import CheckResult, CheckStatus
 
+Mismatch = tuple[str, object, object]
+"""What, as observed, as planned."""
+
 
 class NotRunError(Exception):
     """The facts that a check needs are absent. That blocks a release without blaming the wheel."""

@@ -50,11 +50,11 @@ def loss_finite(case: CaseFacts) -> CheckResult:
             raise NotRunError(f"No loss was seen on rank {rank}.")
         firsts.append(sum(losses))
         # With rows sliced over ranks, one rank's slice may hold no answer.
-        if firsts[-1] <= 0 and case.plan.settings.sequence_parallel == 1:
+        if firsts[-1] <= 0 and case.expected.task and case.plan.settings.sequence_parallel == 1:
             message = f"The first loss was {firsts[-1]:g} on rank {rank}: nothing was supervised."
             return finding("failed", message, observed=firsts[-1], limit="above 0", ranks=[rank])
     first = sum(firsts) / len(firsts)
-    if first <= 0 or exceeds(first, ceiling):
+    if (first <= 0 and case.expected.task) or exceeds(first, ceiling):
         limit = ceiling if first > 0 else "above 0"
         return finding(
             "failed", f"The first loss was {first:.4g}.", observed=first, limit=limit, ranks=case.ranks()

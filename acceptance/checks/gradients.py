@@ -27,7 +27,7 @@ def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
             yield rank, replay, [recorded[replay.step] for recorded in steps]
 
 
-def _gap(found: float, expected: float, slack: float = 0) -> float:
+def loss_gap(found: float, expected: float, slack: float = 0) -> float:
     gap = abs(found - expected)
     return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
 
@@ -40,20 +40,21 @@ def loss_replay(case: CaseFacts) -> CheckResult:
         expected, total = replay.losses[objective], sum(sum(step.backward_losses) for step in steps)
         # Gradients are averaged over ranks. A script may sum them instead, which grad.replay verifies.
         readings = [total / len(steps), *([total] if case.expected.may_sum_over_ranks else [])]
-        trained = min(readings, key=lambda reading: severity(_gap(reading, expected)))
-        gaps.append((_gap(trained, expected), "trained on", trained, expected, replay))
+        trained = min(readings, key=lambda reading: severity(loss_gap(reading, expected)))
+        gaps.append((loss_gap(trained, expected), "trained on", trained, expected, replay))
         if (logged := steps[rank].logged_loss) is not None:
-            gaps.append((_gap(logged, expected, _LOG_ROUNDING), "logged", logged, expected, replay))
+            gaps.append((loss_gap(logged, expected, _LOG_ROUNDING), "logged", logged, expected, replay))
     gap, what, found, expected, replay = max(gaps, key=lambda entry: severity(entry[0]))
+    terms = " and ".join(f"{term} of {size:.3g}" for term, size in (replay.terms or {}).items() if size)
+    beside = f", with {terms}," if terms else ""
     if not exceeds(gap, limit):
-        return finding(
-            "passed", f"Each replayed loss is the {objective} cross-entropy.", observed=gap, limit=limit
-        )
-    other = next((name for name, loss in replay.losses.items() if _gap(found, loss) <= limit), None)
+        message = f"Each replayed loss is the {objective} cross-entropy{beside.removesuffix(',')}."
+        return finding("passed", message, observed=gap, limit=limit)
+    other = next((name for name, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
     hint = f" That is the {other}; if it is meant, set 'objective: {other}'." if other else ""
     message = (
         f"At step {replay.step} the loss that was {what} is {found:.6g}, and the {objective} "
-        f"cross-entropy over {replay.tokens} tokens is {expected:.6g}.{hint}"
+        f"cross-entropy over {replay.tokens} tokens{beside} is {expected:.6g}.{hint}"
     )
     return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
 

@@ -99,8 +99,15 @@ def judge_case(case: CaseFacts) -> CaseVerdict:
     if unexercised(Installed(case)) or any(candidate.problems for candidate in case.run.candidates):
         status = "rejected"
     seconds = sum(phase.launch.seconds for phase in case.phases.values() if phase.launch)
+    judged = {check.id for check in checks if check.status in ("passed", "failed")}
+    unchecked = [name for name, check in case.told.holders.items() if check not in judged]
     return CaseVerdict(
-        name=case.plan.name, status=status, checks=checks, seconds=round(seconds, 1), rerun=case.plan.rerun
+        name=case.plan.name,
+        status=status,
+        checks=checks,
+        seconds=round(seconds, 1),
+        rerun=case.plan.rerun,
+        unchecked=unchecked,
     )
 
 

@@ -20,6 +20,8 @@ class Read(NamedTuple):
     when: str = ""
     """A field of Expected, without which it is not read."""
     nullable: bool = False
+    since: int = 1
+    """The first format of evidence that has it."""
 
 
 def _lacks_below(value: Any, spared: set[str]) -> str | None:

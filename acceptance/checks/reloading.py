@@ -49,6 +49,10 @@ def model_reference(case: CaseFacts) -> CheckResult:
         return facts
     if facts.trainer_modules:
         raise NotRunError(f"The reference process imported {', '.join(facts.trainer_modules)}.")
+    if facts.own_start:
+        return finding(
+            "not-applicable", f"The initialisation '{facts.own_start}' changes the logits before training."
+        )
     limit, error = case.tolerance("model.reference"), facts.reference_error
     if exceeds(error, limit):
         message = "Before training, the trainer's logits differ from those of the plain transformers model."

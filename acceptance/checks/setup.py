@@ -1,37 +1,42 @@
 """Was training set up the way the case asked?"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
+from acceptance.checks.findings import Mismatch as Mismatch
 from acceptance.checks.findings import finding
+from acceptance.checks.optimizer import rate_mismatches
+from acceptance.checks.placement import placement_mismatches
 from acceptance.checks.reads import Read
+from acceptance.checks.schedules import share_of_peak
 from acceptance.contracts.expected import Adapter, Expected, Unknown
 from acceptance.contracts.rank import Lora, RankEvidence, Setup
 from acceptance.contracts.verdict import CheckResult
 
-Mismatch = tuple[str, object, object]
-"""What, as observed, as planned."""
-
-_SHAPES: dict[str, Callable[[float], float]] = {
-    "constant": lambda _done: 1,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-}
+_READS: tuple[str | Read, ...] = (
+    *("setup", "steps", Read("steps.clip", nullable=True)),
+    *(Read(path, since=3) for path in ("setup.placement", "setup.groups", "steps.rates")),
+    Read("trainer.arguments", since=3, nullable=True),
+)
 
 
 def _lora_mismatches(planned: Adapter, lora: Lora | None, *, tiny: bool) -> Iterator[Mismatch]:
+    """Before format 3, the evidence has only the distinct values over all layers."""
+    if planned.ranks or planned.alphas or planned.layers or planned.excluded or not planned.rank:
+        return
+    scaling, dropout = planned.scaling(planned.rank, planned.alpha or 0), planned.dropout or 0
     if lora is None:
         yield "LoRA", "no LoRA layer", f"rank {planned.rank}"
         return
     # Where peft fuses an expert's gate and up projections, it doubles the rank and alpha for them.
     if planned.rank not in lora.ranks or not set(lora.ranks) <= {planned.rank, 2 * planned.rank}:
         yield "the LoRA rank", lora.ranks, planned.rank
-    elif not all(math.isclose(value, planned.scaling, rel_tol=1e-6) for value in lora.scalings):
-        yield "the LoRA scaling", lora.scalings, planned.scaling
-    if not all(math.isclose(value, planned.dropout, abs_tol=1e-9) for value in lora.dropouts):
-        yield "the LoRA dropout", lora.dropouts, planned.dropout
+    elif not all(math.isclose(value, scaling, rel_tol=1e-6) for value in lora.scalings):
+        yield "the LoRA scaling", lora.scalings, scaling
+    if not all(math.isclose(value, dropout, abs_tol=1e-9) for value in lora.dropouts):
+        yield "the LoRA dropout", lora.dropouts, dropout
     targets = planned.targets
     if targets == "all-linear" and tiny:
         # In a real model "all" may leave out a vision tower. Routers are left out in any.
@@ -46,20 +51,34 @@ def _step_mismatches(expected: Expected, facts: RankEvidence) -> Iterator[Mismat
     if not isinstance(expected.clip, Unknown) and (steps[0].clip or 0) != expected.clip:
         yield "the clipping limit", steps[0].clip, expected.clip
     accumulated, planned = max(len(step.batch_sizes) for step in steps), expected.accumulation
-    if planned and (accumulated > planned or (expected.full_windows and accumulated < planned)):
+    # Another objective may pass over a micro-batch several times, or over more than its rows.
+    if (
+        expected.task
+        and planned
+        and (accumulated > planned or (expected.full_windows and accumulated < planned))
+    ):
         yield "the accumulation", accumulated, planned
-    shape, peak = expected.schedule or ("", 0)
-    # The schedule stands still on a skipped step, and runs out after surplus ones: steps.completed's matters.
-    if shape in _SHAPES and facts.trainer and len(steps) == len(facts.steps) == facts.trainer.planned_steps:
-        for step in steps:
-            rate = peak * _SHAPES[shape]((step.number - 1) / len(steps))
-            if not math.isclose(step.learning_rate, rate, rel_tol=1e-4):
-                yield f"the learning rate at step {step.number}", step.learning_rate, rate
+    largest = max((size for step in steps for size in step.batch_sizes), default=0)
+    size = expected.batch_size if expected.task and steps[0].rates is not None else None
+    # A collator may join a batch's rows into one sequence.
+    if size and (largest > size or (expected.full_windows and 1 < largest < size)):
+        yield "the batch size", largest, size
+
+
+def _largest_rates(expected: Expected, facts: RankEvidence) -> Iterator[Mismatch]:
+    """Before format 3, the evidence has only the largest rate of each step."""
+    planned, total = expected.optimizer, facts.trainer.planned_steps if facts.trainer else 0
+    whole = total == len(facts.steps) and not any(step.skipped_at_scale for step in facts.steps)
+    if whole and expected.adam and planned.schedule and planned.rate and not planned.rates:
+        for made, step in enumerate(facts.steps):
+            share = share_of_peak(planned.schedule, made, total, planned.rate)
+            if share is not None and not math.isclose(step.learning_rate, planned.rate * share, rel_tol=1e-4):
+                yield f"the learning rate at step {step.number}", step.learning_rate, planned.rate * share
                 return
 
 
 def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:
-    expected = case.expected
+    expected = case.told
     if not isinstance(expected.kt, Unknown) and expected.kt != bool(setup.kt_layers):
         yield "KT", f"in use in {setup.kt_layers} layers", "in use" if expected.kt else "not in use"
     # One rank has nothing to shard over, and trainers then skip FSDP.
@@ -69,23 +88,33 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
         yield "the dtype", setup.dtype, " or ".join(dict.fromkeys(expected.dtypes))
     if expected.checkpointing and not setup.checkpointing:
         yield "gradient checkpointing", "off", "on"
-    if expected.adapter:
+    if expected.adapter and setup.placement:
+        yield from placement_mismatches(expected.adapter, setup.placement, facts.rank)
+    elif expected.adapter:
         yield from _lora_mismatches(expected.adapter, setup.lora, tiny=case.plan.settings.tiny)
     yield from _step_mismatches(expected, facts)
+    if setup.groups is None:
+        yield from _largest_rates(expected, facts)
+    else:
+        total = facts.trainer.planned_steps if facts.trainer else expected.steps or len(facts.steps)
+        yield from rate_mismatches(expected.optimizer, facts, setup.groups, total)
 
 
-@check("setup.effective", "smoke", "setup", "steps", Read("steps.clip", nullable=True))
+@check("setup.effective", "smoke", *_READS)
 def setup_effective(case: CaseFacts) -> CheckResult:
     ranks, setups = case.ranks(), case.setups
     found = {rank: wrong for rank in ranks if (wrong := list(_mismatches(case, ranks[rank], setups[rank])))}
     for wrong in found.values():
-        message = "; ".join(f"{what} was {observed}, planned {planned}" for what, observed, planned in wrong)
+        message = "; ".join(
+            f"{what} was {observed}, planned {planned}" for what, observed, planned in wrong[:4]
+        )
         _, observed, planned = wrong[0]
         return finding(
             "failed", f"In training, {message}.", observed=str(observed), limit=str(planned), ranks=found
         )
     setup = setups[0]
     kt = f", KT in {setup.kt_layers} layers ({setup.kt_variant})" if setup.kt_layers else ""
+    tensors = f"{setup.adapter_tensors} adapter tensors{kt}"
     return finding(
-        "passed", f"As planned: {setup.sharding}, {setup.dtype}, {setup.adapter_tensors} adapter tensors{kt}."
+        "passed", f"No setting that was compared differs: {setup.sharding}, {setup.dtype}, {tensors}."
     )

@@ -43,12 +43,14 @@ if TYPE_CHECKING:
 else:
     Recipe = Literal[RECIPES]
 Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom"]
-Offer = Literal["model", "data", "peft", "shuffle", "resume", "length"]
+Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template"]
+Supervise = Literal["answers", "last-answer", "all"]
 _FOR_TRAINING = {
     "args",
     "accelerate",
     "data",
     "objective",
+    "supervise",
     "overfit",
     "holdout",
     "perf",
@@ -179,6 +181,8 @@ class Training(Section):
     accelerate: Name | dict[str, JsonValue] | None = None
     data: Name = "builtin"
     objective: Objective | None = None
+    supervise: Supervise | None = None
+    rates: dict[Name, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
     exercises: Names = []
     unused: Names = []
     sequence_parallel: int = Field(1, ge=1, strict=True)

@@ -1,9 +1,10 @@
 """What a run should do, in our words. Its recipe derives it from the case; it is never stored."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from acceptance.contracts.config import Objective, Sharding
+from acceptance.contracts.config import Objective, Sharding, Supervise
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,71 @@ class Supervision:
     own_template: bool = False
     """It may teach a lead-in such as an empty thought, or end an answer its own way."""
     may_cut: bool = False
+    """At a length that may not be known."""
+    splits: bool = False
+    """Whether a row may go on in another sequence."""
+    isolates: bool = False
+    """Whether packed rows must not see each other."""
+    template: Literal["plain", "chat", "exported", "maybe-chat", "maybe-exported"] | None = None
+    """Ours, the model's, or the one that the trainer saves. With `maybe-`, only if rows have its words."""
+
+    @property
+    def name(self) -> Supervise:
+        return "all" if self.prompts else "last-answer" if self.last_answer_only else "answers"
 
 
 @dataclass(frozen=True)
 class Adapter:
-    rank: int
-    scaling: float
-    dropout: float
-    targets: list[str] | Literal["all-linear"] | None
+    """None is for what is not stated. Modules are named as peft names them: by their ends, or by a regex."""
+
+    rank: int | None = None
+    alpha: float | None = None
+    stabilised: bool = False
+    dropout: float | None = None
+    targets: list[str] | str | None = None
+    """A string is `all-linear`, or a regex."""
+    excluded: list[str] | str = ""
+    parameters: list[str] = field(default_factory=list)
+    layers: list[int] = field(default_factory=list)
+    layer_lists: list[str] = field(default_factory=list)
+    ranks: dict[str, int] = field(default_factory=dict)
+    alphas: dict[str, float] = field(default_factory=dict)
+    copies: list[str] | None = None
+    """Modules that are trained whole."""
+    dora: bool | None = None
+    starts_at_zero: bool | None = None
+    ties: bool = False
+    """Whether the embedding and the head may follow each other."""
+
+    def scaling(self, rank: int, alpha: float) -> float:
+        return alpha / (math.sqrt(rank) if self.stabilised else rank)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shape: str
+    warm_up_steps: int = 0
+    warm_up_share: float = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """None is for what is not stated."""
+
+    name: str | None = None
+    rate: float | None = None
+    """At the schedule's peak, as are `rates`."""
+    rates: dict[str, float] = field(default_factory=dict)
+    """By glob. The first that matches a tensor's name holds."""
+    optional_rates: bool = False
+    """Whether a glob may match no tensor."""
+    schedule: Schedule | None = None
+    betas: tuple[float | None, float | None] = (None, None)
+    epsilon: float | None = None
+    weight_decay: float | None = None
+    usual_groups: bool = False
+    """Whether all tensors but those of `rates` share the rate, and biases and norms do not decay."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +105,11 @@ class Expected:
     task: str | Unknown = "sft"
     """The probe's module of that name says what a batch means."""
     objective: Objective | Unknown = "token-mean"
+    smoothing: float | Unknown = UNSTATED
+    noise: float | Unknown = UNSTATED
+    """NEFTune's alpha."""
+    router: float | Unknown = UNSTATED
+    """The weight of the load-balancing loss."""
     may_sum_over_ranks: bool = False
     true_gradient: Premise = True
     dtypes: tuple[str, ...] | Unknown = UNSTATED
@@ -72,6 +135,17 @@ class Expected:
     given_data: Premise = True
     supervision: Supervision | Unknown = UNSTATED
     every_row: Premise = True
+    limit: int | Unknown = UNSTATED
+    """The most tokens in a sequence."""
+    rows_used: int = 0
+    """Set if only the first rows are."""
+    held_out: float = 0
+    """For validation: a number of rows, or below 1 a share."""
+    evaluates: bool | Unknown = UNSTATED
+    must_evaluate_by: float = math.inf
+    """A step."""
+    may_evaluate: Premise = True
+    batch_size: int | Unknown = UNSTATED
     shuffles: bool = False
     drops_last: bool | Unknown = UNSTATED
     full_windows: bool = False
@@ -85,11 +159,10 @@ class Expected:
     clip: float | Unknown = UNSTATED
     learns: Premise = True
     warms_up: bool | Unknown = UNSTATED
-    schedule: tuple[str, float] | Unknown = UNSTATED
-    """Its shape and its peak, where all groups of the optimizer share them."""
+    optimizer: Optimizer = Optimizer()
     adam: bool = False
     plain_adam: bool = False
-    """With no rules of its own for some tensors."""
+    """With no rules of its own for some tensors. Before format 3, only such updates were redone rightly."""
     reports_steps: bool = False
     logs_losses: bool = False
     checkpoints: Premise = True
@@ -100,3 +173,5 @@ class Expected:
     several_ranks: Premise = True
     whole_sequences: Premise = True
     has_baseline: Premise = True
+    holders: dict[str, str | None] = field(default_factory=dict)
+    """Each setting that the case states, and the check that holds the trainer to it."""

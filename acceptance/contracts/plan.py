@@ -95,6 +95,8 @@ class DataFacts(Record):
     copies: dict[int, int] = {}
     """For rows that the file repeats: the first one's index, and how often it stands there."""
     holdout_rows: int = 0
+    text: bool = False
+    """Whether every row is plain text."""
 
 
 class CasePlan(Record):

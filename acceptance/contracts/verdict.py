@@ -28,6 +28,8 @@ class CaseVerdict(Record):
     checks: list[CheckResult]
     seconds: float = 0
     rerun: str | None = None
+    unchecked: list[str] = []
+    """The settings that the case states, and that no check held the trainer to."""
 
 
 class SealedFile(Record):

@@ -20,7 +20,7 @@ from acceptance.contracts.plan import (
     resume_stops,
 )
 from acceptance.pipeline.jobs import Jobs
-from acceptance.planning.data_file import Row
+from acceptance.planning.row_forms import Row, texts_of
 
 # Enough text for a token of any usual tokenizer, on average.
 _CHARACTERS_PER_TOKEN = 8
@@ -53,9 +53,10 @@ class CaseRun(Jobs):
         overfit = self.planned.case.overfit
         if overfit is None:
             return
-        shortest = sorted(self.planned.rows, key=lambda row: len(str(row["messages"])))
+        shortest = sorted(self.planned.rows, key=lambda row: sum(map(len, texts_of(row))))
         rows = [
-            {"messages": shortest[at % len(shortest)]["messages"]} for at in range(self.planned.global_batch)
+            {key: value for key, value in row.items() if key != "train_on_prompt"}
+            for row in itertools.islice(itertools.cycle(shortest), self.planned.global_batch)
         ]
         self.launch(
             OVERFIT,
@@ -66,7 +67,7 @@ class CaseRun(Jobs):
 
     def _long_rows(self, length: int, count: int) -> list[Row]:
         """The case's own answers, run together. The recipe cuts each row to `length` tokens."""
-        answers = itertools.cycle(row["messages"][-1]["content"] for row in self.planned.rows)
+        answers = itertools.cycle(texts_of(row)[-1] for row in self.planned.rows)
         rows = []
         for number in range(count):
             parts, size = [], 0
@@ -74,7 +75,8 @@ class CaseRun(Jobs):
                 parts.append(next(answers))
                 size += len(parts[-1]) + 1
             turns = (("user", f"Text {number}"), ("assistant", " ".join(parts)))
-            rows.append({"messages": [{"role": role, "content": text} for role, text in turns]})
+            chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
+            rows.append({"text": " ".join(parts)} if self.plan.data.text else chat)
         return rows
 
     def train(self) -> bool:

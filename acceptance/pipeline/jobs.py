@@ -12,6 +12,7 @@ from acceptance.checks.applicability import applies, wanted
 from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
+from acceptance.contracts.expected import Expected, Supervision, Unknown
 from acceptance.contracts.plan import LAYERS, RELOAD, SERVE, TRAIN, CasePlan
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.sandbox import Access, readable, writable
@@ -19,6 +20,7 @@ from acceptance.environment.variables import cpu_variables
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe
+from acceptance.planning.builtin_data import holdout_rows
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
 from acceptance.probe.job import Job
@@ -47,6 +49,21 @@ def _link_hops(folder: Path) -> set[Path]:
             path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
             hops.add(path.parent)
     return hops
+
+
+def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
+    supervision = expected.supervision or Supervision()
+    stated = {name: getattr(expected, name) for name in ("smoothing", "noise", "router", "limit")}
+    return {
+        **{name: None if isinstance(value, Unknown) else value for name, value in stated.items()},
+        "task": expected.task or "custom",
+        "objective": expected.objective or "custom",
+        "saves_peft": bool(expected.saves_peft),
+        "supervise": supervision.name,
+        "template": supervision.template,
+        "adamw": expected.adam,
+        "evaluates": bool(expected.evaluates),
+    }
 
 
 @dataclass(frozen=True)
@@ -106,15 +123,14 @@ class Jobs:
             device=settings.device,
             model=str(self.model),
             data=self.data("train", planned.rows),
-            holdout=self.data("holdout", planned.holdout),
+            holdout=self.data("holdout", planned.holdout or holdout_rows()),
             output=str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
             folder=str(self.folder / phase),
             kept=str(self.folder / "kept"),
             holds=[str(path) for path in self._site.lease.files],
             analyses=wanted(self.plan, phase),
             trained_ranks=settings.ranks,
-            task=self.expected.task or "sft",
-            objective=self.expected.objective or "custom",
+            **asked_of_the_probe(self.expected),
             sequence_parallel=settings.sequence_parallel,
             unused=settings.unused,
             exercises=settings.exercises if main else [],
@@ -127,7 +143,6 @@ class Jobs:
                 }
                 for wheel in self.preparation.wheels
             },
-            saves_peft=bool(self.expected.saves_peft),
             merge=applies("adapter.merge", self.plan),
         )
 

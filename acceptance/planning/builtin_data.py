@@ -5,6 +5,7 @@ from typing import Any
 _THINGS = ("lanterns", "ferries", "orchards", "kettles", "glaciers", "violins", "beehives")
 _WORDS = ("the", "count", "was", "checked", "twice", "and", "written", "in", "the", "blue", "book")
 _ANSWER_WORDS = (0, 17, 1, 6, 0, 24, 3, 0, 11, 2, 20)
+_SCRIPTS = ("Grüße, façade", "多少？", "Сколько 🙂", "كم ١٢ 👩‍🔬")  # noqa: RUF001
 _HOLDOUT_ROWS = 7  # Divides evenly over no small number of ranks.
 _HOLDOUT_START = 90_000
 
@@ -21,10 +22,25 @@ def _row(index: int) -> dict[str, Any]:
     }
 
 
-def training_rows(global_batch: int, accumulation: int, *, unmasked: bool) -> list[dict[str, Any]]:
+def _chat(index: int) -> dict[str, Any]:
+    """Of any five in a row: one with a system prompt, one with two exchanges, and two that are not ASCII."""
+    prompt, answer = messages = _row(index)["messages"]
+    if index % 5 == 0:
+        messages.insert(0, {"role": "system", "content": f"You are clerk {index}.\nBe brief."})
+    elif index % 5 == 2:
+        messages += [{"role": "user", "content": f"Is Q{index} sure?"}, answer | {"content": "Yes,  quite."}]
+    elif index % 5 > 2:
+        prompt["content"] += f" {_SCRIPTS[index % len(_SCRIPTS)]}"
+        answer["content"] = f"{_SCRIPTS[(index + 1) % len(_SCRIPTS)]} {answer['content']}"
+    return {"messages": messages}
+
+
+def training_rows(
+    global_batch: int, accumulation: int, *, unmasked: bool, chat: bool = False
+) -> list[dict[str, Any]]:
     """Three steps an epoch. The last has one micro-batch, which is a row short on large batches."""
     count = global_batch * (2 * accumulation + 1) - (global_batch > 2)
-    rows = [_row(index) for index in range(count)]
+    rows = [(_chat if chat else _row)(index) for index in range(count)]
     if unmasked:
         for index, row in enumerate(rows):
             row["train_on_prompt"] = index % 2 == 0

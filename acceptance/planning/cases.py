@@ -89,6 +89,7 @@ class PlannedCase:
             rows=len(self.rows),
             copies={index: count for index, count in copies.items() if count > 1},
             holdout_rows=len(self.holdout),
+            text=bool(self.rows) and all("text" in row for row in self.rows),
         )
 
 
@@ -111,8 +112,13 @@ def _accelerate(name: str, case: Case, config: ConfigFile) -> dict[str, Any] | N
 
 
 def _own_rows(case: Case, path: Path) -> list[Row]:
-    limited = case.model.startswith("tiny:") and not recipe_named(case.recipe).cuts_rows(case)
-    return read_rows(path, _TINY_ROW_BYTES if limited else None)
+    recipe = recipe_named(case.recipe)
+    limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
+    rows = read_rows(path, _TINY_ROW_BYTES if limited else None)
+    for number, row in enumerate(rows, 1):
+        if refusal := recipe.refuses(case, row):
+            raise UsageError(f"{path}, row {number}: {refusal[0]}", refusal[1])
+    return rows
 
 
 def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
@@ -121,7 +127,8 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
     if case.data in _BUILTIN:
         size, accumulation = recipe_named(case.recipe).batch(args)
         batch = size * (case.ranks // case.sequence_parallel)
-        return builtin_data.training_rows(batch, accumulation, unmasked=case.data == "builtin:unmasked")
+        unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
+        return builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
     return _own_rows(case, config.locate(case.data))

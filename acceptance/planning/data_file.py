@@ -1,5 +1,8 @@
 """Reads a case's own data, and writes rows in the one form that jobs read."""
 
+import csv
+import gzip
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -7,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.errors import UsageError
+from acceptance.planning.row_forms import Row as Row
+from acceptance.planning.row_forms import as_row, texts_of
 from acceptance.planning.yaml_file import read_text
 
 MAX_BYTES = 32 * 2**20
 MAX_ROWS = 10_000
 
-Row = dict[str, Any]
-_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+Placed = Iterator[tuple[str, Any]]
+"""Each row, with where it stands."""
 _SPACE = re.compile(r"\s*")
+_FIX = "Correct or remove that row."
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
@@ -45,85 +51,89 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
         at = skip(at + 1) if text[at] == "," else at
 
 
-def _text(row: Row, key: str) -> str:
-    value = row.get(key)
-    if value is not None and not isinstance(value, str):
-        raise ValueError(f"{key!r} must be text, in double quotes")
-    (value or "").encode()  # Refuses half of a surrogate pair.
-    return value or ""
+def _json(path: Path, text: str) -> Placed:
+    text, line, counted = text.replace("\r\n", "\n").replace("\r", "\n"), 1, 0
+    try:
+        for offset, value in _values(text):
+            line, counted = line + text.count("\n", counted, offset), offset
+            yield f"line {line}", value
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).", _FIX) from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}, from line {line} on: {error}.", _FIX) from None
 
 
-def _alpaca_turns(row: Row) -> list[tuple[str, str]]:
-    if "instruction" not in row or "output" not in row:
-        raise ValueError("a row needs 'instruction' and 'output', or else 'messages'")
-    turns = [("system", _text(row, "system"))] if _text(row, "system") else []
-    history = row.get("history") or []
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in history
-    ):
-        raise ValueError("'history' must be a list of [prompt, answer] pairs")
-    for prompt, answer in history:
-        turns += [("user", prompt), ("assistant", answer)]
-    prompt = "\n".join(part for part in (_text(row, "instruction"), _text(row, "input")) if part)
-    return [*turns, ("user", prompt), ("assistant", _text(row, "output"))]
+def _table(path: Path, text: str, dialect: str) -> Placed:
+    csv.field_size_limit(MAX_BYTES)
+    reader = csv.DictReader(io.StringIO(text, newline=None), dialect=dialect, strict=True)
+    try:
+        for cells in reader:
+            if None in cells:
+                raise csv.Error(f"it has more cells than the header, which names {reader.fieldnames}")
+            if any(cells.values()):
+                yield f"line {reader.line_num}", {key.strip(): cell for key, cell in cells.items() if cell}
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {reader.reader.line_num}: {error}.", "Save it as CSV with commas, or as TSV."
+        ) from None
 
 
-def _chat_turns(messages: Any) -> list[tuple[str, str]]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError("'messages' must be a list of objects with 'role' and 'content'")
-    turns = []
-    for message in messages:
-        role = _text(message, "role") or _text(message, "from")
-        if role.lower() not in _ROLES:
-            raise ValueError(f"the role {role!r} is not system, user or assistant")
-        turns.append((_ROLES[role.lower()], _text(message, "content") or _text(message, "value")))
-    return turns
+def _parquet(path: Path) -> Placed:
+    import pyarrow.parquet
+
+    number = size = 0
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256):
+            if (size := size + batch.nbytes) > MAX_BYTES:
+                raise UsageError(f"{path} holds more than {MAX_BYTES >> 20} MiB.", "Use a sample of it.")
+            for value in batch.to_pylist():
+                number += 1
+                yield f"row {number}", value
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UsageError(f"Cannot read {path} as Parquet: {error}", "Check the path and the file.") from None
 
 
-def _row(value: Any) -> Row:
-    if not isinstance(value, dict):
-        raise ValueError("a row must be a JSON object")
-    messages = value.get("messages", value.get("conversations"))
-    turns = _alpaca_turns(value) if messages is None else _chat_turns(messages)
-    roles = [role for role, _ in turns]
-    dialogue = roles[1:] if roles[:1] == ["system"] else roles
-    if not dialogue or dialogue != ["user", "assistant"] * (len(dialogue) // 2):
-        raise ValueError("turns must alternate between user and assistant, and end with the assistant")
-    for role, content in turns:
-        if role != "system" and not content.strip():
-            raise ValueError("the prompt is empty" if role == "user" else "the answer is empty")
-    return {"messages": [{"role": role, "content": content} for role, content in turns if content.strip()]}
+def _placed(path: Path) -> Placed:
+    """The file's name says what it is."""
+    name = path.name.lower()
+    if name.endswith(".parquet"):
+        return _parquet(path)
+    text = read_text(path, "data file", MAX_BYTES, gzip.open if name.endswith(".gz") else open)
+    dialect = {".csv": "excel", ".tsv": "excel-tab"}.get(Path(name.removesuffix(".gz")).suffix)
+    return _table(path, text, dialect) if dialect else _json(path, text)
 
 
 def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:
-    text = read_text(path, "data file", MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     rows: list[Row] = []
-    offset = 0
-    try:
-        for offset, value in _values(text):  # noqa: B007
-            rows.append(_row(value))
-            if row_bytes and sum(len(turn["content"].encode()) for turn in rows[-1]["messages"]) > row_bytes:
+    for place, value in _placed(path):
+        try:
+            rows.append(as_row(value))
+            if row_bytes and sum(len(text.encode()) for text in texts_of(rows[-1])) > row_bytes:
                 raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
-            if len(rows) > MAX_ROWS:
-                raise UsageError(f"{path} has more than {MAX_ROWS:,} rows.", "Use a sample of it.")
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"{path}, line {error.lineno}: this is not JSON ({error.msg}).", "Correct or remove that row."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        line = text.count("\n", 0, offset) + 1
-        raise UsageError(f"{path}, line {line}: {error}.", "Correct or remove that row.") from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}, {place}: {error}.", _FIX) from None
+        if len(rows) > MAX_ROWS:
+            raise UsageError(f"{path} has more than {MAX_ROWS:,} rows.", "Use a sample of it.")
     if not rows:
         raise UsageError(f"The data file {path} has no rows.", "Add some, or use the built-in data.")
     return rows
 
 
+def _alpaca(row: Row) -> Row | None:
+    messages = row.get("messages", [])
+    if [message["role"] for message in messages] not in (
+        ["user", "assistant"],
+        ["system", "user", "assistant"],
+    ):
+        return None
+    *system, prompt, answer = texts_of(row)
+    return {"instruction": prompt, "input": "", "output": answer} | dict(
+        zip(["system"], system, strict=False)
+    )
+
+
 def as_json_lines(rows: list[Row]) -> str:
-    """Chat messages, with the alpaca keys beside them when every row is a single exchange."""
-    if all(len(row["messages"]) == 2 for row in rows):
-        rows = [
-            row | {"instruction": prompt["content"], "input": "", "output": answer["content"]}
-            for row in rows
-            for prompt, answer in [row["messages"]]
-        ]
+    """With the alpaca keys beside the messages, when every row is a single exchange."""
+    if all(beside := [_alpaca(row) or {} for row in rows]):
+        rows = [row | keys for row, keys in zip(rows, beside, strict=True)]
     return "".join(json.dumps(row) + "\n" for row in rows)

@@ -14,7 +14,7 @@ from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.tiny import FAMILIES, build_tiny_model
+from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model
 from acceptance.recipes import recipe_named
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
@@ -45,8 +45,11 @@ def model_source(case: str, model: str, config: ConfigFile, aliases: Mapping[str
     place = f"cases.{case}.model"
     if model.startswith("tiny:"):
         known = [f"tiny:{family}" for family in FAMILIES]
-        if model not in known:
-            raise UsageError(f"{place}: {unknown_name('model', model, known)}")
+        family, *variants = model.split("+")
+        if family not in known:
+            raise UsageError(f"{place}: {unknown_name('model', family, known)}")
+        for variant in (variant for variant in variants if variant not in TOKENIZERS):
+            raise UsageError(f"{place}: {unknown_name('tokenizer', variant, TOKENIZERS)}")
         return ModelSource("tiny", model.removeprefix("tiny:"))
     if model in aliases:
         return ModelSource("alias", aliases[model])

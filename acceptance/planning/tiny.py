@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3-moe", "gpt2")
+TOKENIZERS = ("start-token", "pad-is-end")
+"""Each may follow a family's name, after a plus."""
 
 _WIDTH, _INNER, _LAYERS, _HEADS, _KV_HEADS, _HEAD, _EXPERTS, _POSITIONS = 64, 96, 2, 4, 2, 16, 4, 2048
 _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
-_VOCABULARY = 264
+_START, _START_ID, _VOCABULARY = "<s>", 259, 264
 _TOKEN_IDS = {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
@@ -116,15 +118,27 @@ def _safetensors(shapes: Shapes, half: bool) -> bytes:
     return struct.pack("<Q", len(text)) + text + body
 
 
-def _tokenizer() -> dict[str, Any]:
+def _tokenizer(*, starts: bool) -> dict[str, Any]:
     # The byte-level alphabet: printable bytes stand for themselves, the others for U+0100 onwards.
     hidden = [byte for byte in range(256) if byte < 33 or 126 < byte < 161 or byte == 173]
     letters = [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    special = [*_SPECIAL, *[_START] * starts]
+    start, first, second = (
+        {"SpecialToken": {"id": _START, "type_id": 0}},
+        *({"Sequence": {"id": name, "type_id": 0}} for name in "AB"),
+    )
+    adding = {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, second],
+        "special_tokens": {_START: {"id": _START, "ids": [_START_ID], "tokens": [_START]}},
+    }
     return {
         "version": "1.0",
-        "added_tokens": [{"id": 256 + at, "content": token} | flags for at, token in enumerate(_SPECIAL)],
+        **({"post_processor": adding} if starts else {}),
+        "added_tokens": [{"id": 256 + at, "content": token} | flags for at, token in enumerate(special)],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": {letter: at for at, letter in enumerate(letters)}, "merges": []},
@@ -132,17 +146,22 @@ def _tokenizer() -> dict[str, Any]:
 
 
 def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
+    family, *variants = family.split("+")
+    starts, pads_with_end = (name in variants for name in TOKENIZERS)
     config, shapes = _gpt2() if family == "gpt2" else _llama_like(family)
     documents = {
         "config.json": config
         | _TOKEN_IDS
+        | ({"bos_token_id": _START_ID} if starts else {})
+        | ({"pad_token_id": _TOKEN_IDS["eos_token_id"]} if pads_with_end else {})
         | {"vocab_size": _VOCABULARY, "torch_dtype": "float16" if half else "float32"},
-        "tokenizer.json": _tokenizer(),
+        "tokenizer.json": _tokenizer(starts=starts),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "pad_token": _SPECIAL[0],
+            "pad_token": _SPECIAL[2 if pads_with_end else 0],
             "eos_token": _SPECIAL[2],
-            "chat_template": _CHAT_TEMPLATE,
+            "chat_template": "{{ bos_token }}" * starts + _CHAT_TEMPLATE,
+            **({"bos_token": _START, "add_bos_token": True} if starts else {}),
             "model_max_length": _POSITIONS,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,

@@ -13,8 +13,8 @@ def problems(case: Case) -> Iterator[str]:
     if (own := recipe_named(case.recipe)).lacking and not getattr(case, own.keys[0]):
         yield own.lacking
     stated = {key for key in case.model_fields_set if getattr(case, key) not in (None, {})}
-    for name in (name for name in RECIPES if name != case.recipe):
-        for key in sorted(stated & set(recipe_named(name).keys)):
+    for name in (name for name in reversed(RECIPES) if name != case.recipe):
+        for key in sorted(stated & set(recipe_named(name).keys) - set(own.keys)):
             yield f"{key!r} belongs to the {name} recipe. Add 'recipe: {name}', or remove it."
     every = [*DECLARED, *RUN_CHECKS]
     for name in (name for name in (*case.require, *case.tolerances, *case.waive) if name not in every):

@@ -2,6 +2,8 @@
 
 import codecs
 import re
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,15 @@ _TEXT_KEY = re.compile(
 _NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
-def read_text(path: Path, what: str, limit: int) -> str:
+def read_text(path: Path, what: str, limit: int, opener: Callable[..., Any] = open) -> str:
     """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.", "Check the path.") from None
+        with opener(path, "rb") as file:
+            raw: bytes = file.read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None)
+        fix = "Check the path." if cause else "Check that it is whole, and what its name says it is."
+        raise UsageError(f"Cannot read the {what} {path}: {cause or error}.", fix) from None
     if len(raw) > limit:
         raise UsageError(f"The {what} {path} is above the limit of {limit >> 20} MiB.", "Use a smaller file.")
     try:

@@ -50,6 +50,17 @@ class Job:
     trained_ranks: int = 1
     """How many ranks the case trains with, whatever this launch has."""
     task: str = "sft"
+    supervise: str = "answers"
+    template: str | None = None
+    """Whose rendering rows are compared with; see Supervision."""
+    adamw: bool = False
+    """Whether the optimizer is to be AdamW, whatever its class."""
+    evaluates: bool = False
+    # Where the case does not state one of these, a Trainer's own arguments do.
+    smoothing: float | None = None
+    noise: float | None = None
+    router: float | None = None
+    limit: int | None = None
 
     @classmethod
     def read(cls, path: str) -> "Job":

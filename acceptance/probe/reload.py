@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,7 @@ def _is_ours(error: Exception) -> bool:
 
 def measure_reload(job: Job, recorder: Recorder) -> None:
     kept = torch.load(Path(job.kept) / "logits.pt", weights_only=False)
+    job = replace(job, output=kept["folder"])
 
     def logits(model: torch.nn.Module, like: str = "trained") -> torch.Tensor:
         recorder.beat()
@@ -119,7 +121,7 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
 
     def compare(found: torch.Tensor) -> tuple[float, float]:
         # Comparing what the adapter adds keeps a difference between the two bases out of the result.
-        error = norm([(found - plain) - (trained - initial)])
+        error = norm([found - trained if kept["own_start"] else (found - plain) - (trained - initial)])
         return relative_error(found, plain), ratio(error, norm([trained]))
 
     stage = None
@@ -135,6 +137,7 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
             reference_error=relative_error(initial, plain),
             effect=relative_error(trained, initial),
             streamed=streamed is not None,
+            own_start=kept["own_start"],
         )
         recorder.write(reload=facts)
         if not kept["adapter"]:

@@ -19,7 +19,7 @@ else:
 
 
 Number = float
-EvidenceFormat = Literal[1, 2]
+EvidenceFormat = Literal[1, 2, 3]
 """That of run.json, launch.json and the rank files. A later one only adds fields."""
 Sharding = Literal["replicated", "fsdp2"]
 
@@ -56,6 +56,46 @@ class Device(Fact):
     uuid: str | None = None
 
 
+class Adapted(Fact):
+    """LoRA layers with the same settings."""
+
+    modules: list[str]
+    """Folded, as in `layers.{0-3,7}.q_proj`."""
+    rank: int
+    scaling: Number
+    dropout: Number
+    dora: bool
+    fused: bool
+    """Whether they adapt a bare parameter, such as fused experts. Its name then follows the module's."""
+
+
+class Placement(Fact):
+    """Where the active adapter is. All lists of names are folded."""
+
+    adapted: list[Adapted]
+    bare: list[str]
+    """Linear layers and embeddings without it."""
+    ends: list[str]
+    """The embeddings and the head, with it or not."""
+    copies: list[str]
+    """Modules that are trained whole."""
+    started: bool
+    """Whether it changed anything before the first update."""
+
+
+class OptimizerGroup(Fact):
+    """As at the first update. Groups with the same settings count as one."""
+
+    tensors: list[str]
+    """Folded."""
+    optimizer: str
+    peak: Number | None
+    """The rate that a scheduler multiplies, if there is one."""
+    betas: list[Number]
+    epsilon: Number | None
+    weight_decay: Number | None
+
+
 class Lora(Fact):
     """The distinct values found on the LoRA layers."""
 
@@ -80,6 +120,8 @@ class Setup(Fact):
     adapter_tensors: int
     external_tensors: int
     """Adapter tensors that live outside the module tree, or under KT's management."""
+    placement: Placement | None = None
+    groups: list[OptimizerGroup] | None = None
 
 
 class TrainerReport(Fact):
@@ -92,6 +134,8 @@ class TrainerReport(Fact):
     whole_epochs: bool
     drop_last: bool
     ended: bool
+    arguments: dict[str, Any] | None = None
+    """Some that it was given. Those of the optimizer and the schedule, only if it made them itself."""
 
 
 class Step(Fact):
@@ -108,6 +152,8 @@ class Step(Fact):
     learning_rate: Number = 0
     initial_rate: Number = 0
     """The rate that a schedule starts from, if there is one."""
+    rates: list[Number] | None = None
+    """Of each of the optimizer's groups."""
     clip: Number | None = None
     grad_norm: Number = 0
     layer_norms: dict[str, Number] = {}
@@ -200,6 +246,8 @@ class Replay(Fact):
     worst: list[TensorError]
     external: int = 0
     """How many of the compared tensors KT manages."""
+    terms: dict[str, Number] | None = None
+    """Beside cross-entropy: the label smoothing, the noise, and the router's part of the loss."""
 
 
 class Slope(Fact):
@@ -219,6 +267,8 @@ class Base(Fact):
     trained: Names
     digest: str
     """Of the frozen tensors that are not sharded."""
+    rewritten: int | None = None
+    """How many equal the files only with the initial adapter added."""
 
 
 class Sync(Fact):
@@ -226,13 +276,33 @@ class Sync(Fact):
     """Digests of the final replicated adapter tensors."""
 
 
+class Reading(Fact):
+    """More on the rows. Whether a finding is a fault may depend on what is to be supervised."""
+
+    limit: int | None
+    too_long: list[int]
+    """The rows of the data that may not fit it."""
+    evaluated: list[int]
+    """The rows of the data that were evaluated."""
+    rendered: int
+    """How many rows were compared with a template's rendering."""
+    found: dict[str, Names]
+    """Each finding of the kinds in READINGS."""
+
+
+READINGS = (
+    *("altered", "misrendered", "doubled", "overlong", "unsupervised", "held_out", "unsupervised_prompts"),
+    *("unsupervised_last_answers", "supervised_history", "supervised_unweighted"),
+)
+
+
 class Rows(Fact):
     """The data rows behind this rank's batches, and how they were labelled."""
 
     batches: list[list[int]]
-    """For each micro-batch, indexes into the data."""
+    """For each micro-batch, indexes into the data; -1 for a row that cannot be told from others."""
     alike: dict[int, int] = {}
-    """For a row that cannot be told from others, such as a repeated one: how many rows it stands for."""
+    """For a row that is repeated: how many rows it stands for."""
     sequences: int
     unrecognised: Names
     unlabelled: int
@@ -252,6 +322,7 @@ class Rows(Fact):
     """Micro-batches whose attention mask shows padding that stands before the text."""
     misnumbered: Names = Names()
     """Micro-batches whose position ids do not count up through an answer."""
+    reading: Reading | None = None
 
 
 class Losses(Fact):
@@ -270,6 +341,17 @@ class Holdout(Losses):
 class Overfit(Losses):
     frozen: dict[str, int]
     """How many tensors each pattern froze."""
+
+
+class Evaluation(Fact):
+    step: int
+    reported: Number
+    losses: dict[str, Number]
+    """Recomputed over all ranks, under each way of averaging."""
+    sequences: int
+    """How many were evaluated."""
+    due: int
+    """How many the trainer's evaluation data has, less a last batch that it may drop."""
 
 
 class TrainingState(Fact):
@@ -297,6 +379,8 @@ class Reload(Fact):
     merge_error: Number | None = None
     streamed: bool = False
     """Whether the model was read a layer at a time."""
+    own_start: str | None = None
+    """The initialisation, if it is meant to change the logits before training."""
 
 
 class Deviation(Fact):
@@ -393,6 +477,9 @@ class RankEvidence(Fact):
     replay: list[Replay] | None = None
     slope: list[Slope] | None = None
     causal_error: Number | None = None
+    crossing: Number | None = None
+    """How far a packed row's logits move when the row before it changes. Null if no rows were packed."""
+    evaluations: list[Evaluation] | None = None
     falls: Losses | None = None
     holdout: Holdout | None = None
     overfit: Overfit | None = None

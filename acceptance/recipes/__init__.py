@@ -4,9 +4,11 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.expected import Expected, unless
 from acceptance.contracts.plan import CasePlan, Settings
-from acceptance.recipes._recipe import Recipe, Stated
+from acceptance.recipes._hugging_face import CUSTOM
+from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 
 def recipe_named(name: str) -> Recipe:
@@ -17,22 +19,52 @@ def recipe_named(name: str) -> Recipe:
 def stated(case: Any) -> Stated:
     """Of a CasePlan, or of Settings alone."""
     if isinstance(case, CasePlan):
-        return Stated(case.settings, dict(case.args), dict(case.lora), case.model)
+        required = tuple(case.policy.require)
+        return Stated(case.settings, dict(case.args), dict(case.lora), case.model, case.data.text, required)
     recipe = recipe_named(case.recipe)
     return Stated(case, recipe.arguments(case), recipe.lora(case), None)
 
 
-def expect(case: CasePlan | Settings) -> Expected:
-    given = stated(case)
+def _holders(given: Stated, expected: Expected) -> dict[str, str | None]:
+    settings = given.settings
+    held = recipe_named(settings.recipe).holders(given, expected)
+    sections = {"args": settings.args, "lora": settings.lora, "accelerate": settings.accelerate_settings}
+    own = {"supervise": "data.labels", "rates": "setup.effective"}
+    return {key: check for key, check in own.items() if getattr(settings, key)} | {
+        f"{section}.{key}": held.get(f"{section}.{key}") for section, keys in sections.items() for key in keys
+    }
+
+
+def _before_format_3(given: Stated, expected: Expected) -> Expected:
+    """Its probe knew of plain cross-entropy alone, and of no rows that are set aside."""
+    plain = given.settings.objective or not (expected.smoothing or expected.noise or expected.router)
+    aside = unless(expected.held_out or expected.rows_used, "Some rows are set aside.")
+    return replace(
+        expected,
+        objective=expected.objective if plain else CUSTOM,
+        every_row=expected.every_row and aside,
+        holders={},
+    )
+
+
+def expect(
+    case: CasePlan | Settings, evidence_format: int = EVIDENCE_FORMAT, told: Arguments | None = None
+) -> Expected:
+    given = replace(stated(case), told=told or {})
     settings, no_baseline = given.settings, case.no_baseline if isinstance(case, CasePlan) else None
     own = recipe_named(settings.recipe).expect(given)
     quantised = own.quantised_on_loading or (given.model and given.model.quantised)
     sliced = "Under sequence parallelism, ranks cannot each run rows of their own."
-    return replace(
+    expected = replace(
         own,
         unquantised=unless(quantised, "The base model is quantised."),
         mergeable=unless(own.kt, "An adapter trained under KT cannot be merged."),
         several_ranks=unless(settings.ranks == 1, "The case has one rank."),
         whole_sequences=unless(settings.sequence_parallel > 1, sliced),
         has_baseline=unless(no_baseline, no_baseline or ""),
+        holders=_holders(given, own),
+    )
+    # The probe now tells by itself whether an adapter was taken out of the base.
+    return (
+        _before_format_3(given, expected) if evidence_format < 3 else replace(expected, base_as_stored=True)
     )

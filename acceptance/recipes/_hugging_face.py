@@ -1,4 +1,4 @@
-"""The names of transformers' TrainingArguments and peft's LoraConfig, which the training recipes share."""
+"""The names of transformers' TrainingArguments, which the training recipes share."""
 
 import math
 import re
@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from acceptance.contracts.config import Case, Overfit, Training
-from acceptance.contracts.expected import UNSTATED, Adapter, Expected, Supervision, Unknown, unless
+from acceptance.contracts.expected import UNSTATED, Expected, Premise, Supervision, Unknown, unless
 from acceptance.errors import UsageError
+from acceptance.recipes import _optimizer, _peft
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 CUSTOM = Unknown("The case's objective is custom, so it cannot be recomputed from logits.")
-DORA = "DoRA treats its weight norm as a constant, so its gradient is not the slope."
-REWRITES = "The adapter's initialisation rewrites the base weights."
-STARTED = "The adapter changes the logits before training begins."
+_OPAQUE = Unknown("The case's objective is custom, and this does not hold for every objective.")
+_ON_ROWS = ("data.", "loss.falls", "resume.data", "resume.continuity")
 _FULL_STATE = "FULL_STATE_DICT"
 _OWNED = {
     "output_dir": "The run chooses it; --keep-checkpoints keeps what is written there.",
@@ -44,14 +44,24 @@ def asked_dtype(stated: Stated) -> str | None:
     return next((name for name in ("bf16", "fp16") if stated.args.get(name) or mixed == name), None)
 
 
-def adapter_of(config: Stated) -> Adapter | Unknown:
-    """Its `args` are those of a LoraConfig."""
-    if config.any_of("rank_pattern", "alpha_pattern", "layers_to_transform", "exclude_modules"):
-        return Unknown("Layers differ from each other on purpose.")
-    rank, targets = max(int(config.number("r")), 1), config.args.get("target_modules")
-    scaling = config.number("lora_alpha") / (math.sqrt(rank) if config.any_of("use_rslora") else rank)
-    named = targets if isinstance(targets, list) or targets == "all-linear" else None
-    return Adapter(rank, scaling, config.number("lora_dropout"), named)
+def _supervision(stated: Stated) -> Supervision:
+    """LLaMA-Factory's two names for it can mean nothing else."""
+    supervise, builtin = stated.settings.supervise, stated.settings.data.startswith("builtin")
+    return Supervision(
+        prompts=supervise == "all" or stated.any_of("train_on_prompt"),
+        last_answer_only=supervise == "last-answer" or stated.any_of("mask_history"),
+        may_cut=not builtin or stated.any_of("max_length", "cutoff_len", "packing"),
+    )
+
+
+def _evaluation(stated: Stated) -> Arguments:
+    strategy = stated.args.get("eval_strategy", stated.args.get("evaluation_strategy")) or "no"
+    due = {"epoch": 0, "steps": stated.number("eval_steps") or stated.number("logging_steps") or math.inf}
+    step = math.inf if stated.any_of("eval_delay") else due.get(strategy, math.inf)
+    return {
+        "evaluates": strategy != "no" or stated.any_of("do_eval", "eval_on_start") or UNSTATED,
+        "must_evaluate_by": 0 if stated.any_of("eval_on_start") else step,
+    }
 
 
 class WithArguments(Recipe):
@@ -90,6 +100,15 @@ class WithArguments(Recipe):
                     and (key, value) != ("lora_alpha", None)
                 ):
                     raise UsageError(f"{where}.{key}: {value!r} is not a number.", "Write it without quotes.")
+        for key, meaning in (("train_on_prompt", "all"), ("mask_history", "last-answer")):
+            if case.supervise and key in case.args and bool(case.args[key]) != (case.supervise == meaning):
+                raise UsageError(f"{place}.{key} contradicts 'supervise'.", "Remove one of the two.")
+        for pattern in _peft.patterns(case.lora):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                problem = f"cases.{name}.lora: {pattern!r} is not a regular expression ({error})."
+                raise UsageError(problem, "Correct it, or list the modules' names.") from None
         if case.args.get("deepspeed"):
             raise UsageError(f"{place}: the probe cannot observe DeepSpeed.", "Use DDP or FSDP2.")
         if case.args.get("fsdp"):
@@ -103,6 +122,14 @@ class WithArguments(Recipe):
 
     def arguments(self, case: Training) -> Arguments:
         return self.defaults(case) | case.args
+
+    def refuses(self, case: Training, row: Arguments) -> tuple[str, str] | None:
+        if case.supervise == "all" and any("weight" in message for message in row.get("messages", ())):
+            return (
+                "an answer is not to be learnt ('weight' 0), and 'supervise' is all.",
+                "Change one of the two.",
+            )
+        return None
 
     def batch(self, args: Arguments) -> tuple[int, int]:
         return args["per_device_train_batch_size"], args["gradient_accumulation_steps"]
@@ -123,17 +150,30 @@ class WithArguments(Recipe):
 
     def expect(self, stated: Stated) -> Expected:
         settings, args = stated.settings, stated.args
-        custom = stated.any_of("label_smoothing_factor", "neftune_noise_alpha")
-        objective = settings.objective or ("custom" if custom else "token-mean")
+        # A case that says what is supervised, or requires such a check, trains on its rows all the same.
+        on_rows = settings.supervise or any(name.startswith(_ON_ROWS) for name in stated.required)
+        usual: Premise = _OPAQUE if settings.objective == "custom" and not on_rows else True
         sharded = args.get("fsdp") or settings.accelerate_settings.get("distributed_type") == "FSDP"
         builtin, steps = settings.data.startswith("builtin"), args.get("max_steps")
         ordered = args.get("group_by_length") or args.get("train_sampling_strategy", "random") != "random"
         return Expected(
-            objective=CUSTOM if objective == "custom" else objective,
+            task=usual and "sft",
+            objective=CUSTOM if settings.objective == "custom" else settings.objective or "token-mean",
+            smoothing=stated.number("label_smoothing_factor")
+            if "label_smoothing_factor" in args
+            else UNSTATED,
+            noise=stated.number("neftune_noise_alpha") if "neftune_noise_alpha" in args else UNSTATED,
+            true_gradient=unless(args.get("use_dora") or stated.lora.get("use_dora"), _peft.DORA),
+            quantised_on_loading=stated.any_of("quantization_bit"),
+            base_as_stored=unless(stated.any_of("pissa_init"), _peft.REWRITES),
+            optimizer=_optimizer.optimizer_of(args, usual_groups=False),
+            batch_size=stated.without("accelerator_config auto_find_batch_size", "may change it")
+            and (int(stated.number("per_device_train_batch_size")) or UNSTATED),
+            **_evaluation(stated),
             dtypes=(dtype,) if (dtype := asked_dtype(stated)) else UNSTATED,
             sharding="fsdp2" if sharded else settings.sharding or UNSTATED,
             checkpointing=stated.any_of("gradient_checkpointing"),
-            supervision=Supervision(may_cut=not builtin or stated.any_of("max_length", "packing")),
+            supervision=usual and _supervision(stated),
             shuffles=not ordered,
             drops_last=stated.any_of("dataloader_drop_last") or UNSTATED,
             full_windows=builtin and not stated.any_of("packing"),
@@ -146,8 +186,37 @@ class WithArguments(Recipe):
             warms_up=any(value and key.startswith("warmup") for key, value in args.items()) or UNSTATED,
             resumes=unless(steps == 1, "The case has one step, so there is nothing to resume.")
             and stated.without("save_only_model", "leaves the optimizer out of checkpoints"),
-            resumes_data=stated.without("ignore_data_skip", "asks for the data to start again"),
+            resumes_data=usual and stated.without("ignore_data_skip", "asks for the data to start again"),
         )
+
+    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+        switched_on = (
+            name for name in ("bf16", "fp16", "gradient_checkpointing", "use_kt") if stated.any_of(name)
+        )
+        by_check = {
+            "setup.effective": [
+                *(*switched_on, *_optimizer.rates_held(expected.optimizer), "max_grad_norm"),
+                *["fsdp"] * (stated.settings.ranks > 1),
+                *["per_device_train_batch_size"] * bool(expected.batch_size and expected.task),
+                *["gradient_accumulation_steps"] * bool(expected.task),
+            ],
+            "adapter.moved": [*_optimizer.rules_held(expected.optimizer), *["optim"] * expected.adam],
+            "steps.completed": ["max_steps"],
+            "loss.replay": ["label_smoothing_factor", "neftune_noise_alpha"],
+            "data.labels": ["train_on_prompt", "mask_history"],
+            "data.coverage": [
+                *["num_train_epochs"] * (expected.ends_with_epochs and expected.epochs.is_integer())
+            ]
+            + ["dataloader_drop_last"] * (expected.drops_last is False),
+            "eval.replay": ["do_eval", "eval_strategy", "evaluation_strategy"],
+        }
+        held = {f"args.{name}": check for check, names in by_check.items() for name in names}
+        others = (
+            [f"lora.{name}" for name in _peft.held_by_setup(expected.adapter)] if expected.adapter else []
+        )
+        others += ["accelerate.mixed_precision"] * bool(asked_dtype(stated))
+        others += ["accelerate.distributed_type"] * (stated.settings.ranks > 1)
+        return held | dict.fromkeys(others, "setup.effective")
 
 
 class OnTrainer(WithArguments):
@@ -171,8 +240,7 @@ class OnTrainer(WithArguments):
 
     def expect(self, stated: Stated) -> Expected:
         args, known = stated.args, super().expect(stated)
-        adam = args.get("optim", "adamw_torch") in ("adamw_torch", "adamw_torch_fused")
-        usual = adam and not (known.warms_up or stated.any_of("lr_scheduler_kwargs", "optim_args"))
+        adam = (_optimizer.DEFAULTS | args)["optim"] in _optimizer.ADAMW
         random = any(value and _RANDOM.search(key) for key, value in (args | stated.lora).items())
         return replace(
             known,
@@ -183,9 +251,12 @@ class OnTrainer(WithArguments):
             ),
             drops_last=bool(known.drops_last),
             warms_up=bool(known.warms_up),
-            schedule=(str(args.get("lr_scheduler_type")), stated.number("learning_rate"))
-            if usual
-            else UNSTATED,
+            smoothing=known.smoothing or 0.0,
+            noise=known.noise or 0.0,
+            optimizer=_optimizer.optimizer_of(_optimizer.DEFAULTS | args, usual_groups=True),
+            evaluates=bool(known.evaluates),
+            must_evaluate_by=0 if stated.any_of("do_eval") else known.must_evaluate_by,
+            may_evaluate=unless(not known.evaluates, "The case does not evaluate."),
             adam=adam,
             plain_adam=adam and not args.get("optim_args"),
             reports_steps=True,

@@ -1,6 +1,6 @@
 """What a recipe provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from acceptance.contracts.config import Case, Overfit, Training
@@ -17,6 +17,11 @@ class Stated:
     """The case's, over the recipe's defaults."""
     lora: Arguments
     model: ModelFacts | None
+    text: bool = False
+    """Whether every row is plain text."""
+    required: tuple[str, ...] = ()
+    told: Arguments = field(default_factory=dict)
+    """What a Trainer said that it was given, once it has run. It never decides which checks apply."""
 
     def number(self, name: str) -> float:
         """0 if it is not set."""
@@ -35,7 +40,7 @@ class Recipe:
     """Each is both a distribution and the module that it installs."""
     entry_modules: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
-    """Of a case, which no other recipe takes. The first is required if `lacking` is set."""
+    """Of a case, which only recipes that name them take. The first is required if `lacking` is set."""
     lacking = ""
 
     def validate(self, name: str, case: Case) -> None:
@@ -49,6 +54,18 @@ class Recipe:
 
     def expect(self, stated: Stated) -> Expected:
         return Expected()
+
+    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+        """For the names under `args` and `lora` that some check holds the trainer to: that check."""
+        return {}
+
+    def takes_chats(self, case: Training) -> bool:
+        """Whether built-in rows may have several turns, system prompts and any script."""
+        return True
+
+    def refuses(self, case: Training, row: dict[str, Any]) -> tuple[str, str] | None:
+        """What in a row the trainer would ignore, and the fix."""
+        return None
 
     def batch(self, args: Arguments) -> tuple[int, int]:
         """The rows of a micro-batch, and the micro-batches of a step."""

@@ -1,54 +1,90 @@
 """LLaMA-Factory, and KTransformers through it."""
 
 from dataclasses import replace
+from typing import Any
 
 from acceptance.contracts.config import Case, Training
-from acceptance.contracts.expected import UNSTATED, Adapter, Expected, Supervision, Unknown, unless
+from acceptance.contracts.expected import UNSTATED, Adapter, Expected, Optimizer, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
-from acceptance.recipes._hugging_face import (
-    CUSTOM,
-    DORA,
-    REWRITES,
-    STARTED,
-    OnTrainer,
-    adapter_of,
-    asked_dtype,
-)
+from acceptance.recipes._hugging_face import CUSTOM, OnTrainer, asked_dtype
+from acceptance.recipes._peft import STARTED, adapter_of
 from acceptance.recipes._recipe import Arguments, Stated
 
-_CUSTOM_LOSS = ("moe_aux_loss_coef", "use_asft_loss", "use_dft_loss", "use_eaft_loss")
+_CUSTOM_LOSS = ("use_asft_loss", "use_dft_loss", "use_eaft_loss")
 _OTHER_OPTIMIZERS = ("use_adam_mini", "use_badam", "use_muon", "use_galore", "use_apollo")
 _MERGED = "Earlier adapters are merged into the model, so it differs from its files."
+_OF_ADAPTER = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target",
+    "additional_target",
+    "use_dora",
+    "use_rslora",
+)
+_CUTOFF, _EMBEDDING_RATE = 2048, 1e-6
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _adapter(stated: Stated) -> Adapter | Unknown:
-    rank, targets = stated.number("lora_rank"), stated.args.get("lora_target")
-    names = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
-    config = {"r": rank, "lora_alpha": stated.number("lora_alpha") or 2 * rank}
-    args = stated.args | config | {"target_modules": "all-linear" if names == ["all"] else names}
-    own = stated.without("adapter_name_or_path use_llama_pro", "decides where the adapter is")
-    return own and adapter_of(replace(stated, args=args))
+    rank, targets = int(stated.number("lora_rank")), _names(stated.args.get("lora_target"))
+    config = {key: stated.args.get(key) or False for key in ("use_dora", "use_rslora")} | {
+        "r": rank,
+        "lora_alpha": stated.number("lora_alpha") or 2 * rank,
+        "lora_dropout": stated.number("lora_dropout"),
+        "target_modules": "all-linear" if targets == ["all"] else targets,
+        "modules_to_save": _names(stated.args.get("additional_target")),
+        "init_lora_weights": "pissa" if stated.any_of("pissa_init") else True,
+        "ensure_weight_tying": stated.any_of("resize_vocab"),
+    }
+    return stated.without(
+        "adapter_name_or_path use_llama_pro", "decides where the adapter is"
+    ) and adapter_of(config)
+
+
+def _optimizer(stated: Stated, known: Optimizer) -> Optimizer:
+    if stated.any_of(*_OTHER_OPTIMIZERS):
+        return Optimizer(rate=known.rate, schedule=known.schedule)
+    if (schedule := known.schedule) and schedule.shape == "warmup_stable_decay":
+        known = replace(known, schedule=replace(schedule, options={"stable_share": 1 / 3} | schedule.options))
+    if not (ratio := stated.number("loraplus_lr_ratio")):
+        return known
+    embedding = stated.args.get("loraplus_lr_embedding", _EMBEDDING_RATE)
+    # LoRA+ is for the B matrices, and here for all vectors too.
+    raised = ("lora_B", "lora_magnitude_vector", "bias", "*norm", "ln_*")
+    rates = {"lora_embedding_B": embedding} | dict.fromkeys(raised, ratio * stated.number("learning_rate"))
+    return replace(known, rates=rates, optional_rates=True)
 
 
 def _with_data(stated: Stated, known: Expected) -> Expected:
-    stage = stated.args.get("stage", "sft")
-    supervision = Supervision(
-        prompts=stated.any_of("train_on_prompt"),
-        last_answer_only=stated.any_of("mask_history"),
-        own_template=stated.args.get("template", "default") != "default",
-        may_cut=bool(known.supervision and known.supervision.may_cut) or stated.any_of("cutoff_len"),
+    stage, usual = stated.args.get("stage", "sft"), stated.args.get("template", "default") == "default"
+    other, reads_text = stage not in ("sft", "pt"), stage == "pt" and stated.text
+    supervision = known.supervision and replace(
+        known.supervision,
+        own_template=not usual,
+        splits=reads_text and stated.args.get("packing") is not False,
+        isolates=stated.any_of("neat_packing"),
+        template="exported" if usual else "maybe-exported",
     )
-    other = stage not in ("sft", "pt")
     custom = not stated.settings.objective and (other or stated.any_of(*_CUSTOM_LOSS))
     return replace(
         known,
-        task=Unknown(f"Stage {stage} does not train on cross-entropy.") if other else "sft",
+        task=Unknown(f"Stage {stage} does not train on cross-entropy.") if other else known.task,
         objective=CUSTOM if custom else known.objective,
-        supervision=unless(stage != "sft", f"Stage {stage} does not train on prompts and answers.")
+        router=stated.number("moe_aux_loss_coef") or UNSTATED,
+        supervision=unless(
+            stage != "sft" and not reads_text, f"Stage {stage} does not train on prompts and answers."
+        )
         and stated.without("dataset tokenized_path", "replaces the case's data")
         and supervision,
-        every_row=stated.without("val_size max_samples streaming", "changes which rows make an epoch"),
+        every_row=stated.without("streaming", "changes which rows make an epoch"),
+        limit=int(stated.number("cutoff_len")) or _CUTOFF,
+        rows_used=int(stated.number("max_samples")),
+        held_out=stated.number("val_size"),
         shuffles=known.shuffles and not stated.any_of("disable_shuffling"),
         full_windows=known.full_windows
         and not stated.any_of("neat_packing", "dataset", "max_samples", "val_size"),
@@ -70,11 +106,42 @@ class LlamaFactory(OnTrainer):
 
     def defaults(self, case: Training) -> Arguments:
         # Its "all" does not find GPT-2's Conv1D layers.
-        targets = "c_attn,c_proj,c_fc" if case.model == "tiny:gpt2" else "all"
+        targets = "c_attn,c_proj,c_fc" if case.model.startswith("tiny:gpt2") else "all"
         lora = {"lora_target": targets, "lora_rank": 8, "lora_alpha": 24, "lora_dropout": 0.0}
         own = {"stage": "sft", "do_train": True, "finetuning_type": "lora", "template": "default"}
-        unmasked = {"train_on_prompt": True} if case.data == "builtin:unmasked" else {}
-        return super().defaults(case) | own | lora | unmasked
+        supervise = case.supervise or ("all" if case.data == "builtin:unmasked" else "")
+        masks = {"all": {"train_on_prompt": True}, "last-answer": {"mask_history": True}}.get(supervise, {})
+        return super().defaults(case) | own | lora | masks
+
+    def takes_chats(self, case: Training) -> bool:
+        return case.args.get("stage", "sft") == "sft"
+
+    def refuses(self, case: Training, row: Arguments) -> tuple[str, str] | None:
+        answers = [message for message in row.get("messages", ()) if message["role"] == "assistant"]
+        if "text" in row and case.args.get("stage") != "pt":
+            return "LLaMA-Factory trains on plain 'text' only in stage pt.", "Add 'stage: pt' to args."
+        if answers and case.args.get("stage") == "pt" and (len(answers) > 1 or "tools" in row):
+            return "stage pt trains on 'text', or on the answer of a single exchange.", "Use another stage."
+        masked = answers[-1:] if self.arguments(case).get("mask_history") else answers
+        if any("weight" in message for message in masked):
+            fix = "Remove it, or set 'supervise: last-answer' if that is what it means."
+            return "LLaMA-Factory would ignore 'weight', and learn an answer that is not to be learnt.", fix
+        if any("tool_calls" in message and message["content"].strip() for message in answers):
+            return "LLaMA-Factory takes no text beside 'tool_calls'.", "Remove the text of that turn."
+        return None
+
+    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+        plus = ("loraplus_lr_ratio", "loraplus_lr_embedding") if expected.optimizer.rates else ()
+        by_check = {
+            "setup.effective": [*(_OF_ADAPTER if expected.adapter else ()), *plus, "pure_bf16"],
+            "base.loaded": ["pissa_init"],
+            "loss.replay": ["moe_aux_loss_coef", "stage"],
+            "model.causal": ["neat_packing"],
+            "data.labels": ["cutoff_len"],
+            "data.coverage": ["val_size", "max_samples"],
+        }
+        own = {f"args.{name}": check for check, names in by_check.items() for name in names}
+        return super().holders(stated, expected) | own
 
     def for_timing(self, args: Arguments, steps: int) -> Arguments:
         unpacked = {"packing": False, "neat_packing": False} if args.get("neat_packing") else {}
@@ -104,9 +171,6 @@ class LlamaFactory(OnTrainer):
             dtypes=("bf16",) if stated.any_of("pure_bf16") else known.dtypes or ("fp32", *stored),
             kt=kt,
             deterministic=known.deterministic and stated.without("adapter_name_or_path", "may bring dropout"),
-            true_gradient=unless(stated.any_of("use_dora"), DORA),
-            quantised_on_loading=stated.any_of("quantization_bit"),
-            base_as_stored=unless(stated.any_of("pissa_init"), REWRITES),
             model_as_stored=stated.without(
                 "rope_scaling resize_vocab", "makes the model differ from its files"
             ),
@@ -118,7 +182,7 @@ class LlamaFactory(OnTrainer):
             ),
             starts_plain=unless(earlier, STARTED),
             adapter=_adapter(stated),
-            schedule=known.schedule if one_rate else UNSTATED,
+            optimizer=_optimizer(stated, known.optimizer),
             adam=adam,
             plain_adam=known.plain_adam and one_rate and not kt,
         )

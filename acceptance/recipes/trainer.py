@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from acceptance.contracts.config import Training
 from acceptance.contracts.expected import Expected, unless
-from acceptance.recipes._hugging_face import DORA, REWRITES, STARTED, OnTrainer, adapter_of
+from acceptance.recipes._hugging_face import OnTrainer
+from acceptance.recipes._peft import REWRITES, STARTED, adapter_of
 from acceptance.recipes._recipe import Arguments, Stated
 
 
@@ -20,8 +21,8 @@ class Trainer(OnTrainer):
         return replace(
             known,
             dtypes=known.dtypes or ("fp32",),
-            adapter=adapter_of(replace(stated, args=stated.lora)),
-            true_gradient=unless(stated.lora.get("use_dora"), DORA),
+            adapter=adapter_of(stated.lora),
+            supervision=known.supervision and replace(known.supervision, template="plain"),
             base_as_stored=unless(start not in (True, False, "gaussian"), REWRITES),
             starts_plain=unless(start is False, STARTED),
         )

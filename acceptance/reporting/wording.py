@@ -52,6 +52,11 @@ def open_questions(verdict: Verdict) -> Iterator[str]:
 def remarks(verdict: Verdict) -> list[str]:
     return [
         *(f"Untested, and allowed by the config: {file.filename}" for file in verdict.untested),
+        *(
+            f"Unchecked in {case.name}, though the case states them: {', '.join(case.unchecked)}"
+            for case in verdict.cases
+            if case.unchecked and case.status == "passed"
+        ),
         *verdict.notes,
     ]
 

@@ -1,7 +1,8 @@
 """python -m benchmarks.faults [--jobs N] FOLDER [FAULT ...]
 
 Runs each fault at its depths, and prints which checks caught it. Faults that already have
-evidence in FOLDER are judged again and not rerun. Exits with 1 if the expected check missed one.
+evidence in FOLDER are judged again and not rerun. Exits with 1 if the expected check missed one,
+or if a healthy control did not pass.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from acceptance.contracts.catalog import RUN_CHECKS
 from acceptance.planning.config_file import load_config
 from acceptance.release.gate import gate
 from acceptance.storage import read_evidence
-from benchmarks.faults.catalog import FAULTS
+from benchmarks.faults.catalog import CONTROLLED, FAULTS
 from benchmarks.faults.fault import Fault
 
 
@@ -43,6 +44,12 @@ def caught(fault: Fault, folder: Path) -> list[list[str]]:
     ]
 
 
+def control_status(fault: Fault, folder: Path) -> str:
+    if not (folder / "control/out/run.json").exists():
+        fault.healthy.run(folder / "control", fault.depths)
+    return judge_run(read_evidence(folder / "control/out")).status
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
@@ -52,6 +59,13 @@ def main() -> int:
     faults = [FAULTS[name] for name in options.faults or FAULTS]
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(lambda fault: caught(fault, options.folder.absolute() / fault.name), faults))
+        controlled = [fault for fault in faults if fault in CONTROLLED]
+        statuses = pool.map(
+            lambda fault: control_status(fault, options.folder.absolute() / fault.name), controlled
+        )
+        alarms = [
+            fault.name for fault, status in zip(controlled, statuses, strict=True) if status != "passed"
+        ]
     print("| Fault | Caught at `smoke` by | Caught deeper by |\n|---|---|---|")
     for fault, depths in zip(faults, results, strict=True):
         cells = [", ".join(f"**{c}**" if c == fault.check else c for c in checks) or "-" for checks in depths]
@@ -65,7 +79,8 @@ def main() -> int:
     print(f"\nOf {len(faults)} faults, smoke rejects {at_smoke}.")
     print(f"The expected check rejects {len(faults) - len(missed)}; missed: {missed or 'none'}.")
     print(f"Checks never tripped: {[c for c in (*RUN_CHECKS, *CASE_CHECKS) if c not in tripped] or 'none'}.")
-    return bool(missed)
+    print(f"Of {len(controlled)} healthy controls, these did not pass: {alarms or 'none'}.")
+    return bool(missed or alarms)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.faults import in_kt, in_one_layer
+from benchmarks.faults import in_kt, in_one_layer, in_rows, in_settings
 from benchmarks.faults.fault import Fault, after, around
 from benchmarks.stacks.cases import FSDP2, OFFLOAD, SERVER
 from benchmarks.stacks.wheels import (
@@ -643,6 +643,9 @@ RELEASED = [
     ),
 ]
 
+CONTROLLED = [*in_settings.FAULTS, *in_rows.FAULTS]
+"""Each is run beside a healthy control with its own settings."""
+
 FAULTS = {
     fault.name: fault
     for group in (
@@ -657,6 +660,7 @@ FAULTS = {
         RELEASED,
         in_one_layer.FAULTS,
         in_kt.FAULTS,
+        CONTROLLED,
     )
     for fault in group
 }

@@ -1,5 +1,6 @@
 """One broken candidate, and how to put it before the gate."""
 
+import dataclasses
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -52,6 +53,16 @@ class Fault:
     """A depth at which `check` must reject it."""
     says: str = ""
     """What the message of `check` must hold."""
+    mended_in: str = ""
+    """For a released fault: the release without it."""
+    control: Mapping[str, Any] | None = None
+    """For one that no release mends: what to change in the case, so that it does not show."""
+
+    @property
+    def healthy(self) -> "Fault":
+        """The same settings without the fault."""
+        case = {**self.case, **(self.control or {})}
+        return dataclasses.replace(self, wheel=self.mended_in or self.wheel, edits={}, case=case)
 
     @property
     def depths(self) -> tuple[str, ...]:

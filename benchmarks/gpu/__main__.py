@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 from acceptance.contracts.fields import unknown_name
@@ -30,7 +31,7 @@ _GROUPS = {"tests": [], "core": CORE, "healthy": [*HEALTHY], "faults": [*FAULTS]
 
 def _run_cases(options: argparse.Namespace, names: list[str]) -> bool:
     turn = (
-        lease(Applicant("benchmarks", load_host().gpus, _PATIENCE_SECONDS), "gpu", Want(1), print)
+        lease(Applicant("benchmarks", load_host().gpus, _PATIENCE_SECONDS), "gpu", Want(1), cache(print))
         if options.device == "cuda"
         else nullcontext(Lease())
     )

@@ -6,10 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.stacks import kt, wheels
-from benchmarks.stacks.cases import FSDP2, OFFLOAD, QLORA, SFT_TRAINER, SMOL, serving_adapter_of
+from benchmarks.healthy.sweep import drawn
+from benchmarks.stacks import kt, rows, wheels
+from benchmarks.stacks.cases import (
+    FACTORY,
+    FSDP2,
+    OFFLOAD,
+    QLORA,
+    SFT_TRAINER,
+    SMOL,
+    serving_adapter_of,
+    with_trl,
+)
 
-FACTORY = {"recipe": "llamafactory"}
 _seeds = itertools.count(101)
 
 
@@ -198,3 +207,56 @@ STACKS = {
         kt.ENVIRONMENT,
     ),
 }
+
+STANDARD, CUSTOM = {"depth": "standard"}, {"objective": "custom"}
+STACKS["rows"] = Stack(
+    _released(wheels.PEFT),
+    wheels.TRAINER_STACK,
+    {
+        f"rows-{name.lower()}": STANDARD | {"data": getattr(rows, name)}
+        for name in ("QUIZ", "LETTERS", "SPECIAL_TEXT", "TOOLS", "TEXT")
+    },
+)
+STACKS["trl-objectives"] = Stack(
+    _released(wheels.TRL),
+    wheels.TRAINER_STACK,
+    {
+        "kto": with_trl("kto", **CUSTOM),
+        "grpo": with_trl(
+            "grpo",
+            **CUSTOM,
+            args={"num_generations": 2, "max_completion_length": 8, "max_steps": 4, "beta": 0.04},
+        ),
+        "trl-text": with_trl("text", **STANDARD, data=rows.TEXT),
+        "trl-router": with_trl(
+            "completion",
+            **STANDARD,
+            model="tiny:qwen3-moe",
+            supervise="last-answer",
+            args={"router_aux_loss_coef": 0.5},
+        ),
+    },
+)
+STACKS["starts"] = Stack(
+    _released(wheels.PEFT),
+    [*wheels.TRAINER_STACK, wheels.BITSANDBYTES, "scipy"],
+    {
+        "olora": case("gpt2", 1, {"lora": {"init_lora_weights": "olora"}}, learning_rate=1e-4),
+        "loftq": case(
+            "llama",
+            1,
+            {"lora": {"init_lora_weights": "loftq", "loftq_config": {"loftq_bits": 4, "loftq_iter": 1}}},
+            learning_rate=1e-4,
+        ),
+    },
+)
+SWEEP = {
+    f"sweep-{kind}-{start}": Stack(_released(pin), stack, drawn(kind, range(start, start + 10)))
+    for start in (0, 10)
+    for kind, pin, stack in (
+        ("trainer", wheels.PEFT, wheels.TRAINER_STACK),
+        ("llamafactory", wheels.LLAMAFACTORY, wheels.LLAMAFACTORY_STACK),
+        ("trl", wheels.TRL, wheels.TRAINER_STACK),
+    )
+}
+STACKS |= SWEEP

@@ -1,5 +1,6 @@
 """Cases for the example scripts, and a way to run any case."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ _ROOT = Path(__file__).parents[2]
 _EVERYTHING = ["model", "data", "peft", "shuffle", "resume"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+FACTORY = {"recipe": "llamafactory"}
 FSDP2 = {
     "recipe": "script",
     "script": [str(_ROOT / "examples/fsdp2/train.py")],
@@ -53,6 +55,19 @@ _API = (
 SERVER = {"recipe": "serve", "model": SMOL, "serve": {"command": _API, "request": {"do_sample": False}}}
 
 
+def _script(name: str, *words: str) -> dict[str, Any]:
+    path = _ROOT / f"benchmarks/stacks/scripts/{name}.py"
+    return {"recipe": "script", "script": [str(path), *words], "offers": [*_EVERYTHING, "chat"]}
+
+
+def with_trainer(*variant: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_trainer", *variant) | keys
+
+
+def with_trl(form: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_trl", form) | keys
+
+
 def serving_adapter_of(case: str) -> dict[str, Any]:
     command = f"{_API} --adapter_name_or_path {{adapter}}"
     return SERVER | {"serve": SERVER["serve"] | {"command": command, "adapter": case}}
@@ -68,6 +83,9 @@ def write_config(
         if "script" in case:  # A copy beside the config keeps the evidence free of the checkout's path.
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
+        if isinstance(case.get("data"), list):
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in case["data"]))
+            case["data"] = f"{name}.jsonl"
     path = folder / "acceptance.yml"
     path.write_text(yaml.safe_dump({"environment": dict(environment), "cases": complete}, sort_keys=False))
     return path

@@ -3,8 +3,8 @@
 import torch
 
 from .. import wire
+from ..naming import matches
 from ..observers.history import Snapshot
-from ..observers.parameters import matches
 from ..recorder import names
 from ..tensors import Pairs, Tensors, Values
 from .registry import analysis
@@ -67,7 +67,7 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     history = replayer.training.history
     used = [name for name in replayer.adapter if not any(matches(name, p) for p in replayer.job.unused)]
     # A matrices can only be judged in a run that updates twice.
-    updates = sum(step.learning_rate > 0 for step in replayer.training.steps)
+    updates = sum(step.learning_rate > 0 < step.grad_norm for step in replayer.training.steps)
     judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
     learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts.learning_rate > 0]
     no_gradient = _idle(replayer, history.had_gradient, judged, replayer.snapshots)

@@ -4,6 +4,7 @@ fused loss never allocates.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,16 @@ MOST_LOGITS = 2**23
 _SAME = 1e-6
 
 
-def _summed(logits: torch.Tensor, targets: torch.Tensor) -> tuple[float, torch.Tensor]:
+def _summed(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> tuple[float, torch.Tensor]:
     """In float64, because differences of nearly equal sums are taken; and in fp32, to differentiate."""
-    targets, entropy = targets.to(logits.device), torch.nn.functional.cross_entropy
+    entropy = partial(
+        torch.nn.functional.cross_entropy, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
+    )
+    targets = targets.to(logits.device)
     step = max(MOST_LOGITS // 8 // logits.shape[-1], 1)
     pieces = zip(logits.detach().split(step), targets.split(step), strict=True)
-    total = sum(float(entropy(a.double(), b, ignore_index=IGNORED, reduction="sum")) for a, b in pieces)
-    return total, entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+    total = sum(float(entropy(a.double(), b)) for a, b in pieces)
+    return total, entropy(logits.float(), targets)
 
 
 class _Carry(torch.autograd.Function):  # type: ignore[misc]
@@ -101,16 +105,18 @@ class Head:
         with self._intercepted(lambda forward, hidden: forward(hidden[places.to(hidden.device)][None])):
             return run()[0]
 
-    def cross_entropy(self, run: Pass, targets: torch.Tensor) -> tuple[float, torch.Tensor]:
+    def cross_entropy(
+        self, run: Pass, targets: torch.Tensor, smoothing: float = 0.0
+    ) -> tuple[float, torch.Tensor]:
         """Summed over the targets: its exact value, and a scalar that has its gradient."""
         if (finish := self._finish) is None:
-            return _summed(run().flatten(0, 1), targets.flatten())
+            return _summed(run().flatten(0, 1), targets.flatten(), smoothing)
         totals: dict[int, float] = {}
         chosen, step = targets != IGNORED, max(MOST_LOGITS // self._module.weight.shape[0], 1)
 
         def in_pieces(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
             def piece(number: int, rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-                totals[number], loss = _summed(finish(forward(rows[None]))[0], wanted)
+                totals[number], loss = _summed(finish(forward(rows[None]))[0], wanted, smoothing)
                 return loss
 
             pieces = zip(

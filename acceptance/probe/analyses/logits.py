@@ -45,13 +45,17 @@ def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: tor
     return relative_error(found, expected)
 
 
-@analysis("causal_error")
-def measure_causality(replayer: Replayer) -> float:
+def _as_trained_without_dropout(replayer: Replayer) -> None:
     replayer.parameters.set_values(replayer.final.items())
     replayer.set_mode(training=True)
     for module, _ in replayer.training.modes:
         # Later tokens decide how many rows an expert gets, and with that its dropout mask.
         module.training = module.training and not isinstance(module, torch.nn.Dropout)
+
+
+@analysis("causal_error")
+def measure_causality(replayer: Replayer) -> float:
+    _as_trained_without_dropout(replayer)
     real = replayer.snapshots[0].batches[0]
     errors = []
     for sample in _samples(replayer):
@@ -67,6 +71,21 @@ def measure_causality(replayer: Replayer) -> float:
         answers = torch.nn.functional.pad(predicting[:, :-1], (1, 0))
         errors.append(_leak(replayer, real, answers, first))
     return float(torch.tensor(errors).max())
+
+
+@analysis("crossing")
+def measure_crossing(replayer: Replayer) -> float | None:
+    batches = [batch for snapshot in replayer.snapshots for batch in snapshot.batches]
+    batch = next((batch for batch in batches if any(batch.borders)), batches[0])
+    if not any(replayer.peers.gather(any(batch.borders))):
+        return None
+    _as_trained_without_dropout(replayer)
+    changed, compared = (torch.zeros_like(batch.ids, dtype=torch.bool) for _ in range(2))
+    for at, border in enumerate(batch.borders):
+        if border:
+            changed[at, : border[0]] = compared[at, border[1] : border[1] + _LENGTH] = True
+    compared[0, 0] |= not compared.any()  # A rank with no packed rows takes part in the passes all the same.
+    return _leak(replayer, batch, changed, compared)
 
 
 @analysis("randomness")
@@ -110,6 +129,8 @@ def keep_logits(replayer: Replayer) -> bool:
         "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
+        "folder": str(replayer.parameters.saved_in(replayer.job.output)),
+        "own_start": start if (start := replayer.parameters.start) in ("false", "loftq") else None,
         "own_reader": replayer.layout.keeps_a_copy,
         "routers": replayer.layout.routers(),
         "adapter": replayer.job.saves_peft

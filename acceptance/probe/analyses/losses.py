@@ -6,32 +6,36 @@ from .. import wire
 from ..encoding import encode
 from ..job import read_rows
 from ..observers.batches import Batch
+from ..tasks import Task
+from ..tasks.sft import CrossEntropy
 from .registry import analysis
 from .replayer import Replayer
 
 
-def _before_and_after(replayer: Replayer, batches: list[Batch], counted: list[bool]) -> wire.Losses:
-    tokens = replayer.peers.total(
-        sum(replayer.task.units(b) for b, on in zip(batches, counted, strict=True) if on)
-    )
+def _before_and_after(
+    replayer: Replayer, batches: list[Batch], counted: list[bool], task: Task
+) -> wire.Losses:
+    tokens = replayer.peers.total(sum(task.units(b) for b, on in zip(batches, counted, strict=True) if on))
     weights = [on / max(tokens, 1) for on in counted]
     replayer.set_mode(training=False)
     facts = {}
     for name, values in (("before", replayer.initial), ("after", replayer.final)):
         replayer.parameters.set_values(values.items())
-        facts[name] = replayer.loss(batches, weights)
+        facts[name] = replayer.loss(batches, weights, task)
     return wire.Losses(**facts, tokens=int(tokens))
 
 
 @analysis("falls")
-def first_step_losses(replayer: Replayer) -> wire.Losses:
+def first_step_losses(replayer: Replayer, task: Task | None = None) -> wire.Losses:
     batches = replayer.snapshots[0].batches
-    return _before_and_after(replayer, batches, [True] * len(batches))
+    return _before_and_after(replayer, batches, [True] * len(batches), task or replayer.task)
 
 
 @analysis("overfit")
 def overfit_losses(replayer: Replayer) -> wire.Overfit:
-    return wire.Overfit(**vars(first_step_losses(replayer)), frozen=replayer.training.frozen)
+    return wire.Overfit(
+        **vars(first_step_losses(replayer, CrossEntropy(replayer))), frozen=replayer.training.frozen
+    )
 
 
 @analysis("holdout")
@@ -47,7 +51,7 @@ def holdout_losses(replayer: Replayer) -> wire.Holdout:
         }
         batches.append(Batch(row["input_ids"], None, (), row, None, labels=row["labels"]))
     counted = [place < len(rows) for place in places]
-    facts = _before_and_after(replayer, batches, counted)
+    facts = _before_and_after(replayer, batches, counted, CrossEntropy(replayer))
     return wire.Holdout(
         **vars(facts), rows=int(replayer.peers.total(sum(counted))), forward_passes=len(places)
     )

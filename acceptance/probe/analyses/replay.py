@@ -52,14 +52,15 @@ def _add_managed(replayer: Replayer, total: Stash, scale: float) -> Pairs:
 
 def _reference(
     replayer: Replayer, snapshot: Snapshot, weights: list[float]
-) -> tuple[Stash, Stash, list[float]]:
+) -> tuple[Stash, Stash, list[tuple[float, float]]]:
     """The gradients that autograd makes, those of managed tensors, and each batch's summed loss."""
     stash = replayer.training.history.stash
     replayer.parameters.clear_gradients()
     sums, managed, repeats = [], stash(iter(())), replayer.layout.repeats_managed()
     for batch, weight in zip(snapshot.batches, weights, strict=True):
         # Trainers scale by the number of ranks too; doing the same rounds 16-bit gradients as they do.
-        sums.append(replayer.summed(batch, weight * snapshot.scale * replayer.job.world_size))
+        scaled = weight * snapshot.scale * replayer.job.world_size, snapshot.scale / len(weights)
+        sums.append(replayer.summed(batch, scaled))
         if repeats:
             managed = stash(_add_managed(replayer, managed, snapshot.scale))
             replayer.layout.refresh()
@@ -107,10 +108,8 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     errors = {name: math.sqrt(ratio(gap, max(sizes[name], floor))) for name, gap in gaps.items()}
     return wire.Replay(
         step=snapshot.facts.number,
-        losses={
-            objective: replayer.peers.total(sum(w * s for w, s in zip(weights[objective], sums, strict=True)))
-            for objective in weights
-        },
+        losses={objective: replayer.total(sums, weights[objective]) for objective in weights},
+        terms=replayer.task.terms | {"a router's loss": replayer.total(sums, [0.0] * len(sums))},
         tokens=int(replayer.peers.total(sum(map(replayer.task.units, snapshot.batches)))),
         grad_error=math.sqrt(ratio(sum(gaps.values()), sum(sizes.values()))),
         external=len(managed),

@@ -3,8 +3,9 @@
 Under FSDP2 a forward pass is a collective, so every analysis makes the same number on each rank.
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .. import routing
 from ..encoding import load_tokenizer
 from ..job import Job
 from ..observers.batches import Batch
+from ..observers.trainer import SETTINGS
 from ..observers.training import Training
 from ..peers import Peers
 from ..recorder import Recorder
@@ -46,6 +48,8 @@ class Replayer:
         self.interrupted = False
         """Whether a pass has ended in an exception."""
         self.clippings: dict[int, Clipping] = {}
+        self.routers: dict[str, Any] = {}
+        """What the last pass returned of them."""
         peers.begin("placement")
         external = {
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
@@ -67,6 +71,11 @@ class Replayer:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.job.model, self.job.args)
+
+    def setting(self, name: str) -> float | None:
+        """The case's, or else the Trainer's."""
+        values = (getattr(self.job, name), *map(self.training.told.get, SETTINGS[name]))
+        return next((value for value in values if isinstance(value, int | float)), None)
 
     def owns(self, name: str) -> bool:
         """True on exactly one rank for each tensor, so that sums over ranks count it once."""
@@ -90,13 +99,10 @@ class Replayer:
         autocast = self.training.batches.autocast
         with self.in_pass(), torch.autocast(self.device.type, autocast, enabled=autocast is not None):
             output = self.parameters.model(*args, **kwargs)
-        return (
-            output["logits"]
-            if isinstance(output, Mapping)
-            else output[0]
-            if isinstance(output, tuple)
-            else output
-        )
+        if not isinstance(output, Mapping):
+            return output[0] if isinstance(output, tuple) else output
+        self.routers = {key: output.get(key) for key in ("router_logits", "aux_loss")}
+        return output["logits"]
 
     def restore_randomness(self, batch: Batch) -> None:
         """With the generator as it was, dropout draws the masks that it drew in training."""
@@ -105,26 +111,44 @@ class Replayer:
             if batch.random_state[1] is not None:
                 torch.cuda.set_rng_state(batch.random_state[1], self.device)
 
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def _add_noise(self, embedding: torch.nn.Module, _args: object, output: torch.Tensor) -> torch.Tensor:
+        """NEFTune. A Trainer has taken its own away by now."""
+        size = (self.setting("noise") or 0) / math.sqrt(output.shape[1] * output.shape[2])
+        return output + torch.zeros_like(output).uniform_(-size, size) if embedding.training else output
+
+    def logits(self, batch: Batch, **options: Any) -> torch.Tensor:
         self.restore_randomness(batch)
         # Flags such as `skip_logits` or `fused_lm_head` select a fused loss as well.
         kwargs = {k: v for k, v in batch.kwargs.items() if k not in _LOSS_INPUTS and v is not True}
-        return self.call(*batch.args, **kwargs)
+        with ExitStack() as hooks:
+            if self.setting("noise"):
+                embedding = self.parameters.model.get_input_embeddings()
+                hooks.callback(embedding.register_forward_hook(self._add_noise).remove)
+            return self.call(*batch.args, **kwargs | options)
 
     def logits_at(self, batch: Batch, places: torch.Tensor) -> torch.Tensor:
         return self.head.logits_at(partial(self.logits, batch), places).cpu()
 
-    def summed(self, batch: Batch, weight: float | None = None) -> float:
-        """The task's loss. With a weight, that multiple of its gradient is left on the parameters."""
-        with torch.set_grad_enabled(weight is not None):
-            total, loss = self.task.summed(batch)
-            if weight is not None:
+    def summed(
+        self, batch: Batch, weights: tuple[float, float] | None = None, task: Task | None = None
+    ) -> tuple[float, float]:
+        """The task's loss and its penalty. With weights, their gradient is left on the parameters."""
+        task = task or self.task
+        with torch.set_grad_enabled(weights is not None):
+            total, loss = task.summed(batch)
+            penalty, self.routers = task.penalty(batch), {}
+            if weights is not None:
                 # Reentrant checkpointing refuses torch.autograd.grad.
                 with self.in_pass():
-                    (loss * weight).backward()
-        return total
+                    (loss * weights[0] + (0 if penalty is None else penalty * weights[1])).backward()
+        return total, 0.0 if penalty is None else float(penalty.detach())
 
-    def loss(self, batches: list[Batch], weights: list[float]) -> float:
-        """The weighted loss over all ranks, by forward passes alone."""
-        sums = [self.summed(batch) for batch in batches]
-        return self.peers.total(sum(weight * value for weight, value in zip(weights, sums, strict=True)))
+    def total(self, sums: list[tuple[float, float]], weights: list[float]) -> float:
+        """Over all ranks."""
+        share = 1 / (max(len(sums), 1) * self.job.world_size)
+        terms = zip(weights, sums, strict=True)
+        return self.peers.total(sum(weight * value + share * penalty for weight, (value, penalty) in terms))
+
+    def loss(self, batches: list[Batch], weights: list[float], task: Task | None = None) -> float:
+        """By forward passes alone."""
+        return self.total([self.summed(batch, task=task) for batch in batches], weights)

@@ -40,7 +40,7 @@ def _load(stored: Stored) -> torch.Tensor | None:
 
 @analysis("saved")
 def compare_saved(replayer: Replayer) -> wire.Saved:
-    output, compute = Path(replayer.job.output), replayer.training.compute_dtype
+    output, compute = replayer.parameters.saved_in(replayer.job.output), replayer.training.compute_dtype
     indexes = _indexes(output)
     peft = next((indexes[name] for name in _PEFT_FILES if name in indexes), {})
     others = {

@@ -109,7 +109,10 @@ class _Slopes:
 @analysis("slope")
 def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     # A late step, when B is no longer zero, and a full window, which takes in the accumulation.
-    fullest = max(range(len(replayer.snapshots)), key=lambda at: (len(replayer.snapshots[at].batches), at))
+    replayed = [at for at, one in enumerate(replayer.snapshots) if one.batches and one.gradients]
+    if not all(replayer.peers.gather(bool(replayed))):
+        return []
+    fullest = max(replayed, key=lambda at: (len(replayer.snapshots[at].batches), at))
     slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
     layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
     for name in slopes.observed:

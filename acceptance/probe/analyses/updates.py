@@ -1,17 +1,14 @@
 """Redoes the first updates with AdamW's formula, from the gradients that the optimizer was given."""
 
 import math
-import re
 
 import torch
 
 from .. import wire
+from ..observers.placement import Group
 from ..observers.trainer import Adam
 from ..tensors import norm, ratio
 from .replayer import Replayer
-
-# Trainers differ in which of these they spare from weight decay.
-_MAY_BE_SPARED = re.compile("bias|norm|^(?!.*lora_)", re.IGNORECASE)
 
 
 class _Moments:
@@ -35,25 +32,37 @@ def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> floa
     return math.inf if math.isnan(error) else error
 
 
+def _adam_of(group: Group, *, asked: bool) -> Adam | None:
+    """Unless AdamW was asked for, only torch's own is known to follow the formula."""
+    facts, settings = group.facts, group.settings
+    plain = type(group.optimizer) is torch.optim.AdamW or (
+        type(group.optimizer) is torch.optim.Adam and not facts.weight_decay
+    )
+    if len(facts.betas) != 2 or not (
+        asked or (plain and not settings.get("amsgrad") and not settings.get("maximize"))
+    ):
+        return None
+    return Adam(facts.betas[0], facts.betas[1], facts.epsilon or 0.0, facts.weight_decay or 0.0)
+
+
 def replay_updates(replayer: Replayer) -> list[wire.Update]:
     """The worst tensor of each update. In 16 bits, the optimizer's own rounding could not be repeated."""
-    adam, steps = replayer.training.adam, replayer.training.history.opening
-    if adam is None:
-        return []
+    steps = replayer.training.history.opening
     # After a longer run, the trainer may have gone back to its best checkpoint.
     results = [step.values for step in steps[1:]] if len(replayer.snapshots) > 1 else [replayer.final]
     worst: dict[int, wire.Update] = {}
-    for name, entry in replayer.adapter.items():
-        if not entry.optimized or entry.external or entry.parameter.dtype != torch.float32:
+    for at, group in enumerate(replayer.training.groups):
+        if not (adam := _adam_of(group, asked=replayer.job.adamw)):
             continue
-        moments = _Moments(replayer.final[name], adam)
-        for step, result in zip(steps, results, strict=False):
-            if name in step.gradients:
-                direction, before = moments.direction(step.gradients[name].float()), step.values[name]
-                error = min(
-                    _error(before, result[name], -step.facts.learning_rate * (direction + decay * before))
-                    for decay in {adam.weight_decay, 0 if _MAY_BE_SPARED.search(name) else adam.weight_decay}
-                )
-                if (number := step.facts.number) not in worst or error > worst[number].error:
-                    worst[number] = wire.Update(step=number, name=name, error=error)
+        for name, entry in ((name, replayer.adapter[name]) for name in group.names):
+            if entry.external or entry.parameter.dtype != torch.float32:
+                continue
+            moments = _Moments(replayer.final[name], adam)
+            for step, result in zip(steps, results, strict=False):
+                if name in step.gradients and step.facts.rates:
+                    direction, before = moments.direction(step.gradients[name].float()), step.values[name]
+                    due = -step.facts.rates[at] * (direction + adam.weight_decay * before)
+                    error, number = _error(before, result[name], due), step.facts.number
+                    if number not in worst or error > worst[number].error:
+                        worst[number] = wire.Update(step=number, name=name, error=error)
     return [worst[number] for number in sorted(worst)]

@@ -5,8 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from .. import wire
+from ..observers.base import Start
+from ..observers.placement import lora_layers
 from ..stash import Stash
-from ..tensors import digest, layer_of, norm, ratio
+from ..tensors import digest, layer_of, norm, plain_name, ratio
 from .registry import analysis
 from .replayer import Replayer
 
@@ -15,8 +17,24 @@ _LAYERS = 256
 
 @analysis("base")
 def compare_base(replayer: Replayer) -> wire.Base:
-    training = replayer.training
-    return training.base.facts(training.files, training.compute_dtype, replayer.parameters.trained_base)
+    training, parameters = replayer.training, replayer.parameters
+    layers = {f"{plain_name(one[0])}.base_layer.weight": one[1:] for one in lora_layers(parameters.model)}
+    loftq = getattr(parameters.config, "loftq_config", None) if parameters.start == "loftq" else None
+
+    def start_of(weight: str) -> Start | None:
+        layer, adapter = layers.get(weight, (None, ""))
+        names = [weight.replace("base_layer.", f"lora_{factor}.{adapter}.") for factor in "AB"]
+        if layer is None or not all(name in replayer.initial for name in names):
+            return None
+        a, b = (replayer.initial[name].float() for name in names)
+        if a.dim() != 2 or not b.any():
+            return None
+        left, right = (a.T, b.T) if getattr(layer, "fan_in_fan_out", False) else (b, a)
+        return Start(
+            left * layer.scaling[adapter], right, parameters.start, loftq and loftq.get("loftq_bits")
+        )
+
+    return training.base.facts(training.files, training.compute_dtype, parameters.trained_base, start_of)
 
 
 @analysis("sync")

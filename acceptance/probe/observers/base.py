@@ -1,18 +1,34 @@
 """Follows the frozen weights, a block at a time: memory use does not depend on their size."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from .. import wire
 from ..layouts import Layout
 from ..recorder import names
-from ..tensors import Values, digest, spread
+from ..tensors import Values, digest, spread, squared
 from ..weight_files import ModelFiles, Stored
 
 _BLOCK = 2**16
 _SAMPLED_ABOVE = 2**30
 _SAMPLED_BLOCKS = 8
+
+
+_REWRITES = ("pissa", "olora", "corda", "loftq")
+_ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3}
+_QUANTISED = {2: 0.7, 4: 0.15, 8: 0.03}
+
+
+class Start(NamedTuple):
+    """What an adapter adds to a weight before training: left @ right."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+    kind: str
+    bits: int | None
+    """Set if the rest of the weight is quantised."""
 
 
 class Base:
@@ -49,17 +65,45 @@ class Base:
                     return False
         return True
 
-    def facts(self, files: ModelFiles, compute: torch.dtype, trained: list[str]) -> wire.Base:
+    def _adds_up(
+        self, tensor: torch.Tensor, stored: Stored, offset: int, compute: torch.dtype, start: Start
+    ) -> bool:
+        """Whether the weight and its initial adapter together are the file's."""
+        if tuple(tensor.shape) != stored.shape:
+            return False
+        gap, size, width = 0.0, 0.0, tensor.shape[1]
+        for at, block in self._blocks(tensor):
+            first, last = offset + at, offset + at + block.numel()
+            added = (start.left[first // width : -(-last // width)] @ start.right).flatten()[first % width :]
+            expected = stored.read(first, last).float()
+            gap, size = (
+                gap + squared(block.float() + added[: len(block)] - expected),
+                size + squared(expected),
+            )
+        rounding = max(_ROUNDING.get(dtype, 2e-2) for dtype in (compute, tensor.dtype))
+        return gap <= size * _QUANTISED.get(start.bits or 0, rounding) ** 2
+
+    def facts(
+        self,
+        files: ModelFiles,
+        compute: torch.dtype,
+        trained: list[str],
+        start_of: Callable[[str], Start | None],
+    ) -> wire.Base:
         after = self._digests()
         changed = [name for name, value in after.items() if value != self._before[name]]
-        unmatched, different, compared = [], [], 0
+        unmatched, different, compared, rewritten = [], [], 0, 0
         for name, tensor in self._tensors.items():
             stored, offset = files.find(name, tuple(tensor.shape)), self._layout.part(tensor)[1]
             if stored is None or offset is None or not tensor.is_floating_point():
                 unmatched.append(name)
             elif name not in changed:  # What it held before it changed is no longer known.
                 compared += 1
-                if not self._equals(tensor, stored, offset, compute):
+                start, same = start_of(name), self._equals(tensor, stored, offset, compute)
+                if start and (not same or start.kind.startswith(_REWRITES)):
+                    same = self._adds_up(tensor, stored, offset, compute, start)
+                    rewritten += same
+                if not same:
                     different.append(name)
         whole = (after[name] for name, tensor in self._tensors.items() if not self._layout.is_split(tensor))
         return wire.Base(
@@ -70,5 +114,6 @@ class Base:
             different=names(different),
             changed=names(changed),
             trained=names(trained),
+            rewritten=rewritten,
             digest=digest(torch.tensor(list(value.encode()), dtype=torch.uint8) for value in whole),
         )

@@ -61,6 +61,9 @@ class Batch:
     """Beside `ids`, as transformers takes them."""
     shifted: torch.Tensor | None = None
     """Beside the logits, where the trainer shifts them itself."""
+    positions: torch.Tensor | None = None
+    borders: list[tuple[int, int] | None] = field(default_factory=list)
+    """For each sequence that is found to be packed: up to where it is the first row, and from where not."""
     loss: float | None = None
     used: bool = False
 
@@ -75,6 +78,17 @@ class Batch:
     def drop_inputs(self) -> None:
         """Keeps only what names and labels the rows."""
         self.args, self.kwargs, self.random_state = (), {}, None
+
+
+def batch_of(ids: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    args, kwargs = map_tensors((args, kwargs), _copy)
+    mask, positions = (
+        value if isinstance(value := kwargs.get(key), torch.Tensor) and value.shape == ids.shape else None
+        for key in ("attention_mask", "position_ids")
+    )
+    return Batch(
+        _copy(ids), mask, args, kwargs, None, kwargs.get("labels"), kwargs.get("shift_labels"), positions
+    )
 
 
 @dataclass
@@ -121,6 +135,8 @@ class Batches:
             module.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True).remove,
             module.register_forward_hook(self._after_forward).remove,
         ]
+        # After a forward pass with no backward one, DDP would take the probe's gradients for those it awaits.
+        self._undo += filter(None, [getattr(module, "_remove_autograd_hooks", None)])
         self._watch_autocast()
         self._on_model(module)
 
@@ -145,18 +161,9 @@ class Batches:
         self._current = None
         if ids is None or not torch.is_grad_enabled():
             return
-        args, kwargs = map_tensors((args, kwargs), _copy)
-        mask = kwargs.get("attention_mask")
+        batch = batch_of(ids, args, kwargs)
         on_gpu = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        batch = Batch(
-            ids=_copy(ids),
-            mask=mask if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else None,
-            args=args,
-            kwargs=kwargs,
-            random_state=(torch.get_rng_state(), on_gpu),
-            labels=kwargs.get("labels"),
-            shifted=kwargs.get("shift_labels"),
-        )
+        batch.random_state = (torch.get_rng_state(), on_gpu)
         if batch.labels is None and batch.shifted is None:
             if self.announced_labels is not None and self.announced_labels.shape == ids.shape:
                 batch.labels = _copy(self.announced_labels)

@@ -1,9 +1,9 @@
 """Sorts a model's parameters into the adapter and the frozen base."""
 
-import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -17,9 +17,15 @@ _ONE_EXPERT = re.compile(r"experts\.\d+\.")
 _WAITS = re.compile(r"lora_a(\.|$)|lora_embedding_b", re.IGNORECASE)
 
 
-def matches(name: str, pattern: str) -> bool:
-    """A glob, which may match any run of the name's dotted parts."""
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _idle_adapters(model: torch.nn.Module) -> set[str]:
+    """Those that are loaded, and active in no layer."""
+    lists = (
+        getattr(module, "active_adapters", None)
+        for module in model.modules()
+        if hasattr(module, "base_layer")
+    )
+    active = {name for names in lists if isinstance(names, list) for name in names}
+    return set(getattr(model, "peft_config", None) or ()) - active if active else set()
 
 
 @dataclass
@@ -60,6 +66,8 @@ class Parameters:
         self.layout, self.model = layout, layout.model
         self.adapter: dict[str, Trained] = {}
         self.base: Values = {}
+        self.idle: set[str] = set()
+        """Tensors of `base` that belong to an adapter which is not active."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         optimized = {id(parameter): parameter for group in groups for parameter in group["params"]}
         self._sort_tree(optimized, files)
@@ -73,12 +81,19 @@ class Parameters:
             # Without a name, a tensor that starts nonzero is taken for an A matrix.
             waits = bool(_WAITS.search(key)) if key else bool(parameter.detach().any())
             self.adapter[name] = Trained(parameter, True, True, key, experts, False, waits, bool(key))
-        self.trained_base = [name for name, t in self.base.items() if t.requires_grad and id(t) in optimized]
+        self.trained_base = [
+            name
+            for name, t in self.base.items()
+            if t.requires_grad and id(t) in optimized and name not in self.idle
+        ]
 
     def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
         configs = getattr(self.model, "peft_config", None) or {}
         trains_bias = any(getattr(config, "bias", "none") != "none" for config in configs.values())
         modules = {plain_name(name): module for name, module in self.model.named_modules()}
+        idle = _idle_adapters(self.model)
+        self.active = next((name for name in configs if name not in idle), "default")
+        self.config = configs.get(self.active)
         for wrapped_name, parameter in self.model.named_parameters():
             name = plain_name(wrapped_name)
             in_optimizer = id(parameter) in optimized
@@ -87,7 +102,9 @@ class Parameters:
             if managed and not (in_optimizer and self.layout.job.rank == 0):
                 continue  # What is left of it here is a placeholder.
             bias = trains_bias and name.endswith(".bias") and parameter.requires_grad
-            if not (_ADAPTER_NAME.search(name) or added or bias):
+            if (marker := _ADAPTER_NAME.search(name)) and idle & set(name[marker.end() :].split(".")[1:2]):
+                self.idle.add(name)
+            if name in self.idle or not (marker or added or bias):
                 self.base[name] = parameter
                 continue
             # peft packs the factors of fused experts into one matrix: by rows in A, interleaved in B.
@@ -106,6 +123,16 @@ class Parameters:
                 waits=bool(_WAITS.search(name)),
                 managed=managed,
             )
+
+    @property
+    def start(self) -> str:
+        """The initialisation that the adapter's config names, in lower case."""
+        return str(getattr(self.config, "init_lora_weights", True)).lower()
+
+    def saved_in(self, output: str) -> Path:
+        """peft gives an adapter with a name of its own a folder."""
+        named = Path(output, self.active)
+        return named if self.active != "default" and named.is_dir() else Path(output)
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .. import wire
 from ..tensors import dtype_name, plain_name
 from .parameters import Parameters
+from .placement import describe_placement, dropout_of, lora_layers
 
 _WRAPPED = re.compile(r"lora_|base_layer|modules_to_save|original_module")
 
@@ -23,8 +24,7 @@ def weights_dtype(parameters: Parameters) -> torch.dtype:
 
 
 def describe_lora(model: torch.nn.Module) -> wire.Lora | None:
-    layers = [m for m in model.modules() if hasattr(m, "lora_A") and isinstance(getattr(m, "r", None), dict)]
-    if not layers:
+    if not (layers := [(layer, adapter) for _, layer, adapter in lora_layers(model)]):
         return None
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     bare = (
@@ -34,12 +34,10 @@ def describe_lora(model: torch.nn.Module) -> wire.Lora | None:
         and module is not head
         and not hasattr(module, "lora_A")
     )
-    dropouts = (dropout for layer in layers for dropout in layer.lora_dropout.values())
     return wire.Lora(
-        ranks=sorted({int(rank) for layer in layers for rank in layer.r.values()})[:32],
-        scalings=sorted({float(value) for layer in layers for value in layer.scaling.values()})[:32],
-        # In evaluation mode, dropout does nothing.
-        dropouts=sorted({float(getattr(one, "p", 0.0)) * one.training for one in dropouts})[:32],
+        ranks=sorted({int(layer.r[adapter]) for layer, adapter in layers})[:32],
+        scalings=sorted({float(layer.scaling[adapter]) for layer, adapter in layers})[:32],
+        dropouts=sorted({dropout_of(layer, adapter) for layer, adapter in layers})[:32],
         untargeted=sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
     )
 
@@ -78,6 +76,7 @@ def describe_setup(
         kt_variant=None,
         adapter_tensors=len(parameters.adapter),
         external_tensors=sum(entry.external for entry in parameters.adapter.values()),
+        placement=describe_placement(parameters),
     )
     parameters.layout.describe(setup, called)
     return setup

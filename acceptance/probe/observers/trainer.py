@@ -1,5 +1,6 @@
 """What a transformers Trainer says about itself, and the checkpoint that it is asked for."""
 
+import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,9 +13,43 @@ if TYPE_CHECKING:
     from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 
-class Adam(NamedTuple):
-    """By the names that TrainingArguments gives them."""
+_OF_OPTIMIZER = (
+    "optim",
+    "optim_args",
+    "learning_rate",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "weight_decay",
+)
+_OF_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
+SETTINGS = {
+    "smoothing": ("label_smoothing_factor",),
+    "noise": ("neftune_noise_alpha",),
+    "router": ("router_aux_loss_coef",),
+    "limit": ("max_length", "max_seq_length"),
+}
+"""Fields of the job, by the names that a Trainer's arguments have for them."""
+_OF_PACKING = ("packing", "packing_strategy", "padding_free")
 
+
+def _told(trainer: "Trainer", plain: type) -> dict[str, Any]:
+    """Before it trains. A subclass may make the optimizer or the schedule in a way of its own."""
+
+    def makes(thing: object, *methods: str) -> bool:
+        own = (getattr(type(trainer), method, None) is getattr(plain, method, None) for method in methods)
+        return thing is None and all(own)
+
+    both = "create_optimizer_and_scheduler"
+    given = trainer.optimizer or getattr(trainer, "optimizer_cls_and_kwargs", None)
+    names = [*(name for names in SETTINGS.values() for name in names), *_OF_PACKING]
+    names += _OF_OPTIMIZER if makes(given, both, "create_optimizer", "get_decay_parameter_names") else ()
+    names += _OF_SCHEDULE if makes(trainer.lr_scheduler, both, "create_scheduler") else ()
+    values = {name: getattr(trainer.args, name) for name in names if hasattr(trainer.args, name)}
+    return dict(json.loads(json.dumps(values, default=str), parse_constant=lambda _name: None))
+
+
+class Adam(NamedTuple):
     adam_beta1: float
     adam_beta2: float
     adam_epsilon: float
@@ -27,7 +62,7 @@ class TrainerWatch:
     ) -> None:
         self.report: wire.TrainerReport | None = None
         self.clip: float | None = None
-        self.adam: Adam | None = None
+        self.told: dict[str, Any] = {}
         self._job, self._on_log, self._on_labels = job, on_log, on_labels
 
     def attach(self, module: Any) -> None:
@@ -42,6 +77,7 @@ class TrainerWatch:
 
         def train(original: Callable[..., Any], trainer: "Trainer", *args: Any, **kwargs: Any) -> Any:
             trainer.add_callback(callback())
+            self.told = own_work(_told)(trainer, module.Trainer)
             if self._job.recipe == "script" and self._job.resume_from:
                 args, kwargs = (), kwargs | {"resume_from_checkpoint": self._job.resume_from}
             return original(trainer, *args, **kwargs)
@@ -59,8 +95,6 @@ class TrainerWatch:
         self, args: "TrainingArguments", state: "TrainerState", _control: object, **_kwargs: object
     ) -> None:
         self.clip = float(args.max_grad_norm or 0) or None
-        if getattr(args.optim, "value", args.optim) in ("adamw_torch", "adamw_torch_fused"):
-            self.adam = Adam(*(float(self._job.args.get(key, getattr(args, key))) for key in Adam._fields))
         self.report = wire.TrainerReport(
             planned_steps=int(state.max_steps),
             first_step=int(state.global_step),
@@ -69,6 +103,7 @@ class TrainerWatch:
             whole_epochs=args.max_steps <= 0 and float(args.num_train_epochs).is_integer(),
             drop_last=bool(args.dataloader_drop_last),
             ended=False,
+            arguments=self.told,
         )
 
     def _on_step_end(

@@ -17,6 +17,7 @@ from .. import wire
 from ..blame import own_work
 from ..job import Job
 from ..layouts import layout_of
+from ..naming import matches
 from ..patching import Imports, wrap
 from ..peers import PeerError, Peers
 from ..recorder import Recorder, names
@@ -26,11 +27,13 @@ from ..weight_files import ModelFiles
 from .anomalies import Anomalies
 from .base import Base
 from .batches import Batches, Window
+from .evaluation import Evaluations
 from .history import History, Snapshot
 from .optimizers import Optimizers
-from .parameters import Parameters, matches
+from .parameters import Parameters
+from .placement import Group, optimizer_groups
 from .setup import describe_setup, weights_dtype
-from .trainer import Adam, TrainerWatch
+from .trainer import TrainerWatch
 
 _NON_FINITE_EXIT = 70
 _VOTE_SECONDS = 30
@@ -43,6 +46,7 @@ class Training:
     history: History
     final: Stash
     setup: wire.Setup
+    groups: list[Group]
     base: Base
     files: ModelFiles
     modes: list[tuple[torch.nn.Module, bool]]
@@ -61,7 +65,9 @@ class Training:
         self.batches = Batches(self._on_model, self._on_batch, self._on_loss)
         self._optimizers = Optimizers(self._on_step, self._on_skip, self._on_scale, self._on_clip)
         self._trainer = TrainerWatch(job, self._on_log, self._on_labels)
-        imports.after("transformers.trainer", self._trainer.attach)
+        self._evaluations = Evaluations(self._stash_adapter)
+        self.evaluations = self._evaluations.kept
+        imports.after("transformers.trainer", self._attach)
         self._allow_destroy = wrap(dist, "destroy_process_group", self._defer_destroy)
 
     @property
@@ -69,9 +75,19 @@ class Training:
         return self.batches.autocast or self.batches.activations or weights_dtype(self.parameters)
 
     @property
-    def adam(self) -> Adam | None:
-        """The settings that were asked for, if a Trainer says that it uses AdamW."""
-        return self._trainer.adam
+    def told(self) -> dict[str, Any]:
+        return self._trainer.told
+
+    def _attach(self, module: Any) -> None:
+        self._trainer.attach(module)
+        if {"rows", "evaluations"} & set(self._job.analyses):
+            self._evaluations.attach(module)
+
+    def _stash_adapter(self) -> Stash | None:
+        if not self._active:
+            return None
+        self.parameters.layout.settle()
+        return self.history.stash(self.parameters.values())
 
     @property
     def _number(self) -> int:
@@ -90,8 +106,7 @@ class Training:
         for observer in (self._anomalies, self._optimizers, self.batches):
             observer.close()
         if self._active:
-            self.parameters.layout.settle()
-            self.final = self.history.stash(self.parameters.values())
+            self.final = self._stash_adapter() or self.history.stash(iter(()))
             self.history.close_step(self.final)
         return bool(self._active)
 
@@ -202,6 +217,8 @@ class Training:
         self.setup = describe_setup(
             self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
         )
+        self.groups = optimizer_groups(self._active, self.parameters)
+        self.setup.groups = [group.facts for group in self.groups]
         self._recorder.write(setup=self.setup)
         if "base" in self._job.analyses:
             self.base = Base(self.parameters.base, self.parameters.layout, self._recorder.beat)
@@ -258,6 +275,7 @@ class Training:
             max(float(group.get(key) or 0) for group in optimizer.param_groups)
             for key in ("lr", "initial_lr")
         )
+        step.rates = [float(group.settings.get("lr") or 0) for group in self.groups]
         step.grad_norm, step.grad_digest = norm(gradients.values()), digest(gradients.values())
         step.nonzero_gradients = sum(int(gradient.count_nonzero()) for gradient in gradients.values())
 

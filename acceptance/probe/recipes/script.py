@@ -13,6 +13,7 @@ from ..job import Job
 def train(job: Job) -> None:
     places = {"model": job.model, "data": job.data, "output": job.output}
     told = places | {"args": json.dumps(job.args), "device": job.device}
+    told |= {"lora": json.dumps(job.lora), "holdout": job.holdout}
     if job.save_step:
         told["save_step"] = str(job.save_step)
     if job.length:

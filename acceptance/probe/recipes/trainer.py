@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
-from ..encoding import encode, load_tokenizer
+from ..encoding import IGNORED, encode, load_tokenizer
 from ..job import Job, read_rows
 from .scaling import start_fp16_scale_low
 
@@ -43,11 +43,20 @@ def train(job: Job) -> None:
     model = get_peft_model(model, LoraConfig(**{"task_type": "CAUSAL_LM"} | job.lora))
     tokenizer = load_tokenizer(job.model, job.args)
     tokenizer.padding_side = "right"
+
+    def encoded(path: str) -> list[dict[str, list[int]]]:
+        """Without the rows whose answer lies past the model's length."""
+        rows = (encode(tokenizer, row, job.length, job.supervise) for row in read_rows(path))
+        return [row for row in rows if set(row["labels"]) != {IGNORED}]
+
     trainer = Trainer(
         model=model,
         args=arguments,
-        train_dataset=[encode(tokenizer, row, job.length) for row in read_rows(job.data)],
+        train_dataset=encoded(job.data),
+        eval_dataset=encoded(job.holdout) if job.evaluates else None,
         data_collator=DataCollatorForSeq2Seq(tokenizer),
     )
     trainer.train(resume_from_checkpoint=job.resume_from)
     trainer.save_model()
+    if job.args.get("do_eval"):
+        trainer.evaluate()

@@ -25,6 +25,15 @@ class Task(ABC):
     def summed(self, batch: Batch) -> tuple[float, torch.Tensor]:
         """The sum of those terms: its exact value, and a scalar that has its gradient."""
 
+    def penalty(self, batch: Batch) -> torch.Tensor | None:
+        """A further term from the pass that `summed` made. A step has its mean over batches and ranks."""
+        return None
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The settings that the objective depends on."""
+        return {}
+
     @abstractmethod
     def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
         """For each objective: the weight of each of this rank's sums in a step's loss."""

@@ -1,0 +1,57 @@
+"""Is the evaluation loss that of the held-out rows?"""
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
+from acceptance.checks.findings import NotRunError, exceeds, finding, severity
+from acceptance.checks.gradients import loss_gap
+from acceptance.checks.reads import Read
+from acceptance.contracts.verdict import CheckResult
+
+
+def _trained_on(case: CaseFacts) -> CheckResult | None:
+    """A row that the data repeats may have a copy on each side."""
+    rows = case.each("rows", lambda facts: facts.rows)
+    readings = [facts.reading for facts in rows.values() if facts.reading]
+    trained = {row for facts in rows.values() for batch in facts.batches for row in batch}
+    repeated = {row for facts in rows.values() for row in facts.alike}
+    both = sorted({row for reading in readings for row in reading.evaluated} & trained - repeated)
+    leaked = [f"row {row + 1}" for row in both]
+    leaked += [name for reading in readings for name in reading.found["held_out"].first]
+    if not leaked:
+        return None
+    message = f"Rows were both evaluated and trained on, such as {leaked[0]}."
+    return finding("failed", message, observed=len(leaked), limit=0, ranks=rows)
+
+
+@check(
+    "eval.replay",
+    "standard",
+    "evaluations",
+    Read("rows", when="supervision"),
+    applies="may_evaluate objective whole_sequences",
+    tolerance=(1e-4, 2e-3, 1e-2),
+    since=3,
+)
+def eval_replay(case: CaseFacts) -> CheckResult:
+    runs, first = case.each("evaluations", lambda facts: facts.evaluations)[0], case.ranks()[0]
+    if not runs and first.trainer and case.expected.must_evaluate_by <= len(first.steps):
+        return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
+    if not runs:
+        return finding("not-applicable", "No Trainer reported an evaluation loss.")
+    if case.expected.supervision and (leak := _trained_on(case)):
+        return leak
+    limit, gaps = case.tolerance("eval.replay"), []
+    for run in runs:
+        if not run.losses:
+            raise NotRunError("The evidence has an evaluation with no recomputed loss. Run again.")
+        if run.sequences < run.due:
+            message = f"At step {run.step}, {run.sequences} of {run.due} held-out sequences were evaluated."
+            return finding("failed", message, observed=run.sequences, limit=run.due, ranks=case.ranks())
+        gaps.append(min((loss_gap(run.reported, loss) for loss in run.losses.values()), key=severity))
+        if exceeds(gaps[-1], limit):
+            due = "; ".join(f"{loss:.6g} as a mean over {way}" for way, loss in run.losses.items())
+            message = f"At step {run.step} the reported evaluation loss is {run.reported:.6g}, and not {due}."
+            return finding("failed", message, observed=gaps[-1], limit=limit, ranks=case.ranks())
+    apart = ", and none of them was trained on" if case.expected.supervision else ""
+    message = f"At {len(runs)} evaluation(s), the reported loss is that of the held-out rows{apart}."
+    return finding("passed", message, observed=max(gaps), limit=limit)

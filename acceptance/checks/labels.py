@@ -1,0 +1,76 @@
+"""Were the model's inputs and labels those of the rows?"""
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import check
+from acceptance.checks.findings import NotRunError, finding, listing
+from acceptance.checks.reads import Read
+from acceptance.contracts.expected import Supervision
+from acceptance.contracts.rank import Names, Rows
+from acceptance.contracts.verdict import CheckResult
+
+_FINDINGS = {
+    "misaligned": "Labels are not the tokens that stand in their place",
+    "supervised_padding": "Padding is supervised",
+    "unsupervised": "Sequences reach the model with nothing supervised",
+    "doubled": "A special token stands twice in a row",
+    "altered": "Text is lost or altered",
+    "supervised_prompts": "Prompts are supervised",
+    "supervised_lead_ins": "The end of the prompt is supervised",
+    "supervised_history": "Answers before the last are supervised",
+    "supervised_unweighted": "Answers of weight 0 are supervised",
+    "unterminated": "Answers lack the token that ends them",
+    "unsupervised_last_answers": "Answers are not supervised in full",
+    "unsupervised_answers": "Answers are not supervised in full",
+    "unsupervised_prompts": "Prompts are not supervised, though all is to be",
+    "unsupervised_endings": "The token that ends an answer is not supervised",
+    "hidden_text": "The attention mask hides text",
+    "attended_padding": "The attention mask does not hide the padding before the text",
+    "misnumbered": "Position ids do not count up through an answer",
+    "truncated": "Short rows were cut or altered",
+    "overlong": "Sequences are longer than the limit",
+    "misrendered": "The tokens are not those of the template",
+    "unrecognised": "Sequences hold no row of the data",
+}
+_HINTS = {"supervised_prompts": " If that is meant, set 'supervise: all'."}
+_SUPERVISED = {"answers": "the answers alone are", "last-answer": "the last answer alone is", "all": "all is"}
+
+
+def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bool]:
+    cuts_anywhere = planned.splits or (planned.may_cut and not (facts.reading and facts.reading.limit))
+    return {
+        "supervised_prompts": planned.prompts,
+        "supervised_lead_ins": planned.prompts or planned.own_template,
+        "supervised_history": not planned.last_answer_only,
+        "supervised_unweighted": planned.prompts,
+        "unsupervised_answers": planned.last_answer_only,
+        "unsupervised_prompts": not planned.prompts,
+        "unterminated": planned.own_template or cuts_anywhere,
+        "truncated": cuts_anywhere,
+        "overlong": not case.expected.limit,  # A script may prepare its rows without its Trainer.
+        **dict.fromkeys(("unsupervised", "altered", "unrecognised"), planned.splits),
+    }
+
+
+def _found(facts: Rows, kind: str) -> Names:
+    own: Names | None = getattr(facts, kind, None)
+    return own or (facts.reading.found[kind] if facts.reading else Names())
+
+
+@check("data.labels", "standard", "rows", Read("rows.reading", since=3), applies="supervision")
+def data_labels(case: CaseFacts) -> CheckResult:
+    planned, rows = case.told.supervision or Supervision(), case.each("rows", lambda facts: facts.rows)
+    for kind, what in _FINDINGS.items():
+        due = {rank: facts for rank, facts in rows.items() if not _excused(case, planned, facts).get(kind)}
+        if wrong := {rank: names for rank, facts in due.items() if (names := _found(facts, kind)).count}:
+            names = next(iter(wrong.values()))
+            message = f"{what}: {listing(names)}.{_HINTS.get(kind, '')}"
+            return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
+    sequences = sum(facts.sequences for facts in rows.values())
+    if not sequences or any(facts.unlabelled for facts in rows.values()):
+        raise NotRunError(
+            "No labels were seen: pass them to the model, or compute the loss with F.cross_entropy."
+        )
+    rendered = any(facts.reading and facts.reading.rendered for facts in rows.values())
+    template = " Their tokens are the template's." if rendered else ""
+    message = f"In {sequences} sequences, {_SUPERVISED[planned.name]} supervised.{template}"
+    return finding("passed", message, observed=0, limit=0)

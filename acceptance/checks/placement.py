@@ -1,0 +1,128 @@
+"""Where the adapter differs from the plan, module by module."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TypeVar
+
+from acceptance.checks.findings import Mismatch
+from acceptance.contracts.expected import Adapter
+from acceptance.contracts.rank import Adapted, Placement
+from acceptance.probe.naming import unfold
+
+Value = TypeVar("Value")
+
+# For a bare parameter of fused experts: the modules that it stands for.
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+# Trainers leave routers and the towers for images and sound out of "all".
+_MAY_BE_BARE = re.compile(r"(gate|router)$|\.router\.|\.experts\.|lora_experts|vision|visual|audio|projector")
+
+
+def _named(name: str, names: list[str] | str) -> bool:
+    if isinstance(names, str):
+        return bool(names and re.fullmatch(names, name))
+    return any(f".{name}".endswith(f".{one}") for one in names)
+
+
+def _by_pattern(name: str, patterns: dict[str, Value], usual: Value | None) -> Value | None:
+    return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name)), usual)
+
+
+def _in_layers(planned: Adapter, name: str) -> bool:
+    lists = "|".join(planned.layer_lists) or "[^.]*"
+    number = re.search(rf"(?:^|\.)(?:{lists})\.(?P<number>\d+)\.", name)
+    return not planned.layers or bool(number and int(number["number"]) in planned.layers)
+
+
+def _is_asked(planned: Adapter, name: str, ends: set[str]) -> bool:
+    inside_copy = any(f".{copy}." in f".{name}." for copy in planned.copies or ())
+    if inside_copy or _named(name, planned.excluded):
+        return False
+    if planned.targets == "all-linear":
+        return name not in ends and _in_layers(planned, name)
+    whole = isinstance(planned.targets, str) or name in (planned.targets or ())
+    return _named(name, planned.targets or []) and (whole or _in_layers(planned, name))
+
+
+def _aliases(name: str) -> list[str]:
+    module, _, parameter = name.rpartition(".")
+    parts = (*_PARTS.get(parameter, ()), parameter)
+    return [name, module, *(f"{module}{expert}.{part}" for part in parts for expert in ("", ".0"))]
+
+
+def _settings(planned: Adapter, layers: Adapted, name: str) -> Iterator[Mismatch]:
+    options = [
+        (
+            _by_pattern(alias, planned.ranks, planned.rank),
+            _by_pattern(alias, planned.alphas, planned.alpha),
+        )
+        for alias in (_aliases(name) if layers.fused else [name])
+    ]
+    # Where peft fuses an expert's gate and up projections, it doubles the rank and alpha for them.
+    sizes = (1, 2) if layers.fused else (1,)
+    fitting = [
+        (rank, alpha) for rank, alpha in options if rank is None or layers.rank in (rank * n for n in sizes)
+    ]
+    scalings = [
+        None if alpha is None else planned.scaling(rank or layers.rank, alpha) for rank, alpha in fitting
+    ]
+    if not fitting:
+        yield f"the LoRA rank of {name}", layers.rank, options[0][0]
+    elif not any(due is None or math.isclose(layers.scaling, due, rel_tol=1e-6) for due in scalings):
+        yield f"the LoRA scaling of {name}", layers.scaling, scalings[0]
+    if planned.dropout is not None and not math.isclose(layers.dropout, planned.dropout, abs_tol=1e-9):
+        yield f"the LoRA dropout of {name}", layers.dropout, planned.dropout
+    if planned.dora not in (None, layers.dora):
+        yield f"DoRA in {name}", "on" if layers.dora else "off", "on" if planned.dora else "off"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def _places(planned: Adapter, found: Placement) -> Iterator[Mismatch]:
+    ends, every = set(unfold(found.ends)), planned.targets == "all-linear"
+    adapted = {name: layers.fused for layers in found.adapted for name in unfold(layers.modules)}
+    bare = [name for name in unfold(found.bare) if not (every and _MAY_BE_BARE.search(name))]
+    absent = [name for name in bare if _is_asked(planned, name, ends)]
+    absent += [one for one in planned.parameters if not any(_named(name, [one]) for name in adapted)]
+    if absent:
+        yield "the adapter", f"absent from {_some(absent)}", "on each target module"
+    unasked = [
+        name
+        for name, fused in adapted.items()
+        if not (_named(name, planned.parameters) or (planned.ties and name in ends))
+        and not any(_is_asked(planned, alias, ends) for alias in (_aliases(name) if fused else [name]))
+    ]
+    if unasked:
+        yield "the adapter", f"on {_some(unasked)}", "on the target modules alone"
+
+
+def _copies(planned: Adapter, names: list[str], found: Placement) -> Iterator[Mismatch]:
+    copies, ends = list(unfold(found.copies)), set(unfold(found.ends))
+    lacking = [name for name in unfold(found.bare) if _named(name, names)]
+    lacking += [name for name in names if not any(copy.endswith(name) for copy in copies) and not lacking]
+    if lacking:
+        yield _some(lacking), "not trained whole", "trained whole"
+    unasked = [
+        name for name in copies if not name.endswith(tuple(names)) and not (planned.ties and name in ends)
+    ]
+    if unasked:
+        yield _some(unasked), "trained whole", "frozen"
+
+
+def placement_mismatches(planned: Adapter, found: Placement, rank: int) -> Iterator[Mismatch]:
+    if not found.adapted:
+        yield "LoRA", "no LoRA layer", f"rank {planned.rank}"
+        return
+    for layers in found.adapted:
+        wrong = (list(_settings(planned, layers, name)) for name in unfold(layers.modules))
+        yield from next(filter(None, wrong), ())
+    if planned.targets is not None:
+        yield from _places(planned, found)
+    if planned.copies is not None:
+        yield from _copies(planned, planned.copies, found)
+    # Another rank's shard may be empty.
+    if planned.starts_at_zero == found.started and (found.started or rank == 0):
+        starts = ("as a change", "as no change")
+        yield "the adapter's start", starts[not found.started], starts[found.started]

@@ -1,0 +1,160 @@
+"""Turns a row, in any of the forms that trainers take, into chat messages or plain text."""
+
+import json
+from typing import Any
+
+Row = dict[str, Any]
+
+_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+_ROLES |= {"function_call": "assistant", "tool": "tool", "observation": "tool"}
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_TOKENS = ("input_ids", "labels", "completion_mask", "assistant_masks", "loss_mask")
+_WEIGHTS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "mask", "masked")
+_REFUSED = {
+    **dict.fromkeys(_MEDIA, "only text is supported"),
+    **dict.fromkeys(("chosen", "rejected", "rejected_response", "kto_tag"), "preferences are not supported"),
+    **dict.fromkeys(_TOKENS, "the trainer makes tokens and labels itself"),
+    **dict.fromkeys(_WEIGHTS, "only 'weight' on an answer, 0 or 1, says what is learnt"),
+    **dict.fromkeys(("reasoning_content", "thinking"), "put the reasoning into the answer's text"),
+    **dict.fromkeys(("chat_template_kwargs", "documents"), "a row cannot set the template's options"),
+}
+_FORMS = (("messages",), ("conversations",), ("instruction", "output"), ("prompt", "completion"), ("text",))
+
+
+def _stated(value: Row) -> Row:
+    """A table has every key in every row, so a null stands for an absent one."""
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _refuse(value: Row, *allowed: str) -> None:
+    for key in (key for key in value if key in _REFUSED and key not in allowed):
+        if value[key] not in ("", [], {}):
+            raise ValueError(f"{key!r} bears on training, and cannot be used: {_REFUSED[key]}")
+
+
+def _text(value: Row, key: str) -> str:
+    text = value.get(key, "")
+    if not isinstance(text, str):
+        raise ValueError(f"{key!r} must be text, in double quotes")
+    text.encode()  # Refuses half of a surrogate pair.
+    return text
+
+
+def _parsed(value: Any, key: str) -> Any:
+    """ShareGPT and CSV keep lists and objects as JSON in a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.strip() else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{key!r} is not JSON ({error.msg})") from None
+
+
+def _functions(value: Any, key: str) -> list[Row]:
+    """Tools, or calls of them, in the form that chat templates take."""
+    value = _parsed(value, key) or []
+    found = []
+    for one in value if isinstance(value, list) else [value]:
+        function = one.get("function") or one if isinstance(one, dict) else None
+        if not isinstance(function, dict) or not _text(function, "name"):
+            raise ValueError(f"each of {key!r} must be an object with a 'name'")
+        if "arguments" in (function := _stated(function)):
+            function["arguments"] = _parsed(function["arguments"], "arguments") or {}
+        known = {"id": one["id"]} if one.get("id") else {}
+        found.append({"type": "function", "function": function} | known)
+    return found
+
+
+def _message(value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise ValueError("'messages' must be a list of objects with 'role' and 'content'")
+    value = _stated(value)
+    named = (_text(value, "role") or _text(value, "from")).lower()
+    if named not in _ROLES:
+        raise ValueError(f"the role {named!r} is not system, user, assistant or tool")
+    message: Row = {"role": _ROLES[named], "content": _text(value, "content") or _text(value, "value")}
+    if named == "function_call":
+        value["tool_calls"], message["content"] = message["content"], ""
+    if calls := _functions(value.get("tool_calls") or value.get("function_call"), "tool_calls"):
+        message["tool_calls"] = calls
+    _refuse(value, "weight")
+    answer, weight = message["role"] == "assistant", value.get("weight")
+    if weight not in ((None, 0, 1) if answer else (None, 0)):
+        raise ValueError(f"'weight' is {weight!r} in a turn of the {named}: {_REFUSED['weight']}")
+    named_tool = {key: value[key] for key in ("name", "tool_call_id") if value.get(key) and named == "tool"}
+    return message | named_tool | ({"weight": 0} if answer and weight == 0 else {})
+
+
+def _messages(value: Any, key: str) -> list[Row]:
+    if not isinstance(value := _parsed(value, key), list):
+        raise ValueError(f"{key!r} must be a list of objects with 'role' and 'content'")
+    return [_message(one) for one in value]
+
+
+def _exchange(prompt: str, answer: str) -> list[Row]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def _history(value: Row) -> list[Row]:
+    history = _parsed(value.get("history"), "history") or []
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in history
+    ):
+        raise ValueError("'history' must be a list of [prompt, answer] pairs")
+    return [message for pair in history for message in _exchange(*pair)]
+
+
+def _dialogue(value: Row, first: str) -> list[Row]:
+    if first in ("messages", "conversations"):
+        return _messages(value[first], first)
+    if first == "instruction":
+        prompt = "\n".join(filter(None, (_text(value, "instruction"), _text(value, "input"))))
+        return _exchange(prompt, _text(value, "output"))
+    if isinstance(value.get("label"), bool):
+        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['chosen']}")
+    if not isinstance(value["prompt"], list):
+        return _exchange(_text(value, "prompt"), _text(value, "completion"))
+    given = _messages(value["prompt"], "prompt")
+    unlearnt = [one | {"weight": 0} if one["role"] == "assistant" else one for one in given]
+    return [*unlearnt, *_messages(value["completion"], "completion")]
+
+
+def _validate(dialogue: list[Row]) -> None:
+    roles = "".join(message["role"][0] for message in dialogue)
+    if roles[:1] + roles[-1:] != "ua" or any(pair in roles for pair in ("s", "uu", "aa", "ut", "tu")):
+        raise ValueError("turns must alternate between user and assistant, and end with the assistant")
+    for message in dialogue:
+        if not (message["content"].strip() or "tool_calls" in message or message["role"] == "tool"):
+            raise ValueError("the prompt is empty" if message["role"] == "user" else "the answer is empty")
+    if all("weight" in message for message in dialogue if message["role"] == "assistant"):
+        raise ValueError("every answer has 'weight' 0, so there is nothing to learn")
+
+
+def as_row(value: Any) -> Row:
+    """Raises ValueError. Keys that say nothing about training, such as `id`, are left out."""
+    if not isinstance(value, dict):
+        raise ValueError("a row must be a JSON object")
+    _refuse(value := _stated(value))
+    first = next((keys[0] for keys in _FORMS if value.keys() >= set(keys)), None)
+    if first is None:
+        forms = ", ".join(" and ".join(map(repr, keys)) for keys in _FORMS)
+        raise ValueError(
+            f"a row needs one of: {forms}. This one has {', '.join(map(repr, value)) or 'no key'}"
+        )
+    if first == "text":
+        if unused := [key for key in ("system", "tools", "history") if value.get(key)]:
+            raise ValueError(f"{unused[0]!r} bears on training, and cannot be used beside 'text'")
+        if not _text(value, "text").strip():
+            raise ValueError("the text is empty")
+        return {"text": value["text"]}
+    dialogue, system = _dialogue(value, first), _text(value, "system")
+    if dialogue and dialogue[0]["role"] == "system":
+        if system.strip() and system != dialogue[0]["content"]:
+            raise ValueError("'system' differs from the system turn, and only one can be used")
+        system = dialogue.pop(0)["content"]
+    _validate(dialogue := [*_history(value), *dialogue])
+    opening = [{"role": "system", "content": system}] if system.strip() else []
+    tools = _functions(value.get("tools") or value.get("functions"), "tools")
+    return {"messages": [*opening, *dialogue]} | ({"tools": tools} if tools else {})
+
+
+def texts_of(row: Row) -> list[str]:
+    return [message["content"] for message in row["messages"]] if "messages" in row else [row["text"]]
