@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -186,16 +187,27 @@ class RowReader:
         elif lacking:
             yield "truncated", turns[lacking[0]].name
 
-    def _of_whole(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        row, spaced = (
-            self._rows[match.row],
-            unicodedata.normalize("NFKC", self.decoder.decode(list(segment.ids))),
-        )
+    def _spaced(self, segment: Segment) -> str:
+        return unicodedata.normalize("NFKC", self.decoder.decode(list(segment.ids)))
+
+    def _of_spaces(self, segment: Segment, match: Match, rendering: Segment | None) -> Iterator[Finding]:
+        """A template may trim a turn, or change it. What it does is not the trainer's doing."""
+        spaced, rendered = self._spaced(segment), rendering and self._spaced(rendering)
         for turn in (turn for turn in self._turns[match.row] if "tool_calls" not in turn.message):
             own = self._of_text(next(_pieces(turn.message)))
-            text = unicodedata.normalize("NFKC", self.decoder.decode(list(own.ids))).strip()
-            if all(run.special is None for run in own.runs) and text not in spaced:
+            text, plain = self._spaced(own).strip(), all(run.special is None for run in own.runs)
+            if plain and text not in spaced and text in (rendered or text):
                 yield "altered", f"the white space of {turn.name}"
+
+    def _of_lines(self, segment: Segment, rendering: Segment) -> Iterator[Finding]:
+        """Only line breaks: some tokenizers put a space before each piece that they encode."""
+        fed, due = (re.sub(r"[^\S\n]", "", self._spaced(one)) for one in (segment, rendering))
+        certain = self._job.template in ("chat", "exported")
+        if (certain or any(run.special is not None for run in rendering.runs)) and due.strip() not in fed:
+            yield "misrendered", "its line breaks"
+
+    def _of_tools(self, segment: Segment, match: Match) -> Iterator[Finding]:
+        row = self._rows[match.row]
         calls = (call for turn in self._turns[match.row] for call in turn.message.get("tool_calls", ()))
         wanted = [(tool["function"]["name"], "its tools") for tool in row.get("tools", ())]
         wanted += [
@@ -227,10 +239,12 @@ class RowReader:
         rendering = self._rendering(match.row)
         if rendering and rendering.text in segment.text:
             self.rendered.add(match.row)
+            yield from list(self._of_spaces(segment, match, rendering)) or self._of_lines(segment, rendering)
         elif not match.complete:
             yield from self._of_cut(segment, match)
         else:
-            yield from self._of_whole(segment, match)
+            yield from self._of_spaces(segment, match, None)
+            yield from self._of_tools(segment, match)
             if rendering and not (
                 self._is_full(segment) and segment.text.endswith(rendering.text[: len(segment.text)])
             ):
