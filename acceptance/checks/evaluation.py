@@ -17,6 +17,10 @@ def _trained_on(case: CaseFacts) -> CheckResult | None:
     both = sorted({row for reading in readings for row in reading.evaluated} & trained - repeated)
     leaked = [f"row {row + 1}" for row in both]
     leaked += [name for reading in readings for name in reading.found["held_out"].first]
+    unseen = [set(reading.unevaluated or ()) for reading in readings]
+    if not leaked and case.expected.evaluates_holdout and (lost := sorted(set.intersection(*unseen))):
+        message = f"{len(lost)} held-out row(s) were never evaluated, such as row {lost[0] + 1}."
+        return finding("failed", message, observed=len(lost), limit=0, ranks=rows)
     if not leaked:
         return None
     message = f"Rows were both evaluated and trained on, such as {leaked[0]}."

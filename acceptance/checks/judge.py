@@ -7,6 +7,7 @@ from acceptance.checks.catalog import CHECKS as CHECKS
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
 from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.setup import unproven
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Evidence
@@ -100,7 +101,11 @@ def judge_case(case: CaseFacts) -> CaseVerdict:
         status = "rejected"
     seconds = sum(phase.launch.seconds for phase in case.phases.values() if phase.launch)
     judged = {check.id for check in checks if check.status in ("passed", "failed")}
-    unchecked = [name for name, check in case.told.holders.items() if check not in judged]
+    passed = any(check.id == "setup.effective" and check.status == "passed" for check in checks)
+    open_ones = set(unproven(case)) if passed else set()
+    unchecked = [
+        name for name, check in case.told.holders.items() if check not in judged or name in open_ones
+    ]
     return CaseVerdict(
         name=case.plan.name,
         status=status,

@@ -10,6 +10,7 @@ from acceptance.contracts.expected import Optimizer
 from acceptance.contracts.rank import OptimizerGroup, RankEvidence, Step
 from acceptance.probe.naming import matches, unfold
 
+_FAR = 0.1
 _NEVER_DECAYS = re.compile(r"\.bias$|^(?!.*lora_).*(layernorm|rmsnorm|[._]norm\.)", re.IGNORECASE)
 _DECAYS = re.compile(r"^(?!.*(norm|bias))(.*lora_(embedding_)?[AB]\.|.*(lm_head|embed_tokens)\.)")
 
@@ -46,6 +47,19 @@ def _peak(group: OptimizerGroup, rates: list[float], due: float) -> float:
     if group.peak is not None:
         return group.peak
     return due if max(rates) < due and (len(set(rates)) > 1 or len(rates) == 1) else max(rates)
+
+
+def _unlike_any_schedule(name: str, peak: float, rates: list[float]) -> Iterator[Mismatch]:
+    """Whatever its shape, it stays below its peak, and is far below it throughout only as it warms up."""
+    rises = rates == sorted(rates) and (len(rates) == 1 or rates[0] < rates[-1])
+    if max(rates) > peak * (1 + 1e-4) or (max(rates) < _FAR * peak and not rises):
+        yield f"the highest learning rate of {name}", f"{max(rates):.6g}", f"{peak:.6g}"
+
+
+def stays_far_below(planned: Optimizer, facts: RankEvidence) -> bool:
+    peaks = [rate for rate in (planned.rate, *planned.rates.values()) if rate]
+    highest = max((step.learning_rate for step in facts.steps), default=0)
+    return not planned.schedule and highest < _FAR * min(peaks, default=0)
 
 
 def _rates(
@@ -85,6 +99,8 @@ def rate_mismatches(
                 yield f"the peak learning rate of {name}", f"{peak:.6g}", f"{due:.6g}"
             elif (peak_rate := group.peak if due is None else due) is not None:
                 yield from _rates(planned, name, peak_rate, steps, rates, total)
+                if due and not planned.schedule:
+                    yield from _unlike_any_schedule(name, due, rates)
     if peaks[1:] and planned.rate and not planned.rates and not any(_near(p, planned.rate) for p in peaks):
         yield "the peak learning rate", " and ".join(f"{peak:.6g}" for peak in peaks[:4]), planned.rate
     # A rank other than the first may lack some tensors.

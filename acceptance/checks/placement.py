@@ -59,12 +59,15 @@ def _settings(planned: Adapter, layers: Adapted, name: str) -> Iterator[Mismatch
         for alias in (_aliases(name) if layers.fused else [name])
     ]
     # Where peft fuses an expert's gate and up projections, it doubles the rank and alpha for them.
-    sizes = (1, 2) if layers.fused else (1,)
+    sizes = (1, 2) if layers.fused and name.endswith("gate_up_proj") else (1,)
     fitting = [
         (rank, alpha) for rank, alpha in options if rank is None or layers.rank in (rank * n for n in sizes)
     ]
     scalings = [
-        None if alpha is None else planned.scaling(rank or layers.rank, alpha) for rank, alpha in fitting
+        due
+        for rank, alpha in fitting
+        for n in {1, layers.rank // (rank or layers.rank)}
+        for due in ([None] if alpha is None else planned.scalings(n * (rank or layers.rank), n * alpha))
     ]
     if not fitting:
         yield f"the LoRA rank of {name}", layers.rank, options[0][0]
@@ -86,6 +89,8 @@ def _places(planned: Adapter, found: Placement) -> Iterator[Mismatch]:
     bare = [name for name in unfold(found.bare) if not (every and _MAY_BE_BARE.search(name))]
     absent = [name for name in bare if _is_asked(planned, name, ends)]
     absent += [one for one in planned.parameters if not any(_named(name, [one]) for name in adapted)]
+    experts = (name for name in unfold(found.bare_experts or ()) if _named(name, planned.parameters))
+    absent += [name for name in experts if _in_layers(planned, name) and not _named(name, planned.excluded)]
     if absent:
         yield "the adapter", f"absent from {_some(absent)}", "on each target module"
     unasked = [

@@ -39,6 +39,7 @@ def share_of_peak(schedule: Schedule, made: int, total: int, rate: float) -> flo
     )
     warm = schedule.warm_up_steps or math.ceil(total * schedule.warm_up_share)
     done, cycles = (made - warm) / max(total - warm, 1), options.get("num_cycles")
+    waves = 0.5 if cycles is None else cycles
     least = options.get("min_lr_rate") or options.get("min_lr", 0) / (rate or 1)
     if shape == "constant" or (shape in ("reduce_lr_on_plateau", "greedy") and not made):
         return 1.0
@@ -46,15 +47,15 @@ def share_of_peak(schedule: Schedule, made: int, total: int, rate: float) -> flo
         return _stable_then_decaying(made, warm, total, options)
     if shape == "cosine_warmup_with_min_lr":  # It is one step ahead of the others.
         if made >= warm:
-            return float(least + (1 - least) * _wave(done + 1 / max(total - warm, 1), cycles or 0.5))
+            return float(least + (1 - least) * _wave(done + 1 / max(total - warm, 1), waves))
         start = options.get("warmup_lr_rate")
         return (made + 1) / warm if start is None else float(start + (1 - start) * made / max(warm - 1, 1))
     end, scale = options.get("lr_end", 1e-7) / (rate or 1), options.get("timescale") or warm or 10_000
     after_warm_up: dict[str, Callable[[], float]] = {
         "constant_with_warmup": lambda: 1.0,
         "linear": lambda: max(1 - done, 0),
-        "cosine": lambda: _wave(done, cycles or 0.5),
-        "cosine_with_min_lr": lambda: least + (1 - least) * _wave(done, cycles or 0.5),
+        "cosine": lambda: _wave(done, waves),
+        "cosine_with_min_lr": lambda: least + (1 - least) * _wave(done, waves),
         "cosine_with_restarts": lambda: _wave((cycles or 1) * done % 1, 0.5) * (done < 1),
         "polynomial": lambda: end + (1 - end) * max(1 - done, 0) ** options.get("power", 1),
         "inverse_sqrt": lambda: math.sqrt(scale / (made + scale - warm)),

@@ -7,7 +7,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import Mismatch as Mismatch
 from acceptance.checks.findings import finding
-from acceptance.checks.optimizer import rate_mismatches
+from acceptance.checks.optimizer import rate_mismatches, stays_far_below
 from acceptance.checks.placement import placement_mismatches
 from acceptance.checks.reads import Read
 from acceptance.checks.schedules import share_of_peak
@@ -15,6 +15,7 @@ from acceptance.contracts.expected import Adapter, Expected, Unknown
 from acceptance.contracts.rank import Lora, RankEvidence, Setup
 from acceptance.contracts.verdict import CheckResult
 
+_CLIPPED = 1.05
 _READS: tuple[str | Read, ...] = (
     *("setup", "steps", Read("steps.clip", nullable=True)),
     *(Read(path, since=3) for path in ("setup.placement", "setup.groups", "steps.rates")),
@@ -26,7 +27,7 @@ def _lora_mismatches(planned: Adapter, lora: Lora | None, *, tiny: bool) -> Iter
     """Before format 3, the evidence has only the distinct values over all layers."""
     if planned.ranks or planned.alphas or planned.layers or planned.excluded or not planned.rank:
         return
-    scaling, dropout = planned.scaling(planned.rank, planned.alpha or 0), planned.dropout or 0
+    scaling, dropout = planned.scalings(planned.rank, planned.alpha or 0)[0], planned.dropout or 0
     if lora is None:
         yield "LoRA", "no LoRA layer", f"rank {planned.rank}"
         return
@@ -50,6 +51,10 @@ def _step_mismatches(expected: Expected, facts: RankEvidence) -> Iterator[Mismat
         return
     if not isinstance(expected.clip, Unknown) and (steps[0].clip or 0) != expected.clip:
         yield "the clipping limit", steps[0].clip, expected.clip
+    # What the optimizer is handed. Tensors outside autograd may be left out of the clipping.
+    seen = steps[0].rates is not None and facts.setup and not facts.setup.external_tensors
+    if seen and expected.clip and (norm := max(step.grad_norm for step in steps)) > _CLIPPED * expected.clip:
+        yield "the gradient's norm after clipping", f"{norm:.4g}", f"at most {expected.clip:g}"
     accumulated, planned = max(len(step.batch_sizes) for step in steps), expected.accumulation
     # Another objective may pass over a micro-batch several times, or over more than its rows.
     if (
@@ -60,8 +65,7 @@ def _step_mismatches(expected: Expected, facts: RankEvidence) -> Iterator[Mismat
         yield "the accumulation", accumulated, planned
     largest = max((size for step in steps for size in step.batch_sizes), default=0)
     size = expected.batch_size if expected.task and steps[0].rates is not None else None
-    # A collator may join a batch's rows into one sequence.
-    if size and (largest > size or (expected.full_windows and 1 < largest < size)):
+    if size and (largest > size or (expected.full_windows and expected.may_join_rows < largest < size)):
         yield "the batch size", largest, size
 
 
@@ -98,6 +102,18 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
     else:
         total = facts.trainer.planned_steps if facts.trainer else expected.steps or len(facts.steps)
         yield from rate_mismatches(expected.optimizer, facts, setup.groups, total)
+
+
+def unproven(case: CaseFacts) -> Iterator[str]:
+    """Settings that this run neither bears out nor contradicts."""
+    expected, first = case.told, case.present().get(0) if case.started else None
+    if first and first.setup and stays_far_below(expected.optimizer, first):
+        yield from ("args.learning_rate", "rates")
+    sizes = [size for step in (first.steps if first else ()) for size in step.batch_sizes]
+    if max(sizes, default=0) < (expected.batch_size or 0):
+        yield "args.per_device_train_batch_size"
+    if first and all(len(step.batch_sizes) < (expected.accumulation or 0) for step in first.steps):
+        yield "args.gradient_accumulation_steps"
 
 
 @check("setup.effective", "smoke", *_READS)

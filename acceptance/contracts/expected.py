@@ -51,7 +51,7 @@ class Adapter:
 
     rank: int | None = None
     alpha: float | None = None
-    stabilised: bool = False
+    stabilised: bool | None = False
     dropout: float | None = None
     targets: list[str] | str | None = None
     """A string is `all-linear`, or a regex."""
@@ -68,8 +68,9 @@ class Adapter:
     ties: bool = False
     """Whether the embedding and the head may follow each other."""
 
-    def scaling(self, rank: int, alpha: float) -> float:
-        return alpha / (math.sqrt(rank) if self.stabilised else rank)
+    def scalings(self, rank: int, alpha: float) -> list[float]:
+        ways = (False, True) if self.stabilised is None else (self.stabilised,)
+        return [alpha / (math.sqrt(rank) if stabilised else rank) for stabilised in ways]
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,8 @@ class Expected:
     held_out: float = 0
     """For validation: a number of rows, or below 1 a share."""
     evaluates: bool | Unknown = UNSTATED
+    evaluates_holdout: bool = False
+    """Whether on all of the held-out rows that it is given."""
     must_evaluate_by: float = math.inf
     """A step."""
     may_evaluate: Premise = True
@@ -150,6 +153,8 @@ class Expected:
     drops_last: bool | Unknown = UNSTATED
     full_windows: bool = False
     """Whether there is enough data for a step to take all its micro-batches."""
+    may_join_rows: bool = True
+    """Whether a micro-batch may reach the model as one sequence."""
 
     # The steps.
     steps: int | Unknown = UNSTATED

@@ -17,7 +17,7 @@ from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
 from acceptance.planning.yaml_file import read_text, read_yaml
-from acceptance.recipes import recipe_named
+from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._hugging_face import with_full_state
 from acceptance.redaction import without_credentials
 
@@ -159,4 +159,7 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     settings = Settings.model_validate(
         without_credentials(stated | {"accelerate": accelerate}) | {"files": files}
     )
+    trained = set(map(json.dumps, rows)) if holdout and expect(settings).evaluates_holdout else set()
+    for number in (number for number, row in enumerate(holdout, 1) if json.dumps(row) in trained):
+        raise UsageError(f"cases.{name}.holdout: row {number} is also a training row.", "Remove it from one.")
     return PlannedCase(name, case, settings, args, lora_arguments(case), accelerate, script, rows, holdout)

@@ -78,6 +78,13 @@ def _table(path: Path, text: str, dialect: str) -> Placed:
         ) from None
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _parquet(path: Path) -> Placed:
     import pyarrow.parquet
 
@@ -88,7 +95,7 @@ def _parquet(path: Path) -> Placed:
                 raise UsageError(f"{path} holds more than {MAX_BYTES >> 20} MiB.", "Use a sample of it.")
             for value in batch.to_pylist():
                 number += 1
-                yield f"row {number}", value
+                yield f"row {number}", _without_nulls(value)
     except (OSError, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}", "Check the path and the file.") from None
 
@@ -108,9 +115,10 @@ def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:
     for place, value in _placed(path):
         try:
             rows.append(as_row(value))
+            json.dumps(rows[-1])  # Parquet has kinds of values that a job could not be handed.
             if row_bytes and sum(len(text.encode()) for text in texts_of(rows[-1])) > row_bytes:
                 raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
-        except (ValueError, RecursionError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"{path}, {place}: {error}.", _FIX) from None
         if len(rows) > MAX_ROWS:
             raise UsageError(f"{path} has more than {MAX_ROWS:,} rows.", "Use a sample of it.")

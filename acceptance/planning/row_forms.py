@@ -1,6 +1,7 @@
 """Turns a row, in any of the forms that trainers take, into chat messages or plain text."""
 
 import json
+import re
 from typing import Any
 
 Row = dict[str, Any]
@@ -15,9 +16,14 @@ _REFUSED = {
     **dict.fromkeys(("chosen", "rejected", "rejected_response", "kto_tag"), "preferences are not supported"),
     **dict.fromkeys(_TOKENS, "the trainer makes tokens and labels itself"),
     **dict.fromkeys(_WEIGHTS, "only 'weight' on an answer, 0 or 1, says what is learnt"),
-    **dict.fromkeys(("reasoning_content", "thinking"), "put the reasoning into the answer's text"),
+    **dict.fromkeys(
+        ("reasoning_content", "reasoning", "thinking"), "put the reasoning into the answer's text"
+    ),
+    "system_prompt": "name it 'system'",
+    "context": "put it into the prompt",
     **dict.fromkeys(("chat_template_kwargs", "documents"), "a row cannot set the template's options"),
 }
+_BESIDE_TEXT = ("system", "tools", "history", "instruction", "input", "output", "prompt", "completion")
 _FORMS = (("messages",), ("conversations",), ("instruction", "output"), ("prompt", "completion"), ("text",))
 
 
@@ -102,15 +108,20 @@ def _history(value: Row) -> list[Row]:
     return [message for pair in history for message in _exchange(*pair)]
 
 
+def _is_chat(value: Any) -> bool:
+    """In a table's cell, messages are JSON."""
+    return isinstance(value, list) or bool(re.match(r'\s*\[\s*\{\s*"(role|content)"', str(value)))
+
+
 def _dialogue(value: Row, first: str) -> list[Row]:
     if first in ("messages", "conversations"):
         return _messages(value[first], first)
     if first == "instruction":
         prompt = "\n".join(filter(None, (_text(value, "instruction"), _text(value, "input"))))
         return _exchange(prompt, _text(value, "output"))
-    if isinstance(value.get("label"), bool):
-        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['chosen']}")
-    if not isinstance(value["prompt"], list):
+    if _text(value, "input"):
+        raise ValueError("'input' bears on training, and cannot be used beside 'prompt'")
+    if not _is_chat(value["prompt"]):
         return _exchange(_text(value, "prompt"), _text(value, "completion"))
     given = _messages(value["prompt"], "prompt")
     unlearnt = [one | {"weight": 0} if one["role"] == "assistant" else one for one in given]
@@ -133,6 +144,8 @@ def as_row(value: Any) -> Row:
     if not isinstance(value, dict):
         raise ValueError("a row must be a JSON object")
     _refuse(value := _stated(value))
+    if str(value.get("label")).lower() in ("true", "false", "0", "1"):
+        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['chosen']}")
     first = next((keys[0] for keys in _FORMS if value.keys() >= set(keys)), None)
     if first is None:
         forms = ", ".join(" and ".join(map(repr, keys)) for keys in _FORMS)
@@ -140,7 +153,7 @@ def as_row(value: Any) -> Row:
             f"a row needs one of: {forms}. This one has {', '.join(map(repr, value)) or 'no key'}"
         )
     if first == "text":
-        if unused := [key for key in ("system", "tools", "history") if value.get(key)]:
+        if unused := [key for key in _BESIDE_TEXT if value.get(key)]:
             raise ValueError(f"{unused[0]!r} bears on training, and cannot be used beside 'text'")
         if not _text(value, "text").strip():
             raise ValueError("the text is empty")

@@ -81,6 +81,8 @@ class Placement(Fact):
     """Modules that are trained whole."""
     started: bool
     """Whether it changed anything before the first update."""
+    bare_experts: list[str] | None = None
+    """Parameters of fused experts without it."""
 
 
 class OptimizerGroup(Fact):
@@ -288,6 +290,8 @@ class Reading(Fact):
     """How many rows were compared with a template's rendering."""
     found: dict[str, Names]
     """Each finding of the kinds in READINGS."""
+    unevaluated: list[int] | None = None
+    """The held-out rows that fit the limit, and that this rank did not evaluate."""
 
 
 READINGS = (

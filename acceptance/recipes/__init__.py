@@ -20,7 +20,8 @@ def stated(case: Any) -> Stated:
     """Of a CasePlan, or of Settings alone."""
     if isinstance(case, CasePlan):
         required = tuple(case.policy.require)
-        return Stated(case.settings, dict(case.args), dict(case.lora), case.model, case.data.text, required)
+        given = Stated(case.settings, dict(case.args), dict(case.lora), case.model, case.data.text, required)
+        return replace(given, rows=case.data.rows)
     recipe = recipe_named(case.recipe)
     return Stated(case, recipe.arguments(case), recipe.lora(case), None)
 

@@ -212,7 +212,9 @@ class WithArguments(Recipe):
         }
         held = {f"args.{name}": check for check, names in by_check.items() for name in names}
         others = (
-            [f"lora.{name}" for name in _peft.held_by_setup(expected.adapter)] if expected.adapter else []
+            [f"lora.{name}" for name in _peft.held_by_setup(expected.adapter, stated.lora)]
+            if expected.adapter
+            else []
         )
         others += ["accelerate.mixed_precision"] * bool(asked_dtype(stated))
         others += ["accelerate.distributed_type"] * (stated.settings.ranks > 1)
@@ -230,6 +232,8 @@ class OnTrainer(WithArguments):
             "disable_tqdm": True,
         }
         own = {"lr_scheduler_type": "linear", "save_strategy": "no", "use_cpu": case.device == "cpu"}
+        # A batch of the usual 8 would drop all of the built-in held-out rows.
+        own |= {"per_device_eval_batch_size": 1} if case.args.get("dataloader_drop_last") else {}
         return super().defaults(case) | logging | own
 
     def for_timing(self, args: Arguments, steps: int) -> Arguments:
@@ -241,6 +245,8 @@ class OnTrainer(WithArguments):
     def expect(self, stated: Stated) -> Expected:
         args, known = stated.args, super().expect(stated)
         adam = (_optimizer.DEFAULTS | args)["optim"] in _optimizer.ADAMW
+        window = math.prod(self.batch(args)) * stated.settings.data_parallel
+        ample = stated.rows >= 2 * window
         random = any(value and _RANDOM.search(key) for key, value in (args | stated.lora).items())
         return replace(
             known,
@@ -254,7 +260,10 @@ class OnTrainer(WithArguments):
             smoothing=known.smoothing or 0.0,
             noise=known.noise or 0.0,
             optimizer=_optimizer.optimizer_of(_optimizer.DEFAULTS | args, usual_groups=True),
+            full_windows=known.full_windows or (ample and not stated.any_of("packing", "cutoff_len")),
+            may_join_rows=False,
             evaluates=bool(known.evaluates),
+            evaluates_holdout=bool(known.evaluates) and not known.drops_last,
             must_evaluate_by=0 if stated.any_of("do_eval") else known.must_evaluate_by,
             may_evaluate=unless(not known.evaluates, "The case does not evaluate."),
             adam=adam,

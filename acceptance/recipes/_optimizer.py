@@ -57,7 +57,8 @@ def optimizer_of(args: Arguments, *, usual_groups: bool) -> Optimizer:
 
 def rates_held(optimizer: Optimizer) -> list[str]:
     exact = optimizer.schedule and optimizer.schedule.shape not in _FOLLOW_A_METRIC
-    return ["learning_rate", *(OF_SCHEDULE if exact else ())]
+    flat = optimizer.schedule and optimizer.schedule.shape == "constant"  # It has no warm-up.
+    return ["learning_rate", *(OF_SCHEDULE[: 2 if flat else None] if exact else ())]
 
 
 def rules_held(optimizer: Optimizer) -> list[str]:

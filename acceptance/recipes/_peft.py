@@ -19,12 +19,13 @@ def _listed(value: Any) -> list[Any]:
 def adapter_of(config: Arguments, *, whole: bool = True) -> Adapter:
     """Unless it is the `whole` config, what it leaves out is not peft's default, but unknown."""
     start = config.get("init_lora_weights", True if whole else None)
+    targets = config.get("target_modules")
     return Adapter(
         rank=config.get("r"),
         alpha=config.get("lora_alpha"),
-        stabilised=bool(config.get("use_rslora")),
+        stabilised=config.get("use_rslora", False if whole else None),
         dropout=config.get("lora_dropout"),
-        targets=config.get("target_modules"),
+        targets="all-linear" if str(targets).lower() == "all-linear" else targets,
         excluded=config.get("exclude_modules") or "",
         parameters=_listed(config.get("target_parameters")),
         layers=_listed(config.get("layers_to_transform")),
@@ -38,11 +39,11 @@ def adapter_of(config: Arguments, *, whole: bool = True) -> Adapter:
     )
 
 
-def held_by_setup(adapter: Adapter) -> set[str]:
+def held_by_setup(adapter: Adapter, config: Arguments) -> set[str]:
     names = {"r", "rank_pattern", "lora_dropout", "modules_to_save", "use_dora"}
     names |= {"lora_alpha", "alpha_pattern", "use_rslora"} if adapter.alpha is not None else set()
     names |= {"target_modules", "target_parameters", *_PLACES} if adapter.targets is not None else set()
-    return names | ({"init_lora_weights"} if adapter.starts_at_zero is not None else set())
+    return names | ({"init_lora_weights"} if isinstance(config.get("init_lora_weights"), bool) else set())
 
 
 def patterns(config: Arguments) -> list[str]:

@@ -22,6 +22,7 @@ class Stated:
     required: tuple[str, ...] = ()
     told: Arguments = field(default_factory=dict)
     """What a Trainer said that it was given, once it has run. It never decides which checks apply."""
+    rows: int = 0
 
     def number(self, name: str) -> float:
         """0 if it is not set."""

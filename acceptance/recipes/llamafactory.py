@@ -57,7 +57,7 @@ def _optimizer(stated: Stated, known: Optimizer) -> Optimizer:
     # LoRA+ is for the B matrices, and here for all vectors too.
     raised = ("lora_B", "lora_magnitude_vector", "bias", "*norm", "ln_*")
     rates = {"lora_embedding_B": embedding} | dict.fromkeys(raised, ratio * stated.number("learning_rate"))
-    return replace(known, rates=rates, optional_rates=True)
+    return replace(known, rates=rates, optional_rates=True, usual_groups=False)
 
 
 def _with_data(stated: Stated, known: Expected) -> Expected:
@@ -85,8 +85,11 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         limit=int(stated.number("cutoff_len")) or _CUTOFF,
         rows_used=int(stated.number("max_samples")),
         held_out=stated.number("val_size"),
+        evaluates_holdout=known.evaluates_holdout
+        and not (reads_text or stated.any_of("val_size", "dataset_dir", "eval_dataset", "max_samples")),
         shuffles=known.shuffles and not stated.any_of("disable_shuffling"),
         full_windows=known.full_windows
+        and not (reads_text and stated.args.get("packing") is not False)
         and not stated.any_of("neat_packing", "dataset", "max_samples", "val_size"),
     )
 

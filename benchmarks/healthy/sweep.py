@@ -132,12 +132,23 @@ def _drawn(draw: random.Random, options: Options) -> dict[str, Any]:
     return {key: value for choice in chosen for key, value in choice.items()}
 
 
+def _avoid_known_faults(kind: str, own: dict[str, Any], lora: dict[str, Any], args: dict[str, Any]) -> None:
+    """What a library refuses by name, and the faults that docs/settings.md lists."""
+    if kind == "trl" and "lm_head" in lora.get("target_modules", ()):
+        lora["target_modules"] = ["embed_tokens", "k_proj"]
+    if own.get("model") == "tiny:qwen3-moe" and lora.get("init_lora_weights") in ("pissa", "olora"):
+        lora.setdefault("target_modules", ["q_proj", "v_proj"])
+    if kind == "llamafactory" and "label_smoothing_factor" in args:
+        own.pop("ranks", None)
+
+
 def _case(kind: str, number: int) -> dict[str, Any]:
     draw = random.Random(f"{kind}-{number}")
     keys, args = draw.choice(_TRL_FORMS) if kind == "trl" else (FACTORY if kind == "llamafactory" else {}, {})
     args = args | _drawn(draw, _TRAINING) | _drawn(draw, _OWN[kind])
     own = {key[1:]: args.pop(key) for key in list(args) if key.startswith(":")}
     lora = {} if kind == "llamafactory" else {"lora": _drawn(draw, _LORA)}
+    _avoid_known_faults(kind, own, lora.get("lora", {}), args)
     return keys | own | lora | {"depth": "standard", "args": args}
 
 

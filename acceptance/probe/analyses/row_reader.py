@@ -1,264 +1,57 @@
-"""Holds a sequence against the rows that it was made from."""
+"""Reads each sequence: which rows it holds, and what is wrong with its labels and special tokens."""
 
 import itertools
-import json
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property
 
 from ..encoding import IGNORED, encode
-from ..job import Job
-from .row_finder import ANSWER, SYSTEM, TOOL, USER, Match, RowFinder, Turns, squash
-from .sequences import Decoder, Segment, Sequence
-from .templates import Template, source_in
+from .corpus import SLACK, TELLING, Corpus, Finding, arguments_of, thought_of
+from .row_finder import ANSWER, Match
+from .row_text import RowText
+from .sequences import Segment, Sequence
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-Row = dict[str, Any]
-Finding = tuple[str, str]
-"""Its kind, and what it is about beside the row."""
-
-_ROLES = {"user": USER, "assistant": ANSWER, "system": SYSTEM, "tool": TOOL}
 # A token may straddle the border between a template's words and an answer.
 _STRADDLE = 1
-_SLACK, _TELLING, _USUAL_OVERHEAD = 2, 8, 32
+_MOST_VARIANTS, _UNMISTAKABLE = 64, 32
 
 
-class Turn(NamedTuple):
-    role: int
-    text: str
-    """Squashed."""
-    tokens: int
-    name: str
-    message: Row
-    last: bool
-    """Whether it is of the row's last message."""
+class RowReader(Corpus):
+    @cached_property
+    def rendered(self) -> set[int]:
+        return set()
 
+    @cached_property
+    def findings(self) -> dict[str, dict[str, None]]:
+        return defaultdict(dict)
 
-def _pieces(message: Row) -> Iterator[str]:
-    """What any template keeps of it. They drop earlier reasoning, and each writes JSON in its own way."""
-    yield (
-        message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
-    )
-    yield from (call["function"]["name"] for call in message.get("tool_calls", ()))
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Those of a call's arguments that read the same in JSON."""
-    if isinstance(value, str) and json.dumps(value) == f'"{value}"':
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-class RowReader:
-    def __init__(
-        self, job: Job, tokenizer: "PreTrainedTokenizerBase", rows: list[Row], limit: int | None
-    ) -> None:
-        self._job, self._tokenizer, self._rows, self.limit = job, tokenizer, rows, limit
-        self.decoder = Decoder(tokenizer, job.model)
-        self._of_text, self.segments = cache(self.decoder.of_text), cache(self.decoder.segments)
-        self._turns = [list(self._turns_of(row)) for row in rows]
-        self._finder = RowFinder([tuple(turn[:2] for turn in turns) for turns in self._turns])
-        self._find = cache(self._finder.find)
-        own, saved = source_in(job.model), source_in(job.output)
-        kind = (job.template or "").removeprefix("maybe-")
-        source = {"chat": own, "exported": saved if saved != own else None}.get(kind)
-        self._template = Template(source, dict(tokenizer.special_tokens_map)) if source else None
-        self._overhead, self._longest = float(_USUAL_OVERHEAD), 0
-        self.rendered: set[int] = set()
-        self.findings: dict[str, dict[str, None]] = defaultdict(dict)
-
-    def _turns_of(self, row: Row) -> Iterator[Turn]:
-        messages = row.get("messages") or [{"role": "assistant", "content": row["text"]}]
-        for number, message in enumerate(messages, 1):
-            role, last = _ROLES[message["role"]], number == len(messages)
-            name = "the system prompt" if role == SYSTEM else f"turn {number}"
-            for piece in (piece for piece in map(self._of_text, _pieces(message)) if piece.text):
-                yield Turn(role, piece.text, len(piece.ids), name, message, last)
-
-    def matches(self, segment: Segment) -> list[Match]:
-        return self._find(segment.text, segment.marks)
-
-    def _tokens(self, row: int) -> int:
-        """Without the template."""
-        beside = [
-            self._rows[row].get("tools", ""),
-            *(t.message.get("tool_calls", "") for t in self._turns[row]),
-        ]
-        thoughts = (turn.message["content"].rpartition("</think>")[0] for turn in self._turns[row])
-        others = sum(len(self._of_text(str(one)).ids) for one in (*beside, *thoughts) if one)
-        return sum(turn.tokens for turn in self._turns[row]) + others
-
-    def _examples(self) -> Iterator[tuple[Turns, str]]:
-        """Rows whose words stand in no template, as the known template renders them."""
-        for roles in (
-            ["user", "assistant"],
-            ["system", *["user", "assistant"] * 2],
-            ["user", "assistant"] * 2,
-        ):
-            row = {"messages": [{"role": role, "content": f"zq{at}xj"} for at, role in enumerate(roles)]}
-            if self._job.template == "plain":
-                text = self.decoder.decode(encode(self._tokenizer, row)["input_ids"])
-            else:
-                text = (self._template and self._template.render(row)) or ""
-            yield tuple(turn[:2] for turn in self._turns_of(row)), squash(text)
-
-    def learn(self, sequences: list[Sequence]) -> None:
-        """The template's words, and how many tokens they add to a turn."""
-        segments = [segment for sequence in set(sequences) for segment in self.segments(sequence)]
-        self._finder.learn((segment.text for segment in segments), self._examples())
-        self._longest = max((len(segment.ids) for segment in segments), default=0)
-        overheads = [
-            (len(segment.ids) - sum(turn.tokens for match in found for turn in self._turns[match.row]))
-            / sum(len(match.spans) for match in found)
-            for segment in segments
-            if (found := self.matches(segment)) and all(match.complete for match in found)
-        ]
-        self._overhead = max(overheads, default=self._overhead)
-
-    def is_too_long(self, row: int, limit: int) -> bool:
-        return self._tokens(row) + self._overhead * len(self._turns[row]) >= limit - _SLACK
-
-    def _rendering(self, row: int) -> Segment | None:
-        exported = "exported" in (self._job.template or "")
-        if not self._template or (exported and any("tool" in str(key) for key in self._keys(row))):
-            return None  # An exported template knows nothing of tools.
-        text = self._template.render(self._rows[row])
-        return self.decoder.of_text(text) if text else None
-
-    def _keys(self, row: int) -> list[str]:
-        return [*self._rows[row], *(key for turn in self._turns[row] for key in turn.message)]
-
-    def _against_template(self, segment: Segment, match: Match, rendering: Segment) -> Iterator[Finding]:
-        def words(one: Segment, stop: int) -> str:
-            plain = (run for run in one.runs if run.special is None and run.offset < stop)
-            return "".join(one.text[run.offset : min(run.offset + run.size, stop)] for run in plain)
-
-        last = self._turns[match.row][-1].text
-        stop = rendering.text.rfind(last) + len(last)
-        if self._job.template in ("chat", "exported"):
-            self.rendered.add(match.row)
-            yield "misrendered", ""
-        elif (
-            stop >= len(last)
-            and match.length < len(own := words(rendering, stop))
-            and own in words(segment, len(segment.text))
-        ):
-            self.rendered.add(match.row)
-            # It is the template. A trainer may end the last answer with another token than the template's.
-            ends = any(run.special is not None and run.offset == match.spans[-1][2] for run in segment.runs)
-            due = any(run.special is not None and run.offset == stop for run in rendering.runs)
-            if rendering.text[:stop] not in segment.text or (due and not ends and not self._is_full(segment)):
-                yield "misrendered", "its special tokens"
-
-    def _is_full(self, segment: Segment) -> bool:
-        return len(segment.ids) >= (self.limit or self._longest + _SLACK + 1) - _SLACK
-
-    def _of_cut(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        turns, sizes = (
-            self._turns[match.row],
-            {at: span[2] - span[1] for at, span in zip(match.turns, match.spans, strict=True)},
-        )
-        if self.limit and (self._is_full(segment) or self.is_too_long(match.row, self.limit)):
+    def _of_hidden_labels(self, segment: Segment, match: Match) -> Iterator[Finding]:
+        """Of what rows are not found by: reasoning, and a call's arguments."""
+        if self.job.template == "plain":
+            own = encode(self.tokenizer, self.rows[match.row], supervise=self.job.supervise)
+            pairs = list(zip(own["labels"], segment.supervised, strict=False))[1:]
+            if tuple(own["input_ids"]) == segment.ids and any(due != IGNORED and not on for due, on in pairs):
+                yield "unsupervised_last_answers", ""
+        message = self.turns[match.row][-1].message
+        if not match.complete or "weight" in message:
             return
-        lacking = [at for at, turn in enumerate(turns) if sizes.get(at) != len(turn.text)]
-        # What a limit leaves is the start of a turn, and the first turns.
-        altered = [
-            at
-            for at in lacking
-            if (at < match.turns[-1] and at not in sizes)
-            or (
-                len(turns[at].text) > sizes.get(at, 0) + _TELLING
-                and turns[at].text[-_TELLING:] in segment.text
-            )
-        ]
-        if altered and (
-            self.limit
-            or len(segment.ids) < self._longest
-            or not self.is_too_long(match.row, self._longest + 2 * _TELLING)
-        ):
-            yield "altered", turns[altered[0]].name
-        elif lacking:
-            yield "truncated", turns[lacking[0]].name
-
-    def _spaced(self, segment: Segment) -> str:
-        return unicodedata.normalize("NFKC", self.decoder.decode(list(segment.ids)))
-
-    def _of_spaces(self, segment: Segment, match: Match, rendering: Segment | None) -> Iterator[Finding]:
-        """A template may trim a turn, or change it. What it does is not the trainer's doing."""
-        spaced, rendered = self._spaced(segment), rendering and self._spaced(rendering)
-        for turn in (turn for turn in self._turns[match.row] if "tool_calls" not in turn.message):
-            own = self._of_text(next(_pieces(turn.message)))
-            text, plain = self._spaced(own).strip(), all(run.special is None for run in own.runs)
-            if plain and text not in spaced and text in (rendered or text):
-                yield "altered", f"the white space of {turn.name}"
-
-    def _of_lines(self, segment: Segment, rendering: Segment) -> Iterator[Finding]:
-        """Only line breaks: some tokenizers put a space before each piece that they encode."""
-        fed, due = (re.sub(r"[^\S\n]", "", self._spaced(one)) for one in (segment, rendering))
-        certain = self._job.template in ("chat", "exported")
-        if (certain or any(run.special is not None for run in rendering.runs)) and due.strip() not in fed:
-            yield "misrendered", "its line breaks"
-
-    def _of_tools(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        row = self._rows[match.row]
-        calls = (call for turn in self._turns[match.row] for call in turn.message.get("tool_calls", ()))
-        wanted = [(tool["function"]["name"], "its tools") for tool in row.get("tools", ())]
-        wanted += [
-            (text, "a call's arguments")
-            for call in calls
-            for text in _strings(call["function"].get("arguments"))
-        ]
-        for text, what in wanted:
-            calls_before = (
-                sum(t.text == self._of_text(text).text for t in self._turns[match.row])
-                if what == "its tools"
-                else 0
-            )
-            if segment.text.count(self._of_text(text).text) <= calls_before:
-                yield "altered", what
-
-    def _of_text_in(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        if self._job.template == "plain":
-            own = encode(self._tokenizer, self._rows[match.row], supervise=self._job.supervise)
-            if (
-                match.complete
-                and tuple(own["input_ids"])
-                != segment.ids[: len(own["input_ids"]) + (self.decoder.pad != self.decoder.eos)]
-            ):
-                yield "misrendered", ""
-            self.rendered.add(match.row)
-            if not match.complete and tuple(own["input_ids"]) == segment.ids and self._is_full(segment):
-                return
-        rendering = self._rendering(match.row)
-        if rendering and rendering.text in segment.text:
-            self.rendered.add(match.row)
-            yield from list(self._of_spaces(segment, match, rendering)) or self._of_lines(segment, rendering)
-        elif not match.complete:
-            yield from self._of_cut(segment, match)
-        else:
-            yield from self._of_spaces(segment, match, None)
-            yield from self._of_tools(segment, match)
-            if rendering and not (
-                self._is_full(segment) and segment.text.endswith(rendering.text[: len(segment.text)])
-            ):
-                yield from self._against_template(segment, match, rendering)
+        starts = [end for role, _, end in match.spans if role != ANSWER][-1:] or [0]
+        stop = None if "tool_calls" in message else match.spans[-1][1]
+        for text in (self.of_text(text).text for text in (thought_of(message), *arguments_of(message))):
+            at = segment.text.find(text, starts[0], stop) if len(text) > TELLING // 2 else -1
+            if at >= 0 and "0" in segment.marks[at : at + len(text)]:
+                yield "unsupervised_last_answers", "its reasoning, or a call's arguments"
 
     def _of_labels(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        row, marks = self._rows[match.row], segment.marks
+        row, marks = self.rows[match.row], segment.marks
         ends = {run.offset: run.supervised for run in reversed(segment.runs) if run.special is not None}
         for number, (role, start, end) in zip(match.turns, match.spans, strict=True):
-            turn = self._turns[match.row][number]
-            if not match.complete and end - start < _TELLING:
+            turn = self.turns[match.row][number]
+            if not match.complete and end - start < TELLING:
                 continue  # It may be the template's words.
             whole = end - start == len(turn.text)
-            own = marks[start : end if whole else end - _SLACK]
+            own = marks[start : end if whole else end - SLACK]
             if role != ANSWER:
                 if own.count("1") > _STRADDLE * (len(own) > 1) and not row.get("train_on_prompt"):
                     yield "supervised_prompts", ""
@@ -278,7 +71,7 @@ class RowReader:
                 yield from [("supervised_history", turn.name)] * (not turn.last)
                 if whole and ends.get(end) is False:
                     yield "unsupervised_endings", ""
-                elif match.complete and turn.last and end not in ends and not self._is_full(segment):
+                elif match.complete and turn.last and end not in ends and not self.is_full(segment):
                     yield "unterminated", ""
 
     def _of_specials(self, segment: Segment, matches: list[Match]) -> Iterator[str]:
@@ -316,16 +109,42 @@ class RowReader:
         if len(hidden - {0, self.decoder.eos}) > 1:
             yield "hidden_text"
 
+    @cached_property
+    def _ends(self) -> set[str]:
+        long = (at for at in range(len(self.rows)) if self.limit and self.is_too_long(at, self.limit))
+        return {turn.text[-TELLING:] for at in long for turn in self.turns[at][-1:]}
+
+    def _is_an_end(self, segment: Segment) -> bool:
+        """Of a row that was cut from the left."""
+        tail = segment.text[-8 * TELLING :]
+        return self.is_full(segment) and any(tail[at : at + TELLING] in self._ends for at in range(len(tail)))
+
+    def _of_row(self, segment: Segment, match: Match, *, labelled: bool) -> list[Finding]:
+        """Of rows with the same turns, it may be any."""
+        variants, first = self.variants[match.row], None
+        for own in (replace(match, row=row) for row in variants if len(variants) <= _MOST_VARIANTS):
+            text, found = RowText(self, segment, own), list(self._of_labels(segment, own)) if labelled else []
+            if labelled and not any(
+                kind.startswith("unsupervised_") and "prompt" not in kind for kind, _ in found
+            ):
+                found += self._of_hidden_labels(segment, own)
+            found = [*text.findings(), *found]
+            self.rendered.update([match.row] * text.rendered)
+            # These three are found in healthy rows too, and the judge knows whether they are meant.
+            faults = [kind for kind, _ in found if not kind.endswith(("_prompts", "_history", "_lead_ins"))]
+            first = min(first or (len(faults), found), (len(faults), found), key=lambda one: one[0])
+        return first[1] if first else []
+
     def _of_segment(self, segment: Segment, *, labelled: bool) -> Iterator[str]:
         matches = self.matches(segment)
-        if not matches:
+        if not matches and not self._is_an_end(segment):
             yield "unrecognised"
         elif labelled and not any(segment.supervised[1:]):
             yield "unsupervised"
         if self.limit and len(segment.ids) > self.limit + 1:
             yield "overlong"
         if matches and all(match.complete and match.known for match in matches):
-            renderings = (self._rendering(match.row) for match in matches if len(matches) == 1)
+            renderings = (self.rendering(match.row) for match in matches if len(matches) == 1)
             if not any(rendering and rendering.text == segment.text for rendering in renderings):
                 yield from self._of_specials(segment, matches)
 
@@ -333,18 +152,23 @@ class RowReader:
         self.findings[kind][place] = None
 
     def read(self, sequence: Sequence, place: str | None) -> list[Match]:
-        """Without a place it may be of other data, and only whole rows are looked at."""
+        """Without a place it may be of other data, and only unmistakable rows are looked at."""
         labelled, found = sequence.labels is not None, []
         for kind in self._of_tokens(sequence, sequence.labels) if sequence.labels and place else ():
             self.note(kind, str(place))
         for segment in self.segments(sequence):
-            matches = [match for match in self.matches(segment) if place or match.complete]
+            matches = [
+                match
+                for match in self.matches(segment)
+                if place or match.complete or (self.is_full(segment) and match.length >= _UNMISTAKABLE)
+            ]
+            if not matches and self._is_an_end(segment):
+                found.append(Match(0, [], False, 1, known=False))
             alone = f"row {matches[0].row + 1}" if len(matches) == 1 and matches[0].known else place
             for kind in self._of_segment(segment, labelled=labelled) if place else ():
                 self.note(kind, str(alone))
             for match in (match for match in matches if match.known):
-                labels = self._of_labels(segment, match) if labelled else ()
-                for kind, what in (*self._of_text_in(segment, match), *labels):
+                for kind, what in self._of_row(segment, match, labelled=labelled):
                     self.note(kind, f"row {match.row + 1}" + (f" ({what})" if what else ""))
             found += matches
         return found

@@ -88,7 +88,11 @@ def identify_rows(replayer: Replayer) -> wire.Rows:
                 reader.note("misnumbered", place)
             if _attends_to_padding(batch, reader.decoder.pad):
                 reader.note("attended_padding", place)
-    held = [match for one in dict.fromkeys(evaluated) for match in reader.read(one, None) if match.known]
+    read = [match for one in dict.fromkeys(evaluated) for match in reader.read(one, None)]
+    held = [match for match in read if match.known]
+    due = (at for at in range(len(data), len(reader.rows)) if min(reader.variants[at]) == at)
+    due = (at for at in due if not (limit and reader.is_too_long(at, limit)))
+    unseen = set(due if len(held) == len(read) else ()) - {match.row for match in held}
     return wire.Rows(
         batches=rows,
         alike=alike,
@@ -99,6 +103,7 @@ def identify_rows(replayer: Replayer) -> wire.Rows:
             limit=limit,
             too_long=[row for row in range(len(data)) if limit and reader.is_too_long(row, limit)],
             evaluated=sorted({match.row for match in held if match.row < len(data)}),
+            unevaluated=sorted(at - len(data) for at in unseen),
             rendered=len(reader.rendered),
             found={kind: names(reader.findings[kind]) for kind in wire.READINGS},
         ),

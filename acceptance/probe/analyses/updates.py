@@ -38,9 +38,9 @@ def _adam_of(group: Group, *, asked: bool) -> Adam | None:
     plain = type(group.optimizer) is torch.optim.AdamW or (
         type(group.optimizer) is torch.optim.Adam and not facts.weight_decay
     )
-    if len(facts.betas) != 2 or not (
-        asked or (plain and not settings.get("amsgrad") and not settings.get("maximize"))
-    ):
+    # Cyclic schedules change the first beta at each step.
+    usual = plain and not any(map(settings.get, ("amsgrad", "maximize", "base_momentum")))
+    if len(facts.betas) != 2 or not (asked or usual):
         return None
     return Adam(facts.betas[0], facts.betas[1], facts.epsilon or 0.0, facts.weight_decay or 0.0)
 

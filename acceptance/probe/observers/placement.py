@@ -14,7 +14,7 @@ from .parameters import Parameters
 
 _INSIDE = re.compile(r"lora_|base_layer|modules_to_save|original_module|token_adapter")
 _STARTS_AT_ZERO = re.compile(r"lora_B\.[^.]+\.weight|lora_embedding_A")
-_MOST = 256
+_FEW, _MOST = 16, 256
 
 
 def _name(wrapped: str) -> str:
@@ -42,9 +42,9 @@ def describe_placement(parameters: Parameters) -> wire.Placement:
     model, alike = parameters.model, defaultdict(list)
     layers = lora_layers(model)
     for name, layer, adapter in layers:
-        fused, dora = getattr(layer, "parameter_name", None), getattr(layer, "use_dora", {}).get(adapter)
+        own, dora = getattr(layer, "parameter_name", None), getattr(layer, "use_dora", {}).get(adapter)
         settings = int(layer.r[adapter]), float(layer.scaling[adapter]), dropout_of(layer, adapter)
-        alike[(*settings, bool(dora), bool(fused))].append(_name(name) + (f".{fused}" if fused else ""))
+        alike[(*settings, bool(dora), bool(own))].append(_name(name) + (f".{own}" if own else ""))
     adapted, head = (
         {id(layer) for _, layer, _ in layers},
         getattr(model, "get_output_embeddings", lambda: None)(),
@@ -71,7 +71,12 @@ def describe_placement(parameters: Parameters) -> wire.Placement:
         for name, e in parameters.adapter.items()
         if _STARTS_AT_ZERO.search(name) and not e.external
     )
+    fused = {name for settings, names in alike.items() if settings[-1] for name in names}
+    experts = (
+        _name(name) for name, tensor in parameters.base.items() if tensor.dim() == 3 and "expert" in name
+    )
     return wire.Placement(
+        bare_experts=fold(set(experts) - fused),
         adapted=[
             wire.Adapted(
                 modules=fold(names), rank=rank, scaling=scaling, dropout=dropout, dora=dora, fused=fused
@@ -115,9 +120,9 @@ def optimizer_groups(optimizers: list[torch.optim.Optimizer], parameters: Parame
                 weight_decay=_number(group.get("weight_decay")),
             )
             if names := [named[id(p)] for p in group["params"] if id(p) in named]:
-                key = repr(
-                    (id(optimizer), facts, group.get("lr"), group.get("amsgrad"), group.get("maximize"))
-                )
+                # Without a scheduler, groups that start alike may part later.
+                apart = at if facts.peak is None and len(optimizer.param_groups) <= _FEW else None
+                key = repr((id(optimizer), apart, facts, *map(group.get, ("lr", "amsgrad", "maximize"))))
                 groups.setdefault(key, Group(optimizer, at, [], facts)).names.extend(names)
     for own in groups.values():
         own.facts.tensors = fold(own.names)
