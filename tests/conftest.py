@@ -59,10 +59,15 @@ def format_2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def recorded(tmp_path_factory, format_1, format_2):
+def format_3(tmp_path_factory):
+    return unpack(3, tmp_path_factory.mktemp("format-3"))
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory, format_1, format_2, format_3):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    runs = {run.relative_to(root): run for root in (format_1, format_2) for run in root.glob("*/*")}
+    runs = {run.relative_to(root): run for root in (format_1, format_2, format_3) for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)
     return folder

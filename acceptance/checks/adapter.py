@@ -40,12 +40,12 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
             "failed", "The optimizer holds no adapter tensor.", observed=0, limit="above 0", ranks=saved
         )
     if case.expected.saves_peft and not saved[0].has_config:
-        return finding(
-            "failed", "adapter_config.json was not saved, so peft cannot load the adapter.", ranks=[0]
-        )
-    return finding(
-        "passed", f"All {total} trained tensors are in {', '.join(saved[0].files)}.", observed=total
-    )
+        message = "adapter_config.json was not saved, so peft cannot load the adapter."
+        if case.setups[0].weights:
+            message = "config.json was not saved, so transformers cannot load the model."
+        return finding("failed", message, ranks=[0])
+    place = ", ".join(saved[0].files) + (f", in {saved[0].folder}" if saved[0].folder else "")
+    return finding("passed", f"All {total} trained tensors are in {place}.", observed=total)
 
 
 def _judge_idle(
@@ -53,14 +53,14 @@ def _judge_idle(
 ) -> CheckResult:
     """With `reached_only`, tensors on which the loss does not depend are excused like unrouted experts."""
     coverage = case.each("coverage", lambda facts: facts.coverage)
+    what = "trained tensors" if case.expected.weights else "adapter tensors"
     for rank, facts in idle.items():
         concerned = [other for other in idle if idle[other].tensors == facts.tensors]
         limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
         unreached = reached_only and facts.all_disturbed and not exceeds(facts.influence, limit)
         if facts.tensors.count and (not unreached or facts.tensors.count == coverage[rank].units):
             message = (
-                f"{facts.tensors.count} of {coverage[rank].units} adapter tensors {never}: "
-                f"{listing(facts.tensors)}."
+                f"{facts.tensors.count} of {coverage[rank].units} {what} {never}: {listing(facts.tensors)}."
             )
             return finding("failed", message, observed=facts.tensors.count, limit=0, ranks=concerned)
         if facts.experts.count and exceeds(facts.influence, limit):
@@ -74,7 +74,7 @@ def _judge_idle(
     excused = {"of unrouted experts": idle[0].experts.count, "declared unused": coverage[0].unused}
     excused["that the step did not reach"] = idle[0].tensors.count
     aside = "".join(f", but for {count} {why}" for why, count in excused.items() if count)
-    return finding("passed", f"All {coverage[0].units} adapter tensors {always}{aside}.", observed=0, limit=0)
+    return finding("passed", f"All {coverage[0].units} {what} {always}{aside}.", observed=0, limit=0)
 
 
 @check("grad.coverage", "standard", "coverage")
@@ -159,7 +159,8 @@ def ranks_in_sync(case: CaseFacts) -> CheckResult:
         if parted or layers:
             when = f"after step {parted}" if parted else "at the end"
             where = f" At the end {len(layers)} layer(s) differ, such as {layers[0]}." if layers else ""
-            message = f"Ranks 0 and {rank} held different adapters {when}.{where}"
+            what = "weights" if case.expected.weights else "adapters"
+            message = f"Ranks 0 and {rank} held different {what} {when}.{where}"
             return finding("failed", message, observed="different", limit="identical", ranks=[0, rank])
     bases = case.each("base", lambda facts: facts.base)
     if others := [rank for rank, base in bases.items() if base.digest != bases[0].digest]:

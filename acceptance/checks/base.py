@@ -5,14 +5,16 @@ from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.reads import Read
 from acceptance.contracts.verdict import CheckResult
+from acceptance.probe.naming import unfold
 
 
 @check("base.loaded", "standard", "base", applies="given_model unquantised base_as_stored")
 def base_loaded(case: CaseFacts) -> CheckResult:
     bases = case.each("base", lambda facts: facts.base)
+    what = "tensor" if case.setups[0].weights else "frozen tensor"
     wrong = {rank: base.different for rank, base in bases.items() if base.different.count}
     for names in wrong.values():
-        message = f"{names.count} frozen tensor(s) differ from the model's files: {listing(names)}."
+        message = f"{names.count} {what}(s) differ from the model's files: {listing(names)}."
         return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
     base = bases[0]
     if not base.compared:
@@ -20,7 +22,7 @@ def base_loaded(case: CaseFacts) -> CheckResult:
     sampled = ", in samples" if base.sampled else ""
     aside = f" Not in the files by name: {listing(base.unmatched)}." if base.unmatched.count else ""
     aside += f" {base.rewritten} do so with the initial adapter added." if base.rewritten else ""
-    message = f"{base.compared} of {base.tensors} frozen tensors match the model's files{sampled}.{aside}"
+    message = f"{base.compared} of {base.tensors} {what}s match the model's files{sampled}.{aside}"
     return finding("passed", message, observed=0, limit=0)
 
 
@@ -32,9 +34,13 @@ def base_frozen(case: CaseFacts) -> CheckResult:
         names, what = (base.trained, "were trained") if base.trained.count else (base.changed, "changed")
         message = f"{names.count} tensor(s) of the base model {what}: {listing(names)}."
         return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
+    weights = case.setups[0].weights
+    if weights and not weights.frozen:
+        return finding("not-applicable", "All of the model's weights were trained.")
     if not bases[0].tensors:
         return finding("failed", "The model has no frozen tensor.", observed=0, limit="above 0", ranks=bases)
-    return finding("passed", f"None of {bases[0].tensors} frozen tensors changed.", observed=0, limit=0)
+    count = len(list(unfold(weights.frozen))) if weights else bases[0].tensors
+    return finding("passed", f"None of {count} frozen tensors changed.", observed=0, limit=0)
 
 
 def _crossing(case: CaseFacts, limit: float) -> CheckResult | None:

@@ -50,6 +50,7 @@ def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
         message = f"{planned} epoch(s) were planned, and the data was seen {len(complete)} time(s){rest}."
         return finding("failed", message, observed=len(complete), limit=planned, ranks=ranks)
     sequences = sum(facts.sequences for facts in stream.rows.values()) / case.plan.settings.sequence_parallel
+    sequences /= case.expected.sequences_per_row
     varied = min(sequences / len(epochs), len(epochs[0].seen)) >= _FEWEST_TO_SHUFFLE
     for number, (earlier, later) in enumerate(pairwise(complete), 1):
         if varied and case.expected.shuffles and earlier.rounds == later.rounds:

@@ -3,7 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
-from acceptance.checks.gradients import loss_gap
+from acceptance.checks.gradients import loss_gap, told_another_loss
 from acceptance.checks.reads import Read
 from acceptance.contracts.verdict import CheckResult
 
@@ -37,6 +37,8 @@ def _trained_on(case: CaseFacts) -> CheckResult | None:
     since=3,
 )
 def eval_replay(case: CaseFacts) -> CheckResult:
+    if other_loss := told_another_loss(case):
+        return other_loss
     runs, first = case.each("evaluations", lambda facts: facts.evaluations)[0], case.ranks()[0]
     if not runs and first.trainer and case.expected.must_evaluate_by <= len(first.steps):
         return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
@@ -44,6 +46,14 @@ def eval_replay(case: CaseFacts) -> CheckResult:
         return finding("not-applicable", "No Trainer reported an evaluation loss.")
     if case.expected.supervision and (leak := _trained_on(case)):
         return leak
+    if (weights := case.setups[0].weights) and weights.unsampled:
+        # Of a large model, only the first and the last weights are kept.
+        runs = [run for run in runs if run.losses or run.step in (0, len(first.steps))]
+        if not runs:
+            return finding(
+                "not-applicable",
+                "A large model's weights are not kept between its first and last step.",
+            )
     limit, gaps = case.tolerance("eval.replay"), []
     for run in runs:
         if not run.losses:

@@ -7,6 +7,7 @@ from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import SINGLE_TENSOR_FACTOR
+from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Replay, Slope, Step
 from acceptance.contracts.verdict import CheckResult
 
@@ -15,6 +16,13 @@ _SMALL_LOSS = 0.1  # Below it an error is absolute: rounding in the logits does 
 _LOGGED, _NORM = Read("steps.logged_loss", when="logs_losses"), Read("steps.reported_norm", nullable=True)
 _AGREEING_SIZES = 3
 _AGREEMENT = 0.3
+
+
+def told_another_loss(case: CaseFacts) -> CheckResult | None:
+    """A script may give its Trainer a preference loss that its case does not state."""
+    if case.told.preference and case.told.preference.unknown and isinstance(case.told.objective, Unknown):
+        return finding("not-applicable", case.told.objective.reason)
+    return None
 
 
 def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
@@ -34,6 +42,8 @@ def loss_gap(found: float, expected: float, slack: float = 0) -> float:
 
 @check("loss.replay", "standard", "replay", _LOGGED, applies="objective", tolerance=(1e-4, 2e-3, 1e-2))
 def loss_replay(case: CaseFacts) -> CheckResult:
+    if other_loss := told_another_loss(case):
+        return other_loss
     limit, objective = case.tolerance("loss.replay"), str(case.expected.objective)
     gaps = []
     for rank, replay, steps in _replayed(case):
@@ -47,20 +57,25 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     gap, what, found, expected, replay = max(gaps, key=lambda entry: severity(entry[0]))
     terms = " and ".join(f"{term} of {size:.3g}" for term, size in (replay.terms or {}).items() if size)
     beside = f", with {terms}," if terms else ""
+    name, units = ("loss", "pairs") if case.expected.preference else ("cross-entropy", "tokens")
     if not exceeds(gap, limit):
-        message = f"Each replayed loss is the {objective} cross-entropy{beside.removesuffix(',')}."
+        message = f"Each replayed loss is the {objective} {name}{beside.removesuffix(',')}."
         return finding("passed", message, observed=gap, limit=limit)
-    other = next((name for name, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
+    other = next((way for way, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
     hint = f" That is the {other}; if it is meant, set 'objective: {other}'." if other else ""
+    mistakes = (way for way, loss in (replay.mistakes or {}).items() if loss_gap(found, loss) <= limit)
+    hint = next((f" That is the loss with {way}." for way in mistakes), hint)
     message = (
         f"At step {replay.step} the loss that was {what} is {found:.6g}, and the {objective} "
-        f"cross-entropy over {replay.tokens} tokens{beside} is {expected:.6g}.{hint}"
+        f"{name} over {replay.tokens} {units}{beside} is {expected:.6g}.{hint}"
     )
     return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
 
 
 @check("grad.replay", "standard", "replay", _NORM, applies="objective", tolerance=(1e-3, 2e-2, 1e-1))
 def grad_replay(case: CaseFacts) -> CheckResult:
+    if other_loss := told_another_loss(case):
+        return other_loss
     limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
     _, worst, _ = max(replays, key=lambda entry: severity(entry[1].grad_error))
     if exceeds(worst.grad_error, limit):
@@ -107,6 +122,8 @@ def _refutation(slope: Slope, limit: float) -> float | None:
     "grad.slope", "standard", "replay", "slope", applies="objective true_gradient", tolerance=(2e-2, 0.2, 0.3)
 )
 def grad_slope(case: CaseFacts) -> CheckResult:
+    if other_loss := told_another_loss(case):
+        return other_loss
     limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope or None)[0]
     refuted = [(abs(error), slope) for slope in slopes if (error := _refutation(slope, limit)) is not None]
     if refuted:

@@ -30,6 +30,7 @@ _FINDINGS = {
     "overlong": "Sequences are longer than the limit",
     "misrendered": "The tokens are not those of the template",
     "unrecognised": "Sequences hold no row of the data",
+    "unpaired": "Chosen and rejected answers are not those of the same row",
 }
 _HINTS = {"supervised_prompts": " If that is meant, set 'supervise: all'."}
 _SUPERVISED = {"answers": "the answers alone are", "last-answer": "the last answer alone is", "all": "all is"}
@@ -52,11 +53,20 @@ def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bo
 
 
 def _found(facts: Rows, kind: str) -> Names:
+    if kind == "unpaired":
+        return (facts.reading.unpaired if facts.reading else None) or Names()
     own: Names | None = getattr(facts, kind, None)
     return own or (facts.reading.found[kind] if facts.reading else Names())
 
 
-@check("data.labels", "standard", "rows", Read("rows.reading", since=3), applies="supervision")
+@check(
+    "data.labels",
+    "standard",
+    "rows",
+    Read("rows.reading", since=3),
+    Read("rows.reading.unpaired", when="preference"),
+    applies="supervision",
+)
 def data_labels(case: CaseFacts) -> CheckResult:
     planned, rows = case.told.supervision or Supervision(), case.each("rows", lambda facts: facts.rows)
     for kind, what in _FINDINGS.items():
@@ -72,5 +82,10 @@ def data_labels(case: CaseFacts) -> CheckResult:
         )
     rendered = any(facts.reading and facts.reading.rendered for facts in rows.values())
     template = " Their tokens are the template's." if rendered else ""
-    message = f"In {sequences} sequences, {_SUPERVISED[planned.name]} supervised.{template}"
+    holds = (
+        "each pair is one of the data"
+        if case.expected.preference
+        else f"{_SUPERVISED[planned.name]} supervised"
+    )
+    message = f"In {sequences} sequences, {holds}.{template}"
     return finding("passed", message, observed=0, limit=0)

@@ -3,6 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
+from acceptance.checks.gradients import told_another_loss
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LOSS_NOISE, REQUIRED_DROP, REQUIRED_SHARE
@@ -25,6 +26,8 @@ def _judge_drop(losses: Losses, required: float, subject: str, ranks: range) -> 
     "loss.falls", "standard", "falls", "steps", "steps.update_norm", applies="task learns", adjustable=True
 )
 def loss_falls(case: CaseFacts) -> CheckResult:
+    if other_loss := told_another_loss(case):
+        return other_loss
     losses, ranks = case.each("falls", lambda facts: facts.falls)[0], range(case.plan.settings.ranks)
     subject = "the first step's rows"
     if "loss.falls" in case.policy.tolerances:
@@ -73,7 +76,7 @@ def loss_overfit(case: CaseFacts) -> CheckResult:
     "loss.holdout",
     "opt-in",
     "holdout",
-    applies="given_model whole_sequences",
+    applies="given_model whole_sequences single_answers",
     opt_in="holdout",
     adjustable=True,
 )

@@ -2,20 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from acceptance.checks.findings import Mismatch
 from acceptance.contracts.expected import Adapter
 from acceptance.contracts.rank import Adapted, Placement
-from acceptance.probe.naming import unfold
+from acceptance.probe.naming import is_idle_for_text, is_read_directly, unfold
 
 Value = TypeVar("Value")
 
 # For a bare parameter of fused experts: the modules that it stands for.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
-# Trainers leave routers and the towers for images and sound out of "all".
-_MAY_BE_BARE = re.compile(r"(gate|router)$|\.router\.|\.experts\.|lora_experts|vision|visual|audio|projector")
+# Trainers leave routers, the towers for images and sound, and a reward's head out of "all".
+_MAY_BE_BARE = re.compile(r"(gate|router)$|\.router\.|\.experts\.|lora_experts|projector|^(v_head|score)\b")
 
 
 def _named(name: str, names: list[str] | str) -> bool:
@@ -79,20 +79,27 @@ def _settings(planned: Adapter, layers: Adapted, name: str) -> Iterator[Mismatch
         yield f"DoRA in {name}", "on" if layers.dora else "off", "on" if planned.dora else "off"
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
-def _places(planned: Adapter, found: Placement) -> Iterator[Mismatch]:
+def _places(planned: Adapter, found: Placement, unreached: Sequence[str]) -> Iterator[Mismatch]:
     ends, every = set(unfold(found.ends)), planned.targets == "all-linear"
     adapted = {name: layers.fused for layers in found.adapted for name in unfold(layers.modules)}
-    bare = [name for name in unfold(found.bare) if not (every and _MAY_BE_BARE.search(name))]
+    bare = [
+        name
+        for name in unfold(found.bare)
+        if not (
+            every
+            and (_MAY_BE_BARE.search(name) or is_read_directly(name) or is_idle_for_text(name, unreached))
+        )
+    ]
     absent = [name for name in bare if _is_asked(planned, name, ends)]
     absent += [one for one in planned.parameters if not any(_named(name, [one]) for name in adapted)]
     experts = (name for name in unfold(found.bare_experts or ()) if _named(name, planned.parameters))
     absent += [name for name in experts if _in_layers(planned, name) and not _named(name, planned.excluded)]
     if absent:
-        yield "the adapter", f"absent from {_some(absent)}", "on each target module"
+        yield "the adapter", f"absent from {some(absent)}", "on each target module"
     unasked = [
         name
         for name, fused in adapted.items()
@@ -100,7 +107,7 @@ def _places(planned: Adapter, found: Placement) -> Iterator[Mismatch]:
         and not any(_is_asked(planned, alias, ends) for alias in (_aliases(name) if fused else [name]))
     ]
     if unasked:
-        yield "the adapter", f"on {_some(unasked)}", "on the target modules alone"
+        yield "the adapter", f"on {some(unasked)}", "on the target modules alone"
 
 
 def _copies(planned: Adapter, names: list[str], found: Placement) -> Iterator[Mismatch]:
@@ -108,15 +115,19 @@ def _copies(planned: Adapter, names: list[str], found: Placement) -> Iterator[Mi
     lacking = [name for name in unfold(found.bare) if _named(name, names)]
     lacking += [name for name in names if not any(copy.endswith(name) for copy in copies) and not lacking]
     if lacking:
-        yield _some(lacking), "not trained whole", "trained whole"
+        yield some(lacking), "not trained whole", "trained whole"
     unasked = [
-        name for name in copies if not name.endswith(tuple(names)) and not (planned.ties and name in ends)
+        name
+        for name in copies
+        if not name.endswith((*names, "score")) and not (planned.ties and name in ends)
     ]
     if unasked:
-        yield _some(unasked), "trained whole", "frozen"
+        yield some(unasked), "trained whole", "frozen"
 
 
-def placement_mismatches(planned: Adapter, found: Placement, rank: int) -> Iterator[Mismatch]:
+def placement_mismatches(
+    planned: Adapter, found: Placement, rank: int, unreached: Sequence[str] = ()
+) -> Iterator[Mismatch]:
     if not found.adapted:
         yield "LoRA", "no LoRA layer", f"rank {planned.rank}"
         return
@@ -124,7 +135,7 @@ def placement_mismatches(planned: Adapter, found: Placement, rank: int) -> Itera
         wrong = (list(_settings(planned, layers, name)) for name in unfold(layers.modules))
         yield from next(filter(None, wrong), ())
     if planned.targets is not None:
-        yield from _places(planned, found)
+        yield from _places(planned, found, unreached)
     if planned.copies is not None:
         yield from _copies(planned, planned.copies, found)
     # Another rank's shard may be empty.

@@ -8,6 +8,7 @@ from acceptance.checks.reads import Read
 from acceptance.contracts.plan import RELOAD
 from acceptance.contracts.rank import Reload
 from acceptance.contracts.verdict import CheckResult
+from acceptance.probe.naming import PROMPT_KINDS
 
 # A tolerance may hide a faint adapter that did not load at all; this share of its effect must be there.
 _LEAST_EFFECT = 0.1
@@ -65,9 +66,14 @@ def model_reference(case: CaseFacts) -> CheckResult:
 def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     if isinstance(facts := _facts(case), CheckResult):
         return facts
-    errors = case.ranks(RELOAD)[0].errors
+    errors, setup = case.ranks(RELOAD)[0].errors, case.setups[0]
+    if stage == "merge" and (setup.weights or setup.adapter_kind in PROMPT_KINDS):
+        return finding(
+            "not-applicable", "No adapter that changes a layer was trained, so none can be merged."
+        )
+    saved = "the saved model" if setup.weights else "the saved adapter"
     if stage in errors:
-        return finding("failed", f"{doing} the saved adapter raised {errors[stage]}", ranks=[0])
+        return finding("failed", f"{doing} {saved} raised {errors[stage]}", ranks=[0])
     merged = stage == "merge"
     error, effect = (
         (facts.merge_error, facts.merged_effect) if merged else (facts.reload_error, facts.reloaded_effect)
@@ -76,7 +82,7 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
         raise NotRunError(
             "No peft adapter was loaded. A script that saves none must leave 'peft' out of 'offers'."
         )
-    lora = case.setups[0].lora
+    lora = setup.lora
     if not merged:
         case.ensure_stated(Read("reload.scalings", RELOAD, nullable=not lora))
     if not merged and lora and facts.scalings != lora.scalings:
@@ -88,15 +94,13 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     limit = 2 * case.tolerance(name, "bf16") if lenient else case.tolerance(name)
     if exceeds(error, limit) or effect < _LEAST_EFFECT * facts.effect:
         message = (
-            f"{doing} the saved adapter does not give the trained logits. "
-            f"Training moved them by {facts.effect:.3g}, and the saved adapter moves them by {effect:.3g}."
+            f"{doing} {saved} does not give the trained logits. "
+            f"Training moved them by {facts.effect:.3g}, and {saved} moves them by {effect:.3g}."
         )
         return finding("failed", message, observed=error, limit=limit, ranks=[0])
-    external = any(setup.external_tensors for setup in case.setups.values())
+    external = any(one.external_tensors for one in case.setups.values())
     aside = " External tensors, which peft cannot load, were left out." if external else ""
-    return finding(
-        "passed", f"{doing} the saved adapter gives the trained logits.{aside}", observed=error, limit=limit
-    )
+    return finding("passed", f"{doing} {saved} gives the trained logits.{aside}", observed=error, limit=limit)
 
 
 @check(

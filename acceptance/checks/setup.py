@@ -11,6 +11,7 @@ from acceptance.checks.optimizer import rate_mismatches, stays_far_below
 from acceptance.checks.placement import placement_mismatches
 from acceptance.checks.reads import Read
 from acceptance.checks.schedules import share_of_peak
+from acceptance.checks.weights import other_method, weight_mismatches
 from acceptance.contracts.expected import Adapter, Expected, Unknown
 from acceptance.contracts.rank import Lora, RankEvidence, Setup
 from acceptance.contracts.verdict import CheckResult
@@ -20,6 +21,8 @@ _READS: tuple[str | Read, ...] = (
     *("setup", "steps", Read("steps.clip", nullable=True)),
     *(Read(path, since=3) for path in ("setup.placement", "setup.groups", "steps.rates")),
     Read("trainer.arguments", since=3, nullable=True),
+    Read("setup.weights", when="weights", nullable=True),
+    Read("setup.quantised_bits", when="bits", nullable=True, since=3),
 )
 
 
@@ -63,7 +66,9 @@ def _step_mismatches(expected: Expected, facts: RankEvidence) -> Iterator[Mismat
         and (accumulated > planned or (expected.full_windows and accumulated < planned))
     ):
         yield "the accumulation", accumulated, planned
-    largest = max((size for step in steps for size in step.batch_sizes), default=0)
+    largest = (
+        max((size for step in steps for size in step.batch_sizes), default=0) // expected.sequences_per_row
+    )
     size = expected.batch_size if expected.task and steps[0].rates is not None else None
     if size and (largest > size or (expected.full_windows and expected.may_join_rows < largest < size)):
         yield "the batch size", largest, size
@@ -86,14 +91,24 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
     if not isinstance(expected.kt, Unknown) and expected.kt != bool(setup.kt_layers):
         yield "KT", f"in use in {setup.kt_layers} layers", "in use" if expected.kt else "not in use"
     # One rank has nothing to shard over, and trainers then skip FSDP.
-    if expected.sharding and expected.sharding != setup.sharding and expected.several_ranks:
+    if (
+        expected.sharding
+        and expected.sharding != setup.sharding
+        and (expected.several_ranks or expected.uses_zero)
+    ):
         yield "the sharding", setup.sharding, expected.sharding
     if expected.dtypes and setup.dtype not in expected.dtypes:
         yield "the dtype", setup.dtype, " or ".join(dict.fromkeys(expected.dtypes))
     if expected.checkpointing and not setup.checkpointing:
         yield "gradient checkpointing", "off", "on"
-    if expected.adapter and setup.placement:
-        yield from placement_mismatches(expected.adapter, setup.placement, facts.rank)
+    if expected.bits and case.run.format > 2 and setup.quantised_bits != expected.bits:
+        found = f"in {setup.quantised_bits} bits" if setup.quantised_bits else "not quantised"
+        yield "the base model", found, f"in {expected.bits} bits"
+    unreached = case.plan.model.unreached if case.plan.model else []
+    if expected.weights:
+        yield from weight_mismatches(expected.weights, setup, unreached)
+    elif expected.adapter and setup.placement:
+        yield from placement_mismatches(expected.adapter, setup.placement, facts.rank, unreached)
     elif expected.adapter:
         yield from _lora_mismatches(expected.adapter, setup.lora, tiny=case.plan.settings.tiny)
     yield from _step_mismatches(expected, facts)
@@ -110,7 +125,7 @@ def unproven(case: CaseFacts) -> Iterator[str]:
     if first and first.setup and stays_far_below(expected.optimizer, first):
         yield from ("args.learning_rate", "rates")
     sizes = [size for step in (first.steps if first else ()) for size in step.batch_sizes]
-    if max(sizes, default=0) < (expected.batch_size or 0):
+    if max(sizes, default=0) < (expected.batch_size or 0) * expected.sequences_per_row:
         yield "args.per_device_train_batch_size"
     if first and all(len(step.batch_sizes) < (expected.accumulation or 0) for step in first.steps):
         yield "args.gradient_accumulation_steps"
@@ -119,6 +134,8 @@ def unproven(case: CaseFacts) -> Iterator[str]:
 @check("setup.effective", "smoke", *_READS)
 def setup_effective(case: CaseFacts) -> CheckResult:
     ranks, setups = case.ranks(), case.setups
+    if others := {rank: other for rank in ranks if (other := other_method(case.expected, setups[rank]))}:
+        return finding("failed", next(iter(others.values())), ranks=others)
     found = {rank: wrong for rank in ranks if (wrong := list(_mismatches(case, ranks[rank], setups[rank])))}
     for wrong in found.values():
         message = "; ".join(
@@ -131,6 +148,11 @@ def setup_effective(case: CaseFacts) -> CheckResult:
     setup = setups[0]
     kt = f", KT in {setup.kt_layers} layers ({setup.kt_variant})" if setup.kt_layers else ""
     tensors = f"{setup.adapter_tensors} adapter tensors{kt}"
+    if setup.weights:
+        tensors = f"{setup.adapter_tensors + setup.weights.unsampled} of the model's tensors"
+        tensors += (
+            f", {setup.adapter_tensors} of them followed at each step" if setup.weights.unsampled else ""
+        )
     return finding(
         "passed", f"No setting that was compared differs: {setup.sharding}, {setup.dtype}, {tensors}."
     )

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     JsonValue,
     StringConstraints,
+    field_validator,
     model_validator,
 )
 
@@ -42,8 +43,8 @@ if TYPE_CHECKING:
     Recipe = str
 else:
     Recipe = Literal[RECIPES]
-Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom"]
-Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template"]
+Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom", "dpo", "orpo", "simpo", "reward"]
+Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks"]
 Supervise = Literal["answers", "last-answer", "all"]
 _FOR_TRAINING = {
     "args",
@@ -51,6 +52,7 @@ _FOR_TRAINING = {
     "data",
     "objective",
     "supervise",
+    "trains",
     "overfit",
     "holdout",
     "perf",
@@ -182,6 +184,7 @@ class Training(Section):
     data: Name = "builtin"
     objective: Objective | None = None
     supervise: Supervise | None = None
+    trains: Literal["adapter", "all"] | Annotated[list[Name], Field(min_length=1)] | None = None
     rates: dict[Name, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
     exercises: Names = []
     unused: Names = []
@@ -213,6 +216,13 @@ class Case(Training, Policy):
     runs_on: Names = []
     needs: Needs = Needs()
     exclusive: bool = False
+
+    @field_validator("trains", mode="before")
+    @classmethod
+    def _known_word(cls, value: Any) -> Any:
+        if isinstance(value, str) and value not in ("adapter", "all"):
+            raise ValueError(f"write adapter, all, or a list of the tensors' patterns, like [{value}].")
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> "Case":

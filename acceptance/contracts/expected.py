@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from acceptance.contracts.config import Objective, Sharding, Supervise
+from acceptance.probe.preference import Preference
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,17 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """Which of the model's own are trained. With nothing set, all are."""
+
+    patterns: list[str] = field(default_factory=list)
+    layers: int = 0
+    """The last so many, or if it is negative the first."""
+    parts: list[str] = field(default_factory=list)
+    """Set if only these modules of those layers are."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     shape: str
     warm_up_steps: int = 0
@@ -111,6 +123,7 @@ class Expected:
     """NEFTune's alpha."""
     router: float | Unknown = UNSTATED
     """The weight of the load-balancing loss."""
+    preference: Preference | Unknown = UNSTATED
     may_sum_over_ranks: bool = False
     true_gradient: Premise = True
     dtypes: tuple[str, ...] | Unknown = UNSTATED
@@ -124,11 +137,18 @@ class Expected:
     given_model: Premise = True
     unquantised: Premise = True
     quantised_on_loading: bool = False
+    bits: int | Unknown = UNSTATED
+    """To which bitsandbytes quantises it."""
     base_as_stored: Premise = True
     model_as_stored: Premise = True
     layers_as_stored: Premise = True
     starts_plain: Premise = True
+    weights: Weights | Unknown = UNSTATED
+    """Set if the model's own are trained, and no adapter."""
+    adapter_kind: str | Unknown = UNSTATED
+    """As peft names it."""
     adapter: Adapter | Unknown = UNSTATED
+    """Of LoRA."""
     saves_peft: Premise = True
     mergeable: Premise = True
 
@@ -177,6 +197,15 @@ class Expected:
     # What follows from the case, whatever its recipe.
     several_ranks: Premise = True
     whole_sequences: Premise = True
+    single_answers: Premise = True
     has_baseline: Premise = True
     holders: dict[str, str | None] = field(default_factory=dict)
     """Each setting that the case states, and the check that holds the trainer to it."""
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.preference else 1
+
+    @property
+    def uses_zero(self) -> bool:
+        return str(self.sharding).startswith("zero")

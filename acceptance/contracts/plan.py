@@ -87,6 +87,8 @@ class ModelFacts(Record):
     config_sha256: str
     stored_dtype: Dtype | None = None
     quantised: bool = False
+    unreached: list[str] = []
+    """Of a tiny model: the modules with weights that text does not pass through."""
 
 
 class DataFacts(Record):

@@ -13,7 +13,7 @@ from pydantic_core.core_schema import ModelSchema
 
 from acceptance.contracts import rank
 from acceptance.contracts.base import Record
-from acceptance.contracts.config import Config
+from acceptance.contracts.config import Case, Config
 from acceptance.contracts.host import Host
 from acceptance.contracts.launch import Launch
 from acceptance.contracts.lock import SharedLock
@@ -53,6 +53,9 @@ class _Described(GenerateJsonSchema):
         described = super().model_schema(schema)
         for name, text in _field_docstrings(schema["cls"]):
             described["properties"][name]["description"] = text
+        if schema["cls"] is Case:  # It is expanded before the cases are read, and may supply the model.
+            described["properties"]["matrix"] = {"type": "object", "title": "Matrix"}
+            described["anyOf"] = [{"required": described.pop("required")}, {"required": ["matrix"]}]
         return described
 
 

@@ -137,6 +137,7 @@ class Baselines:
     def run_of(self, ready: ReadyCase) -> CaseRun | None:
         for plan in self._journal.record.cases:
             if plan.name == ready.plan.name and plan.environment in self._fit:
+                plan.model = ready.plan.model
                 baseline = replace(ready, plan=plan, folder=ready.folder / BASELINE)
                 return CaseRun(baseline, self._installed[plan.environment][1], self._journal)
         return None

@@ -20,6 +20,7 @@ from acceptance.contracts.plan import (
     resume_stops,
 )
 from acceptance.pipeline.jobs import Jobs
+from acceptance.planning.builtin_data import as_pairs
 from acceptance.planning.row_forms import Row, texts_of
 
 # Enough text for a token of any usual tokenizer, on average.
@@ -77,7 +78,10 @@ class CaseRun(Jobs):
             turns = (("user", f"Text {number}"), ("assistant", " ".join(parts)))
             chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
             rows.append({"text": " ".join(parts)} if self.plan.data.text else chat)
-        return rows
+        if not self.planned.has_pairs:
+            return rows
+        other = [{"role": "assistant", "content": " ".join(reversed(parts))}]
+        return [pair | {"rejected": other} for pair in as_pairs(rows)]
 
     def train(self) -> bool:
         """Whether there is a training run to build on."""

@@ -6,15 +6,22 @@ from functools import partial
 from threading import Thread
 
 from acceptance.environment.preparation import Preparation
+from acceptance.errors import RunnerError
 from acceptance.pipeline.case_runner import CaseRunner
 from acceptance.pipeline.head_start import HeadStart, is_worth_it
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.task_group import TaskGroup
+from acceptance.pipeline.tiny_models import build_tiny_models
 from acceptance.pipeline.workspace import remove
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.needs import Want
 
 _LEAST_IMPORT_SECONDS = 300
+
+
+def _ensure_modules(ready: ReadyCase, preparation: Preparation) -> None:
+    for module in (one for one in ready.planned.optional_modules if not preparation.runtime.provides(one)):
+        raise RunnerError(f"The case needs {module}, and it is not installed.", "Add it to 'requirements'.")
 
 
 class Dispatcher(CaseRunner):
@@ -42,11 +49,18 @@ class Dispatcher(CaseRunner):
             self.baselines.install(preparation, cases)
         if not installed:
             return False
+        for ready in cases:
+            with self.journal.attempt(ready.plan):
+                _ensure_modules(ready, preparation)
         on_gpus = [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]
         want = Want(1, min(case.needs.gpu_memory for case in on_gpus)) if on_gpus else Want(0)
         with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
             self.baselines.check_imports(preparation, granted)
-            return preparation.check_imports(granted)
+            fit = preparation.check_imports(granted)
+        if fit and (ordered := [ready for ready in cases if ready.order]):
+            with self.journal.span(subject, "model", "building tiny models"):
+                build_tiny_models(ordered, preparation.runtime, preparation.import_timeout, self.journal)
+        return fit
 
     def _finish(self, preparation: Preparation, tasks: TaskGroup, jobs: list[Thread]) -> None:
         tasks.wait(jobs)
@@ -72,7 +86,7 @@ class Dispatcher(CaseRunner):
                 fit = self._prepare(subject, preparation, cases)
         if not fit:
             self.stop_if_rejected(cases[0].plan)
-        for ready in waiting if fit else ():
+        for ready in (ready for ready in waiting if fit and not ready.plan.trouble):
             case = ready.planned.case
             if case.exclusive:
                 tasks.wait()

@@ -21,6 +21,7 @@ def is_worth_it(cases: list[ReadyCase]) -> bool:
     """Only where little is lost by a false start. On GPUs, the import check needs a lease of its own."""
     first, every = cases[0].planned, [ready.plan.settings for ready in cases]
     plain = all(settings.device == "cpu" and not settings.baseline for settings in every)
+    plain = plain and not any(ready.order or ready.planned.optional_modules for ready in cases)
     return plain and first.settings.tiny and not (first.case.exclusive or first.case.serve)
 
 

@@ -19,17 +19,17 @@ from acceptance.environment.sandbox import Access, readable, writable
 from acceptance.environment.variables import cpu_variables
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
-from acceptance.pipeline.workspace import install_probe
-from acceptance.planning.builtin_data import holdout_rows
+from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
-from acceptance.probe.job import Job
+from acceptance.probe.job import STARTS_RANKS, Job
 from acceptance.recipes import expect
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.signals import raise_if_cancelled
 
 _WRITABLE = ("cwd", "home", "kept", "saved")
+_ALONE = (LAYERS, RELOAD, SERVE)
 _THIN_PYTHON_BYTES = 1024
 
 
@@ -54,7 +54,12 @@ def _link_hops(folder: Path) -> set[Path]:
 def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
     supervision = expected.supervision or Supervision()
     stated = {name: getattr(expected, name) for name in ("smoothing", "noise", "router", "limit")}
+    preference = expected.preference
+    is_whole = preference and not (preference.partial and expected.objective)
     return {
+        "preference": asdict(preference) if preference and is_whole else None,
+        "trains_weights": bool(expected.weights),
+        "trains": expected.weights.patterns if expected.weights else [],
         **{name: None if isinstance(value, Unknown) else value for name, value in stated.items()},
         "task": expected.task or "custom",
         "objective": expected.objective or "custom",
@@ -68,12 +73,13 @@ def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ReadyCase:
-    """A case whose model is there."""
+    """A case whose model is there, or has an `order` for its environment to build."""
 
     planned: PlannedCase
     plan: CasePlan
     model: Path
     folder: Path
+    order: dict[str, Any] | None = None
 
 
 class Jobs:
@@ -89,7 +95,7 @@ class Jobs:
             journal,
         )
         self.plan, self.folder = plan, folder = ready.plan, ready.folder
-        self.expected = expect(plan)
+        self.expected, self._starts_ranks = expect(plan), "ranks" in plan.settings.offers
         plan.identity = journal.record.identity_of(plan)
         journal.save()
         self._evidence = journal.output.case(plan.name)
@@ -123,7 +129,7 @@ class Jobs:
             device=settings.device,
             model=str(self.model),
             data=self.data("train", planned.rows),
-            holdout=self.data("holdout", planned.holdout or holdout_rows()),
+            holdout=self.data("holdout", planned.evaluation_rows),
             output=str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
             folder=str(self.folder / phase),
             kept=str(self.folder / "kept"),
@@ -133,6 +139,9 @@ class Jobs:
             **asked_of_the_probe(self.expected),
             sequence_parallel=settings.sequence_parallel,
             unused=settings.unused,
+            unreached=self.plan.model.unreached if self.plan.model else [],
+            zero_on_cpu=self.expected.uses_zero and settings.device == "cpu" and phase not in _ALONE,
+            starts_ranks=self._starts_ranks and phase not in _ALONE,
             exercises=settings.exercises if main else [],
             candidates={
                 wheel.candidate.name: {
@@ -148,13 +157,23 @@ class Jobs:
 
     def _access(self, phase: str) -> Access:
         """A job can write inside its folders, and cannot put a link in the place of one."""
-        lease, script = self._site.lease, self.planned.script
+        lease, scripts = self._site.lease, dict.fromkeys(path.parent for path in self.planned.named_files)
         blobs = _link_hops(self.model)
-        reads = [*([script.parent] if script else []), self.folder, self.model, *sorted(blobs), *lease.files]
+        reads = [*scripts, self.folder, self.model, *sorted(blobs), *lease.files]
         writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
         return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
 
     def launch(self, phase: str, overrides: Mapping[str, str] | None = None, **changes: Any) -> Phase:
+        """A command that turns out to start ranks of its own is started again, and then only once."""
+        launched = self._launch(phase, overrides, changes)
+        if self._starts_ranks or not (self.folder / phase / STARTS_RANKS).exists():
+            return launched
+        for folder in (self.folder, self.folder / "saved", self._evidence):
+            remove(folder / phase)
+        self._starts_ranks = True
+        return self._launch(phase, overrides, changes)
+
+    def _launch(self, phase: str, overrides: Mapping[str, str] | None, changes: dict[str, Any]) -> Phase:
         job, folder, preparation = (
             asdict(replace(self._job(phase), **changes)),
             self.folder / phase,
@@ -164,9 +183,13 @@ class Jobs:
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
         launcher: Launcher = Torchrun() if accelerate is None else Accelerate(accelerate)
-        launcher, runtime = Direct() if phase in (LAYERS, RELOAD, SERVE) else launcher, preparation.runtime
+        launcher, runtime = (
+            Direct() if phase in _ALONE or self._starts_ranks else launcher,
+            preparation.runtime,
+        )
         start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
         variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
+        variables |= {"DS_ACCELERATOR": "cpu"} if job["zero_on_cpu"] else {}
         variables |= runtime.variables(
             self.folder / "home", Lease() if phase == LAYERS else lease, serves=phase == SERVE
         )

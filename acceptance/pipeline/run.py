@@ -33,7 +33,7 @@ from acceptance.pipeline.request import Request
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dead_containers, workspace
 from acceptance.planning.cases import plan_case
-from acceptance.planning.models import model_source, provide_model
+from acceptance.planning.models import model_source, order_model, provide_model
 from acceptance.planning.workflow import current_origin
 from acceptance.redaction import Redactor
 from acceptance.reporting.html import as_html
@@ -170,6 +170,9 @@ class Run:
         folder.mkdir(parents=True)
         with self._journal.span(plan.name, "model", f"preparing the model {plan.settings.model}"):
             source = self._sources[plan.name]
+            if source.is_built_in_environment:
+                model, order = order_model(source, plan.settings, folder, offline=self._request.offline)
+                return ReadyCase(planned, plan, model, folder, order)
             model, plan.model = provide_model(source, plan.settings, folder, offline=self._request.offline)
         return ReadyCase(planned, plan, model, folder)
 

@@ -17,7 +17,7 @@ from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.scheduling.signals import was_cancelled
 
 _PROBE = Path(__file__).parent.parent / "probe"
-_PROBE_PACKAGE = "train_acceptance_probe"
+PROBE_PACKAGE = "train_acceptance_probe"
 _HURRIED_SECONDS = 1.5
 
 
@@ -35,9 +35,9 @@ def probe_digest() -> str:
 
 def install_probe(folder: Path) -> Path:
     """Copies the probe beside a script that starts it, and returns that script."""
-    shutil.copytree(_PROBE, folder / _PROBE_PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(_PROBE, folder / PROBE_PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
     entry = folder / "start_rank.py"
-    entry.write_text(f'from {_PROBE_PACKAGE}.shim import main\n\nif __name__ == "__main__":\n    main()\n')
+    entry.write_text(f'from {PROBE_PACKAGE}.shim import main\n\nif __name__ == "__main__":\n    main()\n')
     return entry
 
 

@@ -49,3 +49,15 @@ def training_rows(
 
 def holdout_rows() -> list[dict[str, Any]]:
     return [_row(_HOLDOUT_START + index) for index in range(_HOLDOUT_ROWS)]
+
+
+def as_pairs(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rejected answer is at times the shorter one, and at times the longer."""
+    return [
+        {
+            "prompt": row["messages"][:-1],
+            "chosen": row["messages"][-1:],
+            "rejected": [{"role": "assistant", "content": f"No idea{', sorry' * (at * 5 % 7)} ({at})."}],
+        }
+        for at, row in enumerate(rows)
+    ]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
-from acceptance.planning.yaml_file import read_text, read_yaml
+from acceptance.planning.named_files import command_of, with_files_read
+from acceptance.planning.pair_forms import is_pair
+from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
-from acceptance.recipes._hugging_face import with_full_state
 from acceptance.redaction import without_credentials
 
 _BUILTIN = ("builtin", "builtin:unmasked")
@@ -39,6 +40,22 @@ class PlannedCase:
     script: Path | None
     rows: list[Row]
     holdout: list[Row]
+    command: list[str] = field(default_factory=list)
+    """The case's `script`, with the full path of each file that it names."""
+    named_files: list[Path] = field(default_factory=list)
+
+    @property
+    def optional_modules(self) -> list[str]:
+        return recipe_named(self.case.recipe).optional_modules(self.case)
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.rows) and is_pair(self.rows[0])
+
+    @property
+    def evaluation_rows(self) -> list[Row]:
+        builtin = builtin_data.holdout_rows()
+        return self.holdout or (builtin_data.as_pairs(builtin) if self.has_pairs else builtin)
 
     @property
     def policy(self) -> Policy:
@@ -70,8 +87,8 @@ class PlannedCase:
 
     @property
     def for_the_probe(self) -> dict[str, Any]:
-        script = [str(self.script), *self.case.script[1:]] if self.case.script else []
-        return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora, "script": script}
+        script = {"script": self.command, "script_file": self.script and str(self.script)}
+        return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora} | script
 
     def for_overfit(self, overfit: Overfit) -> dict[str, Any]:
         return recipe_named(self.case.recipe).for_overfit(self.args, overfit)
@@ -93,28 +110,20 @@ class PlannedCase:
         )
 
 
-def _accelerate(name: str, case: Case, config: ConfigFile) -> dict[str, Any] | None:
-    given = case.accelerate
-    settings: Any = read_yaml(config.locate(given), "accelerate config") if isinstance(given, str) else given
-    if settings is None:
-        return None
-    kind = settings.get("distributed_type")
-    if kind not in (None, "NO", "MULTI_CPU", "MULTI_GPU", "FSDP"):
-        raise UsageError(
-            f"cases.{name}.accelerate: the probe cannot observe {kind}.", "Use MULTI_GPU or FSDP."
-        )
-    if kind != "FSDP":
-        return dict(settings)
-    return {
-        **settings,
-        "fsdp_config": with_full_state(f"cases.{name}.accelerate", case, settings.get("fsdp_config")),
-    }
-
-
 def _own_rows(case: Case, path: Path) -> list[Row]:
     recipe = recipe_named(case.recipe)
     limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
     rows = read_rows(path, _TINY_ROW_BYTES if limited else None)
+    if recipe.takes_pairs(case) is False and is_pair(rows[0]):
+        problem = (
+            f"{path} holds pairs of 'chosen' and 'rejected', and the case does not train on preferences."
+        )
+        raise UsageError(problem, "Set 'objective' to dpo, orpo, simpo or reward.")
+    if recipe.takes_pairs(case) and not is_pair(rows[0]):
+        raise UsageError(
+            f"{path} holds no pairs, and the case trains on preferences.",
+            "Give each row 'chosen' and 'rejected'.",
+        )
     for number, row in enumerate(rows, 1):
         if refusal := recipe.refuses(case, row):
             raise UsageError(f"{path}, row {number}: {refusal[0]}", refusal[1])
@@ -128,15 +137,19 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
         size, accumulation = recipe_named(case.recipe).batch(args)
         batch = size * (case.ranks // case.sequence_parallel)
         unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
-        return builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
+        rows = builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
+        return builtin_data.as_pairs(rows) if recipe_named(case.recipe).takes_pairs(case) else rows
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
     return _own_rows(case, config.locate(case.data))
 
 
 def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
-    args = trainer_arguments(name, case)
-    accelerate = _accelerate(name, case, config)
+    case = with_files_read(name, case, config)
+    args, accelerate = (
+        trainer_arguments(name, case),
+        case.accelerate if isinstance(case.accelerate, dict) else None,
+    )
     rows = _training_rows(name, case, config, args)
     files = {} if case.data in _BUILTIN else {"data": digest_of(rows)}
     holdout: list[Row] = []
@@ -149,17 +162,29 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
                 f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there."
             )
         holdout = builtin_data.holdout_rows()
-    script = config.locate(case.script[0]) if case.script else None
-    if script:
-        files["script"] = digest_of(read_text(script, "script", MAX_BYTES).splitlines())
+        holdout = builtin_data.as_pairs(holdout) if is_pair(rows[0]) else holdout
+    command, named = command_of(case.script or [], config)
+    files |= {
+        key: digest_of(read_text(path, "script", MAX_BYTES).splitlines()) for key, path in named.items()
+    }
     if case.serve and (trainer := case.serve.adapter):
         settings = plan_case(trainer, config.config.cases[trainer], config).settings
         files["adapter"] = digest_of(settings.model_dump(mode="json", exclude_defaults=True))
     stated = case.model_dump(mode="json", include=set(Training.model_fields))
-    settings = Settings.model_validate(
-        without_credentials(stated | {"accelerate": accelerate}) | {"files": files}
-    )
+    settings = Settings.model_validate(without_credentials(stated) | {"files": files})
     trained = set(map(json.dumps, rows)) if holdout and expect(settings).evaluates_holdout else set()
     for number in (number for number, row in enumerate(holdout, 1) if json.dumps(row) in trained):
         raise UsageError(f"cases.{name}.holdout: row {number} is also a training row.", "Remove it from one.")
-    return PlannedCase(name, case, settings, args, lora_arguments(case), accelerate, script, rows, holdout)
+    return PlannedCase(
+        name,
+        case,
+        settings,
+        args,
+        lora_arguments(case),
+        accelerate,
+        named.get("script"),
+        rows,
+        holdout,
+        command,
+        list(named.values()),
+    )

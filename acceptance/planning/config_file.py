@@ -13,6 +13,7 @@ from acceptance.contracts.config import Case, Config, Environment, Holdout, Over
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.performance import Baseline, Budgets, Perf
 from acceptance.errors import UsageError
+from acceptance.planning.matrix import expanded
 from acceptance.planning.validation import problems
 from acceptance.planning.yaml_file import read_yaml
 
@@ -87,9 +88,11 @@ def _completed(case: Case, shared: Environment) -> Case:
 
 def _validated(data: Any, source: object) -> Config:
     try:
-        config = Config.model_validate(data)
+        config = Config.model_validate(expanded(data))
     except ValidationError as error:
         raise UsageError(f"{source}: {describe_invalid(error)}") from None
+    except ValueError as error:
+        raise UsageError(f"{source}: {error}") from None
     for name, case in config.cases.items():
         for problem in problems(case):
             raise UsageError(f"{source}: cases.{name}: {problem}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.errors import UsageError
+from acceptance.planning.pair_forms import as_pair, is_pair
 from acceptance.planning.row_forms import Row as Row
 from acceptance.planning.row_forms import as_row, texts_of
 from acceptance.planning.yaml_file import read_text
@@ -114,7 +115,9 @@ def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:
     rows: list[Row] = []
     for place, value in _placed(path):
         try:
-            rows.append(as_row(value))
+            rows.append(as_pair(value) if is_pair(value) else as_row(value))
+            if is_pair(rows[-1]) != is_pair(rows[0]):
+                raise ValueError("pairs and rows with one answer cannot stand in the same file")
             json.dumps(rows[-1])  # Parquet has kinds of values that a job could not be handed.
             if row_bytes and sum(len(text.encode()) for text in texts_of(rows[-1])) > row_bytes:
                 raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")

@@ -1,12 +1,12 @@
 """Downloads a model from the hub. It runs as a child process, so that a signal can end it.
 
-Usage: python -m acceptance.planning.hub REPOSITORY REVISION RESULT_FILE
+Usage: python -m acceptance.planning.hub REPOSITORY REVISION RESULT_FILE [without-weights]
 """
 
 import sys
 from pathlib import Path
 
-_SUPPORT_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+SUPPORT_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
 def _download(repository: str, revision: str | None) -> Path:
@@ -22,9 +22,11 @@ def _download(repository: str, revision: str | None) -> Path:
         )
         return Path(str(folder))
 
-    folder = fetch([*_SUPPORT_FILES, "*.safetensors"])
+    if sys.argv[4:]:
+        return fetch(SUPPORT_FILES)
+    folder = fetch([*SUPPORT_FILES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
-        folder = fetch([*_SUPPORT_FILES, "pytorch_model*.bin"])
+        folder = fetch([*SUPPORT_FILES, "pytorch_model*.bin"])
     return folder
 
 

@@ -3,18 +3,20 @@
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model
+from acceptance.planning.hub import SUPPORT_FILES
+from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model, write_tokenizer
 from acceptance.recipes import recipe_named
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
@@ -26,36 +28,55 @@ _HASHED_WHOLE = 64 * 2**20
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: Literal["tiny", "folder", "alias", "hub"]
+    kind: Literal["tiny", "folder", "alias", "hub", "family", "shrunk"]
     name: str
+    original: "ModelSource | None" = None
+    """Of a shrunk model."""
+
+    @property
+    def is_built_in_environment(self) -> bool:
+        return self.kind in ("family", "shrunk")
 
 
-def _lacking(folder: Path) -> str | None:
+def _lacking(folder: Path, *, weights: bool = True) -> str | None:
     try:
         if not isinstance(json.loads((folder / "config.json").read_bytes()), dict):
             return "a readable config.json"
     except (OSError, ValueError):
         return "a readable config.json"
-    if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+    if weights and not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
         return "weights (*.safetensors or *.bin)"
     return None
 
 
+def _tiny_source(place: str, name: str) -> ModelSource:
+    family, *variants = name.split("+")
+    if not re.fullmatch(r"[\w.-]+", family):
+        raise UsageError(
+            f"{place}: {unknown_name('model', f'tiny:{family}', (f'tiny:{one}' for one in FAMILIES))}"
+        )
+    for variant in (variant for variant in variants if variant not in TOKENIZERS):
+        raise UsageError(f"{place}: {unknown_name('tokenizer', variant, TOKENIZERS)}")
+    return ModelSource("tiny" if family in FAMILIES else "family", name)
+
+
 def model_source(case: str, model: str, config: ConfigFile, aliases: Mapping[str, str]) -> ModelSource:
-    place = f"cases.{case}.model"
-    if model.startswith("tiny:"):
-        known = [f"tiny:{family}" for family in FAMILIES]
-        family, *variants = model.split("+")
-        if family not in known:
-            raise UsageError(f"{place}: {unknown_name('model', family, known)}")
-        for variant in (variant for variant in variants if variant not in TOKENIZERS):
-            raise UsageError(f"{place}: {unknown_name('tokenizer', variant, TOKENIZERS)}")
-        return ModelSource("tiny", model.removeprefix("tiny:"))
+    place, name = f"cases.{case}.model", model.removeprefix("tiny:")
+    if name == model:
+        return _stored_source(place, model, config, aliases, weights=True)
+    if "/" not in name:
+        return _tiny_source(place, name)
+    return ModelSource("shrunk", name, _stored_source(place, name, config, aliases, weights=False))
+
+
+def _stored_source(
+    place: str, model: str, config: ConfigFile, aliases: Mapping[str, str], *, weights: bool
+) -> ModelSource:
     if model in aliases:
         return ModelSource("alias", aliases[model])
     folder = config.locate(model)
     if folder.is_dir():
-        if lacking := _lacking(folder):
+        if lacking := _lacking(folder, weights=weights):
             raise UsageError(f"{place}: {folder} lacks {lacking}.", "Name a transformers model's folder.")
         return ModelSource("folder", str(folder.resolve()))
     if not _HUB_ID.fullmatch(model):
@@ -65,21 +86,21 @@ def model_source(case: str, model: str, config: ConfigFile, aliases: Mapping[str
     return ModelSource("hub", model)
 
 
-def _fetch(name: str, scratch: Path, offline: bool) -> Path:
+def _fetch(name: str, scratch: Path, offline: bool, *, weights: bool) -> Path:
     repository, _, revision = name.partition("@")
     result = scratch / "snapshot.txt"
     variables = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if offline:
         variables["HF_HUB_OFFLINE"] = "1"
     command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result)]
-    outcome = run_to_end(Invocation(command, variables, scratch))
+    outcome = run_to_end(Invocation(command + ["without-weights"] * (not weights), variables, scratch))
     if outcome.exit_code:
         raise RunnerError(
             f"Could not fetch the model {name}: {' '.join(outcome.tail(1))}",
             "Check its name, that the hub is reachable, and that HF_TOKEN may read it.",
         )
     folder = Path(result.read_text(encoding="utf-8")).absolute()
-    if lacking := _lacking(folder):
+    if lacking := _lacking(folder, weights=weights):
         raise RunnerError(f"The download of {name} lacks {lacking}.", "Run again with the hub in reach.")
     return folder
 
@@ -90,6 +111,28 @@ def _listing_digest(folder: Path) -> str:
     return digest_of({p.name: sha256_of(p) if size <= _HASHED_WHOLE else size for p, size in sizes.items()})
 
 
+def _stored(source: ModelSource, model: str, scratch: Path, offline: bool, *, weights: bool) -> Path:
+    folder = (
+        _fetch(source.name, scratch, offline, weights=weights) if source.kind == "hub" else Path(source.name)
+    )
+    if source.kind == "alias" and (lacking := _lacking(folder, weights=weights)):
+        raise RunnerError(
+            f"The host maps {model} to {folder}, which lacks {lacking}.",
+            "Correct 'models' in the host settings.",
+        )
+    return folder
+
+
+def facts_of(folder: Path, revision: str | None = None) -> ModelFacts:
+    config = json.loads((folder / "config.json").read_bytes())
+    return ModelFacts(
+        revision=revision or _listing_digest(folder),
+        config_sha256=sha256_of(folder / "config.json"),
+        stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
+        quantised=any("quantization_config" in part for part in (config, config.get("text_config") or {})),
+    )
+
+
 def provide_model(
     source: ModelSource, settings: Settings, scratch: Path, *, offline: bool
 ) -> tuple[Path, ModelFacts]:
@@ -98,16 +141,22 @@ def provide_model(
         folder = scratch / f"tiny-{source.name}"
         build_tiny_model(source.name, folder, half=recipe_named(settings.recipe).stores_half(settings))
     else:
-        folder = _fetch(source.name, scratch, offline) if source.kind == "hub" else Path(source.name)
-    if source.kind == "alias" and (lacking := _lacking(folder)):
-        raise RunnerError(
-            f"The host maps {settings.model} to {folder}, which lacks {lacking}.",
-            "Correct 'models' in the host settings.",
-        )
-    config = json.loads((folder / "config.json").read_bytes())
-    return folder.resolve(), ModelFacts(
-        revision=folder.name if source.kind == "hub" else _listing_digest(folder),
-        config_sha256=sha256_of(folder / "config.json"),
-        stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
-        quantised=any("quantization_config" in part for part in (config, config.get("text_config") or {})),
-    )
+        folder = _stored(source, settings.model, scratch, offline, weights=True)
+    return folder.resolve(), facts_of(folder, folder.name if source.kind == "hub" else None)
+
+
+def order_model(
+    source: ModelSource, settings: Settings, scratch: Path, *, offline: bool
+) -> tuple[Path, dict[str, Any]]:
+    """For one that the environment builds: a folder with all but its weights, and what to build there."""
+    folder, recipe = scratch.resolve() / "tiny-model", recipe_named(settings.recipe)
+    order = {"half": recipe.stores_half(settings), "remote": recipe.trusts_model_code(settings)}
+    if source.original is None:
+        kind, *variants = source.name.split("+")
+        return folder, order | {"kind": kind, "tokens": write_tokenizer(variants, folder)}
+    folder.mkdir()
+    original = _stored(source.original, source.name, scratch, offline, weights=False)
+    for path in (path for pattern in SUPPORT_FILES for path in original.glob(pattern)):
+        if not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    return folder, order | {"kind": None, "tokens": {}}

@@ -13,7 +13,7 @@ _TOKENS = ("input_ids", "labels", "completion_mask", "assistant_masks", "loss_ma
 _WEIGHTS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "mask", "masked")
 _REFUSED = {
     **dict.fromkeys(_MEDIA, "only text is supported"),
-    **dict.fromkeys(("chosen", "rejected", "rejected_response", "kto_tag"), "preferences are not supported"),
+    "kto_tag": "of preferences, only pairs of 'chosen' and 'rejected' are supported",
     **dict.fromkeys(_TOKENS, "the trainer makes tokens and labels itself"),
     **dict.fromkeys(_WEIGHTS, "only 'weight' on an answer, 0 or 1, says what is learnt"),
     **dict.fromkeys(
@@ -46,7 +46,7 @@ def _text(value: Row, key: str) -> str:
     return text
 
 
-def _parsed(value: Any, key: str) -> Any:
+def parsed(value: Any, key: str) -> Any:
     """ShareGPT and CSV keep lists and objects as JSON in a string."""
     try:
         return json.loads(value) if isinstance(value, str) and value.strip() else value
@@ -56,14 +56,14 @@ def _parsed(value: Any, key: str) -> Any:
 
 def _functions(value: Any, key: str) -> list[Row]:
     """Tools, or calls of them, in the form that chat templates take."""
-    value = _parsed(value, key) or []
+    value = parsed(value, key) or []
     found = []
     for one in value if isinstance(value, list) else [value]:
         function = one.get("function") or one if isinstance(one, dict) else None
         if not isinstance(function, dict) or not _text(function, "name"):
             raise ValueError(f"each of {key!r} must be an object with a 'name'")
         if "arguments" in (function := _stated(function)):
-            function["arguments"] = _parsed(function["arguments"], "arguments") or {}
+            function["arguments"] = parsed(function["arguments"], "arguments") or {}
         known = {"id": one["id"]} if one.get("id") else {}
         found.append({"type": "function", "function": function} | known)
     return found
@@ -89,8 +89,8 @@ def _message(value: Any) -> Row:
     return message | named_tool | ({"weight": 0} if answer and weight == 0 else {})
 
 
-def _messages(value: Any, key: str) -> list[Row]:
-    if not isinstance(value := _parsed(value, key), list):
+def messages_in(value: Any, key: str) -> list[Row]:
+    if not isinstance(value := parsed(value, key), list):
         raise ValueError(f"{key!r} must be a list of objects with 'role' and 'content'")
     return [_message(one) for one in value]
 
@@ -100,7 +100,7 @@ def _exchange(prompt: str, answer: str) -> list[Row]:
 
 
 def _history(value: Row) -> list[Row]:
-    history = _parsed(value.get("history"), "history") or []
+    history = parsed(value.get("history"), "history") or []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in history
     ):
@@ -108,24 +108,24 @@ def _history(value: Row) -> list[Row]:
     return [message for pair in history for message in _exchange(*pair)]
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     """In a table's cell, messages are JSON."""
     return isinstance(value, list) or bool(re.match(r'\s*\[\s*\{\s*"(role|content)"', str(value)))
 
 
 def _dialogue(value: Row, first: str) -> list[Row]:
     if first in ("messages", "conversations"):
-        return _messages(value[first], first)
+        return messages_in(value[first], first)
     if first == "instruction":
         prompt = "\n".join(filter(None, (_text(value, "instruction"), _text(value, "input"))))
         return _exchange(prompt, _text(value, "output"))
     if _text(value, "input"):
         raise ValueError("'input' bears on training, and cannot be used beside 'prompt'")
-    if not _is_chat(value["prompt"]):
+    if not is_chat(value["prompt"]):
         return _exchange(_text(value, "prompt"), _text(value, "completion"))
-    given = _messages(value["prompt"], "prompt")
+    given = messages_in(value["prompt"], "prompt")
     unlearnt = [one | {"weight": 0} if one["role"] == "assistant" else one for one in given]
-    return [*unlearnt, *_messages(value["completion"], "completion")]
+    return [*unlearnt, *messages_in(value["completion"], "completion")]
 
 
 def _validate(dialogue: list[Row]) -> None:
@@ -145,7 +145,7 @@ def as_row(value: Any) -> Row:
         raise ValueError("a row must be a JSON object")
     _refuse(value := _stated(value))
     if str(value.get("label")).lower() in ("true", "false", "0", "1"):
-        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['chosen']}")
+        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['kto_tag']}")
     first = next((keys[0] for keys in _FORMS if value.keys() >= set(keys)), None)
     if first is None:
         forms = ", ".join(" and ".join(map(repr, keys)) for keys in _FORMS)
@@ -170,4 +170,5 @@ def as_row(value: Any) -> Row:
 
 
 def texts_of(row: Row) -> list[str]:
-    return [message["content"] for message in row["messages"]] if "messages" in row else [row["text"]]
+    turns = [*row["prompt"], *row["rejected"], *row["chosen"]] if "chosen" in row else row.get("messages")
+    return [message["content"] for message in turns] if turns else [row["text"]]

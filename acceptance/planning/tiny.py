@@ -145,16 +145,10 @@ def _tokenizer(*, starts: bool) -> dict[str, Any]:
     }
 
 
-def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
-    family, *variants = family.split("+")
+def write_tokenizer(variants: list[str], folder: Path) -> dict[str, int]:
+    """Returns what a model's config must say of it."""
     starts, pads_with_end = (name in variants for name in TOKENIZERS)
-    config, shapes = _gpt2() if family == "gpt2" else _llama_like(family)
     documents = {
-        "config.json": config
-        | _TOKEN_IDS
-        | ({"bos_token_id": _START_ID} if starts else {})
-        | ({"pad_token_id": _TOKEN_IDS["eos_token_id"]} if pads_with_end else {})
-        | {"vocab_size": _VOCABULARY, "torch_dtype": "float16" if half else "float32"},
         "tokenizer.json": _tokenizer(starts=starts),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -170,4 +164,17 @@ def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document), encoding="utf-8")
+    return (
+        _TOKEN_IDS
+        | ({"bos_token_id": _START_ID} if starts else {})
+        | ({"pad_token_id": _TOKEN_IDS["eos_token_id"]} if pads_with_end else {})
+        | {"vocab_size": _VOCABULARY}
+    )
+
+
+def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
+    family, *variants = family.split("+")
+    config, shapes = _gpt2() if family == "gpt2" else _llama_like(family)
+    config |= write_tokenizer(variants, folder) | {"torch_dtype": "float16" if half else "float32"}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     (folder / "model.safetensors").write_bytes(_safetensors(shapes, half))

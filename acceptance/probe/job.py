@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+STARTS_RANKS = "starts-ranks"
+"""A file in the launch's folder, which says that the command has tried to start ranks of its own."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -61,6 +64,20 @@ class Job:
     noise: float | None = None
     router: float | None = None
     limit: int | None = None
+    preference: dict[str, Any] | None = None
+    trains_weights: bool = False
+    """Whether it is to train the model's own weights."""
+    trains: list[str] = field(default_factory=list)
+    """Patterns, if only some of them."""
+    unreached: list[str] = field(default_factory=list)
+    """Modules that text does not pass through."""
+    zero_on_cpu: bool = False
+    script_file: str | None = None
+    """Set if `script` starts with a file of the user's."""
+    starts_ranks: bool = False
+    """Whether `script` is started once, and not once for each rank."""
+    followed: list[str] = field(default_factory=list)
+    """In a process that `script` has started: what Python was asked to run."""
 
     @classmethod
     def read(cls, path: str) -> "Job":
@@ -77,6 +94,12 @@ class Job:
     @property
     def has_experts(self) -> bool:
         return "experts" in Path(self.model, "config.json").read_text(encoding="utf-8")
+
+    @property
+    def has_idle_parts(self) -> bool:
+        """Whether a trained tensor may get no gradient in a step, which DDP refuses unless it is told."""
+        text = Path(self.model, "config.json").read_text(encoding="utf-8")
+        return self.has_experts or bool(self.unreached) or "vision_config" in text or "audio_config" in text
 
     def rank_file(self, suffix: str, rank: int | None = None) -> Path:
         return Path(self.folder) / f"rank-{self.rank if rank is None else rank}.{suffix}"

@@ -40,10 +40,10 @@ class Imports:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Callable[[Any], None]] = {}
+        self._waiting: dict[str, Callable[[Any], object]] = {}
         self.undo = wrap(importlib.import_module("_frozen_importlib"), "_find_and_load", self._load)
 
-    def after(self, module: str, callback: Callable[[Any], None]) -> None:
+    def after(self, module: str, callback: Callable[[Any], object]) -> None:
         if module in sys.modules:
             callback(sys.modules[module])
         else:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import wire
+from .following import stop_following
 from .job import Job, replace_file
 
 _LISTED = 12
@@ -16,6 +17,10 @@ def names(found: Iterable[str]) -> wire.Names:
     """A count and the first few: the evidence must not grow with the number of tensors."""
     every = list(found)
     return wire.Names(count=len(every), first=every[:_LISTED])
+
+
+def joined(one: wire.Names, other: wire.Names) -> wire.Names:
+    return wire.Names(count=one.count + other.count, first=[*one.first, *other.first][:_LISTED])
 
 
 def _spelled(value: Any) -> Any:
@@ -42,16 +47,39 @@ class Recorder:
         self.facts = wire.RankEvidence(**job.stamp, rank=job.rank, state="started")
         self.stage = "starting"
         self.batches = 0
-        self._beats = 0
+        self._beats, self._claimed = 0, False
         self._probe: str | None = None
+
+    def claim(self) -> None:
+        """Of the processes that a rank's command starts, the one that trains writes the evidence."""
+        self.job.rank_file("claim").touch()
+        self._claimed = True
+        stop_following()
+        self.write()
+
+    @property
+    def is_bystander(self) -> bool:
+        return not self._claimed and (bool(self.job.followed) or self.job.rank_file("claim").exists())
+
+    def note_failure(self, error: BaseException) -> None:
+        """Of a chain of processes, the first to fail knows why."""
+        later = self.job.rank_file("failure").exists() or self.job.rank_file("claim").exists()
+        if self._claimed or not later:
+            self.job.rank_file("failure").touch()
+            self._claimed = True
+            self.write(state="failed", error=describe(error))
 
     def write(self, **facts: Any) -> None:
         vars(self.facts).update(facts)
+        if self.is_bystander:
+            return
         replace_file(self.job.rank_file("json"), json.dumps(_spelled(self.facts), allow_nan=False).encode())
 
     def beat(self, stage: str | None = None) -> None:
         self.stage = stage or self.stage
         self._beats += 1
+        if self.is_bystander:
+            return
         progress = {"stage": self.stage, "beat": self._beats, "batches": self.batches, "probe": self._probe}
         replace_file(self.job.rank_file("progress"), json.dumps(progress).encode())
 

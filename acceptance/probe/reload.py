@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from . import routing, wire
 from .blame import as_own, lacks_memory
 from .job import Job
 from .observers.setup import describe_lora
+from .outputs import call, classifier_in
 from .recorder import Recorder, describe
 from .reference.layers import TRAINERS
 from .reference.recording import CannotRebuildError
@@ -60,6 +61,8 @@ def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[An
     # KT reads quantised experts by itself, so transformers may lack the library that loading them needs.
     if not fits or (files.quantised and kept["own_reader"]):
         saved = _saved_config(job)
+        if kept["score"] is not None:
+            raise CannotRebuildError("it is a classifier")
         if saved.get("init_lora_weights", True) not in (True, False, "gaussian"):
             raise CannotRebuildError("loading this adapter rewrites all of it")
         torch.cuda.is_available = lambda: False  # Or a model's code would choose kernels for the GPU.
@@ -74,7 +77,15 @@ def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[An
     if kept["weights"] == torch.float32 and kept["autocast"] is None:
         # Another attention kernel than the trainer's, where the precision lets the two be compared.
         options["attn_implementation"] = "eager"
-    return AutoModelForCausalLM.from_pretrained(job.model, **options).eval(), None
+    if kept["score"] is None:
+        return AutoModelForCausalLM.from_pretrained(job.model, **options).eval(), None
+    classifier = AutoModelForSequenceClassification.from_pretrained(
+        job.model, num_labels=len(kept["score"]), **options
+    )
+    classifier.config.get_text_config().pad_token_id = 0  # For the pooling, which is not compared.
+    if job.model != job.output:
+        classifier.score.weight.data.copy_(kept["score"])
+    return classifier.eval(), None
 
 
 def _with_adapter(job: Job, model: torch.nn.Module, routers: list[str]) -> torch.nn.Module:
@@ -116,7 +127,8 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
         ):
             for sample in kept["samples"]:
                 inputs = {key: value.to(device) for key, value in sample.items()}
-                found.append(model(**inputs).logits.float().cpu()[sample["attention_mask"].bool()])
+                own = call(model, classifier_in(model), (), inputs | {"use_cache": False}).logits
+                found.append(own.float().cpu()[sample["attention_mask"].bool()])
         return torch.cat(found)
 
     def compare(found: torch.Tensor) -> tuple[float, float]:
@@ -144,10 +156,16 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
             return
         stage = "reload"
         recorder.beat("loading the adapter")
+        if kept["trains_weights"]:
+            del model, streamed
+            facts.reloaded_effect, facts.reload_error = compare(
+                logits(_plain_model(replace(job, model=job.output), kept, recorder)[0])
+            )
+            return
         model = _with_adapter(job, model, kept["routers"])
         facts.scalings = lora.scalings if (lora := describe_lora(model)) else None
         facts.reloaded_effect, facts.reload_error = compare(logits(model))
-        if job.merge:
+        if job.merge and kept["own_start"] != "prompt learning":
             stage = "merge"
             if streamed:
                 streamed.merge()

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .blame import is_own, own_work
+from .following import start_again_as_launcher
 from .job import Job
 from .observers.usage import Usage
-from .patching import Imports
+from .patching import Imports, before
 from .peers import PeerError, Peers
+from .recipes.on_cpu import gloo_ranks_as_accelerators, without_shared_memory
 from .recorder import Recorder, describe
 
 if TYPE_CHECKING:
@@ -82,12 +84,18 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     peers = Peers(job)
     usage = Usage(job)
     training = Training(job, recorder, peers, imports)
+    imports.after(
+        "torch.distributed.launcher.api",
+        lambda api: before(api, "launch_agent", lambda *_args, **_kwargs: start_again_as_launcher(job)),
+    )
     usage.start()
     try:
         _train(job, recorder, training.is_midway)
     finally:
         recorder.facts.usage = usage.stop()
         training.note_leftovers()
+    if recorder.is_bystander:
+        return
     recorder.write(state="trained")
     recorder.beat("waiting for the other ranks")
     peers.begin("trained")
@@ -105,7 +113,7 @@ def _time(job: Job, recorder: Recorder) -> None:
 
     meter = Meter(job, recorder)
     _train(job, recorder, lambda: False)
-    recorder.write(perf=meter.report())
+    recorder.write(perf=None if recorder.is_bystander else meter.report())
 
 
 def run_rank(job: Job) -> None:
@@ -114,7 +122,12 @@ def run_rank(job: Job) -> None:
     recorder.beat()
     imports = Imports()
     Path(job.output).mkdir(parents=True, exist_ok=True)
+    if job.zero_on_cpu:
+        imports.after("accelerate.state", gloo_ranks_as_accelerators)
+        imports.after("deepspeed.comm.torch", without_shared_memory)
     try:
+        if job.starts_ranks and (started := int(os.environ.get("WORLD_SIZE", "1"))) != job.world_size:
+            raise RuntimeError(f"the command started {started} rank(s), and the case has {job.world_size}")
         if job.stamp["phase"] == "reload":
             from .reload import measure_reload
 
@@ -131,10 +144,12 @@ def run_rank(job: Job) -> None:
             ask_server(job, job.serve, recorder)
         elif job.warm_up is not None:
             _time(job, recorder)
+        elif job.recipe == "script" and not (job.followed or job.script[0] in ("-m", job.script_file)):
+            _train(job, recorder, lambda: False)  # The command takes this process's place.
         else:
             _observe(job, recorder, imports)
     except BaseException as error:
-        recorder.write(state="failed", error=describe(error))
+        recorder.note_failure(error)
         if is_own(error):
             recorder.note_own("failed")
         raise

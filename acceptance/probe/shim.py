@@ -13,10 +13,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
+from .following import IN_RANK
 from .job import Job, replace_file
+from .recorder import Recorder
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
@@ -54,8 +57,29 @@ def _watch(job: Job, child: int) -> int:
     return code if code >= 0 else 128 - code
 
 
+def _dump_stacks_when_asked(job: Job) -> None:
+    while not Path(job.folder, "stacks-wanted").exists():
+        time.sleep(0.1)
+    with job.rank_file("stack").open("a") as file:
+        faulthandler.dump_traceback(file)
+
+
 def main() -> None:
-    job = Job.read(sys.argv[1])
+    job = replace(Job.read(sys.argv[1]), followed=sys.argv[2:])
+    if job.followed and IN_RANK in os.environ:
+        from .session import run_rank
+
+        faulthandler.enable()
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        threading.Thread(target=_dump_stacks_when_asked, args=(job,), daemon=True).start()
+        run_rank(job)
+        return
+    if job.starts_ranks and job.world_size > 1 and not job.followed:
+        from .recipes.script import launch
+
+        os.environ.setdefault("NPROC_PER_NODE", str(job.world_size))
+        launch(job)
+    os.environ[IN_RANK] = "1"
     _redirect_output(job)
     for path in job.holds:
         fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
@@ -70,4 +94,7 @@ def main() -> None:
 
     from .session import run_rank
 
+    if job.followed:
+        Recorder(replace(job, followed=[])).write()
+        Recorder(replace(job, followed=[])).beat("loading")
     run_rank(job)

@@ -12,7 +12,7 @@ from .weight_files import Stored, read_elements
 
 class Stash(Mapping[str, torch.Tensor]):
     def __init__(self, path: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._path = path
+        self._path, self.factor = path, 1.0
         self._stored: dict[str, Stored] = {}
         with path.open("wb") as file:
             for name, tensor in tensors:
@@ -22,7 +22,8 @@ class Stash(Mapping[str, torch.Tensor]):
                 file.write(memory_of(block))
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._stored[name].load()
+        tensor = self._stored[name].load()
+        return tensor if self.factor == 1 else tensor * self.factor
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored

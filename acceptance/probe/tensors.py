@@ -15,7 +15,7 @@ Pairs = Iterator[tuple[str, torch.Tensor]]
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _AT_ONCE = 2**22
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|^pretrained_model)\.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -36,13 +36,28 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the CPU. For a DTensor this is a collective, so it is for adapter tensors only."""
+def shape_of(tensor: torch.Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter is empty between its uses."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def can_move(value: torch.Tensor, rate: float) -> torch.Tensor:
+    """The elements in which a step of that size is not lost to rounding."""
+    return value.abs().float() * torch.finfo(value.dtype).eps <= rate
+
+
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """For a DTensor this is a collective."""
     tensor = tensor.detach()
     if is_sharded(tensor):
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
         tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
-    return tensor.to("cpu", copy=True)
+    return tensor
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the CPU, so it is for adapter tensors only."""
+    return gathered(tensor).to("cpu", copy=True)
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

@@ -108,14 +108,20 @@ def base_name(name: str) -> str:
 class ModelFiles:
     """A pretrained model's tensors, found by the names that they have in memory."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stored: dict[str, Stored] | None = None) -> None:
         files: Iterable[Path] = sorted(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin")
-        self._stored = {key: stored for path in files for key, stored in read_index(path).items()}
+        found = ((key, one) for path in files for key, one in read_index(path).items())
+        self._folder, self._stored = folder, dict(found) if stored is None else stored
         self._renamed: dict[str, Stored] = {}
 
     @property
     def elements(self) -> int:
         return sum(stored.numel for stored in self._stored.values())
+
+    @property
+    def ties(self) -> bool:
+        """Unless the config denies it, a head that the files lack is the embedding."""
+        return json.loads((self._folder / "config.json").read_bytes()).get("tie_word_embeddings") is not False
 
     def rename(self, renamed: Callable[[str], str]) -> None:
         """Lets each tensor be found under a second name."""

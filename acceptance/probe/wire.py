@@ -21,7 +21,7 @@ else:
 Number = float
 EvidenceFormat = Literal[1, 2, 3]
 """That of run.json, launch.json and the rank files. A later one only adds fields."""
-Sharding = Literal["replicated", "fsdp2"]
+Sharding = Literal["replicated", "fsdp2", "zero1", "zero2", "zero3"]
 
 
 @dataclass_transform(kw_only_default=True)
@@ -108,6 +108,17 @@ class Lora(Fact):
     """Last name parts of the linear layers that have no adapter."""
 
 
+class Weights(Fact):
+    """Where the model's own weights are trained, and no adapter. The lists of names are folded."""
+
+    trained: list[str]
+    frozen: list[str]
+    unsampled: int
+    """How many of the trained tensors are not followed step by step."""
+    untied: bool
+    """Whether the head is apart from the embedding, though the files have one weight for both."""
+
+
 class Setup(Fact):
     group: Group | None
     device: Device
@@ -124,6 +135,11 @@ class Setup(Fact):
     """Adapter tensors that live outside the module tree, or under KT's management."""
     placement: Placement | None = None
     groups: list[OptimizerGroup] | None = None
+    weights: Weights | None = None
+    adapter_kind: str | None = None
+    """peft's name for it."""
+    quantised_bits: int | None = None
+    """Of the layers that bitsandbytes has quantised."""
 
 
 class TrainerReport(Fact):
@@ -203,6 +219,8 @@ class Saved(Fact):
     misshapen: Names
     different: Names
     has_config: bool
+    folder: str | None = None
+    """Within the output, if they are not at its top."""
 
 
 class Idle(Fact):
@@ -250,6 +268,8 @@ class Replay(Fact):
     """How many of the compared tensors KT manages."""
     terms: dict[str, Number] | None = None
     """Beside cross-entropy: the label smoothing, the noise, and the router's part of the loss."""
+    mistakes: dict[str, Number] | None = None
+    """The loss that each of some common mistakes would give."""
 
 
 class Slope(Fact):
@@ -290,6 +310,8 @@ class Reading(Fact):
     """How many rows were compared with a template's rendering."""
     found: dict[str, Names]
     """Each finding of the kinds in READINGS."""
+    unpaired: Names | None = None
+    """Of preference data: micro-batches whose sequences are not its pairs."""
     unevaluated: list[int] | None = None
     """The held-out rows that fit the limit, and that this rank did not evaluate."""
 

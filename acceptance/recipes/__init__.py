@@ -5,8 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from acceptance.contracts.base import EVIDENCE_FORMAT
-from acceptance.contracts.expected import Expected, unless
+from acceptance.contracts.expected import Expected, Unknown, unless
 from acceptance.contracts.plan import CasePlan, Settings
+from acceptance.recipes._deepspeed import under_deepspeed
 from acceptance.recipes._hugging_face import CUSTOM
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
@@ -30,7 +31,7 @@ def _holders(given: Stated, expected: Expected) -> dict[str, str | None]:
     settings = given.settings
     held = recipe_named(settings.recipe).holders(given, expected)
     sections = {"args": settings.args, "lora": settings.lora, "accelerate": settings.accelerate_settings}
-    own = {"supervise": "data.labels", "rates": "setup.effective"}
+    own = {"supervise": "data.labels", "rates": "setup.effective", "trains": "setup.effective"}
     return {key: check for key, check in own.items() if getattr(settings, key)} | {
         f"{section}.{key}": held.get(f"{section}.{key}") for section, keys in sections.items() for key in keys
     }
@@ -40,6 +41,9 @@ def _before_format_3(given: Stated, expected: Expected) -> Expected:
     """Its probe knew of plain cross-entropy alone, and of no rows that are set aside."""
     plain = given.settings.objective or not (expected.smoothing or expected.noise or expected.router)
     aside = unless(expected.held_out or expected.rows_used, "Some rows are set aside.")
+    if expected.preference:
+        unknown = Unknown("The release that made this evidence did not judge preference pairs.")
+        expected = replace(expected, task=unknown, objective=unknown, supervision=unknown, preference=unknown)
     return replace(
         expected,
         objective=expected.objective if plain else CUSTOM,
@@ -53,13 +57,16 @@ def expect(
 ) -> Expected:
     given = replace(stated(case), told=told or {})
     settings, no_baseline = given.settings, case.no_baseline if isinstance(case, CasePlan) else None
-    own = recipe_named(settings.recipe).expect(given)
+    own = under_deepspeed(settings, recipe_named(settings.recipe).expect(given))
     quantised = own.quantised_on_loading or (given.model and given.model.quantised)
     sliced = "Under sequence parallelism, ranks cannot each run rows of their own."
     expected = replace(
         own,
         unquantised=unless(quantised, "The base model is quantised."),
-        mergeable=unless(own.kt, "An adapter trained under KT cannot be merged."),
+        mergeable=own.mergeable
+        and unless(own.kt, "An adapter trained under KT cannot be merged.")
+        and unless(own.weights, "The model's own weights are trained, so there is nothing to merge."),
+        single_answers=unless(own.preference, "Held-out pairs are judged by eval.replay."),
         several_ranks=unless(settings.ranks == 1, "The case has one rank."),
         whole_sequences=unless(settings.sequence_parallel > 1, sliced),
         has_baseline=unless(no_baseline, no_baseline or ""),

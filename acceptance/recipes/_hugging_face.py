@@ -7,8 +7,10 @@ from typing import Any
 
 from acceptance.contracts.config import Case, Overfit, Training
 from acceptance.contracts.expected import UNSTATED, Expected, Premise, Supervision, Unknown, unless
+from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
-from acceptance.recipes import _optimizer, _peft
+from acceptance.probe.preference import OBJECTIVES
+from acceptance.recipes import _deepspeed, _methods, _optimizer, _peft
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 CUSTOM = Unknown("The case's objective is custom, so it cannot be recomputed from logits.")
@@ -44,6 +46,11 @@ def asked_dtype(stated: Stated) -> str | None:
     return next((name for name in ("bf16", "fp16") if stated.args.get(name) or mixed == name), None)
 
 
+def _bits(args: Arguments) -> int:
+    bits, method = args.get("quantization_bit"), args.get("quantization_method", "bnb")
+    return bits if bits in (4, 8) and method in ("bnb", "bitsandbytes") and not args.get("use_kt") else 0
+
+
 def _supervision(stated: Stated) -> Supervision:
     """LLaMA-Factory's two names for it can mean nothing else."""
     supervise, builtin = stated.settings.supervise, stated.settings.data.startswith("builtin")
@@ -64,10 +71,34 @@ def _evaluation(stated: Stated) -> Arguments:
     }
 
 
+def _validate_method(place: str, case: Case, *, pairs: bool) -> None:
+    weights, kind = _methods.weights_of(case.trains, case.args), case.args.get("finetuning_type")
+    if kind and case.trains and case.trains != {"full": "all", "freeze": None}.get(str(kind), "adapter"):
+        raise UsageError(f"{place}: args.finetuning_type contradicts 'trains'.", "Remove one of the two.")
+    if type(layers := case.args.get("freeze_trainable_layers", 2)) is not int or not layers:
+        raise UsageError(
+            f"{place}.args.freeze_trainable_layers: {layers!r} is not a number of layers.", "Write 2, say."
+        )
+    for key in ("lora", "quantization_bit"):
+        if weights and (case.lora if key == "lora" else case.args.get(key)):
+            problem = f"{place}: {key!r} is for an adapter, and the case trains the model's own weights."
+            raise UsageError(problem, "Remove one of the two.")
+    if (
+        pairs
+        and case.holdout
+        and not _evaluation(Stated(Settings(model=case.model), case.args, {}, None))["evaluates"]
+    ):
+        problem = f"{place}.holdout: held-out pairs are judged only through the trainer's own evaluation."
+        raise UsageError(problem, "Set 'eval_strategy' in args, or remove 'holdout'.")
+    if pairs and case.supervise not in (None, "last-answer"):
+        raise UsageError(f"{place}.supervise: of a pair, only the last answers count.", "Remove the key.")
+
+
 class WithArguments(Recipe):
     """A recipe that is handed such arguments."""
 
     needs: tuple[str, ...] = ("torch", "transformers", "peft", "accelerate")
+    files = ("deepspeed",)
     counts: tuple[str, ...] = ("per_device_train_batch_size", "gradient_accumulation_steps", "r")
     flags: tuple[str, ...] = (
         "bf16",
@@ -109,8 +140,8 @@ class WithArguments(Recipe):
             except re.error as error:
                 problem = f"cases.{name}.lora: {pattern!r} is not a regular expression ({error})."
                 raise UsageError(problem, "Correct it, or list the modules' names.") from None
-        if case.args.get("deepspeed"):
-            raise UsageError(f"{place}: the probe cannot observe DeepSpeed.", "Use DDP or FSDP2.")
+        _deepspeed.validate(f"cases.{name}", case)
+        _validate_method(f"cases.{name}", case, pairs=bool(self.takes_pairs(case)))
         if case.args.get("fsdp"):
             with_full_state(place, case, case.args.get("fsdp_config"))
 
@@ -121,7 +152,15 @@ class WithArguments(Recipe):
         return {**args, "learning_rate": 1e-3, "max_grad_norm": 0.0, "seed": 42, **smoke}
 
     def arguments(self, case: Training) -> Arguments:
-        return self.defaults(case) | case.args
+        return self.defaults(case) | _deepspeed.as_arguments(case) | case.args
+
+    def takes_pairs(self, case: Training) -> bool | None:
+        return case.objective in OBJECTIVES
+
+    def optional_modules(self, case: Training) -> list[str]:
+        return ["deepspeed"] * (_deepspeed.config_of(case) is not None) + ["bitsandbytes"] * bool(
+            _bits(case.args)
+        )
 
     def refuses(self, case: Training, row: Arguments) -> tuple[str, str] | None:
         if case.supervise == "all" and any("weight" in message for message in row.get("messages", ())):
@@ -165,6 +204,8 @@ class WithArguments(Recipe):
             noise=stated.number("neftune_noise_alpha") if "neftune_noise_alpha" in args else UNSTATED,
             true_gradient=unless(args.get("use_dora") or stated.lora.get("use_dora"), _peft.DORA),
             quantised_on_loading=stated.any_of("quantization_bit"),
+            bits=_bits(args) or UNSTATED,
+            weights=_methods.weights_of(settings.trains, args),
             base_as_stored=unless(stated.any_of("pissa_init"), _peft.REWRITES),
             optimizer=_optimizer.optimizer_of(args, usual_groups=False),
             batch_size=stated.without("accelerator_config auto_find_batch_size", "may change it")
@@ -195,14 +236,18 @@ class WithArguments(Recipe):
         )
         by_check = {
             "setup.effective": [
-                *(*switched_on, *_optimizer.rates_held(expected.optimizer), "max_grad_norm"),
+                *(*switched_on, *_optimizer.rates_held(expected.optimizer)),
+                *["max_grad_norm"] * (not isinstance(expected.clip, Unknown)),
+                *["deepspeed"] * expected.uses_zero,
+                *["quantization_bit"] * bool(expected.bits),
+                *(_methods.OF_WEIGHTS if expected.weights or expected.adapter_kind else ()),
                 *["fsdp"] * (stated.settings.ranks > 1),
                 *["per_device_train_batch_size"] * bool(expected.batch_size and expected.task),
                 *["gradient_accumulation_steps"] * bool(expected.task),
             ],
             "adapter.moved": [*_optimizer.rules_held(expected.optimizer), *["optim"] * expected.adam],
             "steps.completed": ["max_steps"],
-            "loss.replay": ["label_smoothing_factor", "neftune_noise_alpha"],
+            "loss.replay": ["label_smoothing_factor", "neftune_noise_alpha"] * (not expected.preference),
             "data.labels": ["train_on_prompt", "mask_history"],
             "data.coverage": [
                 *["num_train_epochs"] * (expected.ends_with_epochs and expected.epochs.is_integer())
@@ -217,7 +262,8 @@ class WithArguments(Recipe):
             else []
         )
         others += ["accelerate.mixed_precision"] * bool(asked_dtype(stated))
-        others += ["accelerate.distributed_type"] * (stated.settings.ranks > 1)
+        others += ["accelerate.distributed_type"] * (stated.settings.ranks > 1 or expected.uses_zero)
+        others += ["lora.peft_type"] * bool(expected.adapter_kind)
         return held | dict.fromkeys(others, "setup.effective")
 
 
@@ -231,7 +277,9 @@ class OnTrainer(WithArguments):
             "report_to": "none",
             "disable_tqdm": True,
         }
-        own = {"lr_scheduler_type": "linear", "save_strategy": "no", "use_cpu": case.device == "cpu"}
+        # With use_cpu, accelerate leaves DeepSpeed out.
+        on_cpu = case.device == "cpu" and _deepspeed.config_of(case) is None
+        own = {"lr_scheduler_type": "linear", "save_strategy": "no", "use_cpu": on_cpu}
         # A batch of the usual 8 would drop all of the built-in held-out rows.
         own |= {"per_device_eval_batch_size": 1} if case.args.get("dataloader_drop_last") else {}
         return super().defaults(case) | logging | own

@@ -3,6 +3,7 @@
 from typing import Any
 
 from acceptance.contracts.expected import Adapter
+from acceptance.probe.naming import PROMPT_KINDS
 from acceptance.recipes._recipe import Arguments
 
 DORA = "DoRA treats its weight norm as a constant, so its gradient is not the slope."
@@ -37,6 +38,19 @@ def adapter_of(config: Arguments, *, whole: bool = True) -> Adapter:
         starts_at_zero=_AT_ZERO.get(start if isinstance(start, bool) else str(start).partition("_")[0]),
         ties=bool(config.get("ensure_weight_tying")),
     )
+
+
+def kind_of(config: Arguments) -> str:
+    return str(config.get("peft_type", "LORA")).upper()
+
+
+def with_defaults(config: Arguments) -> Arguments:
+    kind = kind_of(config)
+    if kind == "LORA":
+        return {"r": 8, "lora_alpha": 24, "lora_dropout": 0.0, "target_modules": "all-linear"} | config
+    usual: Arguments = {"num_virtual_tokens": 8} if kind in PROMPT_KINDS else {}
+    usual |= {"target_modules": "all-linear"} if kind in ("LOHA", "LOKR") else {}
+    return usual | config | {"peft_type": kind}
 
 
 def held_by_setup(adapter: Adapter, config: Arguments) -> set[str]:

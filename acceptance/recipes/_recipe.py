@@ -43,6 +43,8 @@ class Recipe:
     keys: tuple[str, ...] = ()
     """Of a case, which only recipes that name them take. The first is required if `lacking` is set."""
     lacking = ""
+    files: tuple[str, ...] = ()
+    """Arguments that may name a JSON file. Planning puts its content in their place."""
 
     def validate(self, name: str, case: Case) -> None:
         """Raises UsageError for arguments that the trainer or the probe cannot take."""
@@ -59,6 +61,14 @@ class Recipe:
     def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
         """For the names under `args` and `lora` that some check holds the trainer to: that check."""
         return {}
+
+    def takes_pairs(self, case: Training) -> bool | None:
+        """Whether its rows are preference pairs. None if they may be."""
+        return False
+
+    def optional_modules(self, case: Training) -> list[str]:
+        """Those that the case's settings call for, and that the config must ask for itself."""
+        return []
 
     def takes_chats(self, case: Training) -> bool:
         """Whether built-in rows may have several turns, system prompts and any script."""
@@ -80,6 +90,9 @@ class Recipe:
 
     def cuts_rows(self, case: Training) -> bool:
         return False
+
+    def trusts_model_code(self, case: Training) -> bool:
+        return bool(case.args.get("trust_remote_code"))
 
     def stores_half(self, settings: Settings) -> bool:
         """Whether a tiny model must be stored in fp16."""

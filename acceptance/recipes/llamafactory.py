@@ -1,13 +1,14 @@
 """LLaMA-Factory, and KTransformers through it."""
 
 from dataclasses import replace
-from typing import Any
 
 from acceptance.contracts.config import Case, Training
 from acceptance.contracts.expected import UNSTATED, Adapter, Expected, Optimizer, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
+from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes._hugging_face import CUSTOM, OnTrainer, asked_dtype
+from acceptance.recipes._methods import OF_PREFERENCE, names_in, objective_of, on_pairs, preference_of
 from acceptance.recipes._peft import STARTED, adapter_of
 from acceptance.recipes._recipe import Arguments, Stated
 
@@ -23,21 +24,23 @@ _OF_ADAPTER = (
     "use_dora",
     "use_rslora",
 )
+_STAGES = {
+    "dpo": {"stage": "dpo"},
+    "orpo": {"stage": "dpo", "pref_loss": "orpo"},
+    "simpo": {"stage": "dpo", "pref_loss": "simpo"},
+    "reward": {"stage": "rm"},
+}
 _CUTOFF, _EMBEDDING_RATE = 2048, 1e-6
 
 
-def _names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
 def _adapter(stated: Stated) -> Adapter | Unknown:
-    rank, targets = int(stated.number("lora_rank")), _names(stated.args.get("lora_target"))
+    rank, targets = int(stated.number("lora_rank")), names_in(stated.args.get("lora_target"))
     config = {key: stated.args.get(key) or False for key in ("use_dora", "use_rslora")} | {
         "r": rank,
         "lora_alpha": stated.number("lora_alpha") or 2 * rank,
         "lora_dropout": stated.number("lora_dropout"),
         "target_modules": "all-linear" if targets == ["all"] else targets,
-        "modules_to_save": _names(stated.args.get("additional_target")),
+        "modules_to_save": names_in(stated.args.get("additional_target")),
         "init_lora_weights": "pissa" if stated.any_of("pissa_init") else True,
         "ensure_weight_tying": stated.any_of("resize_vocab"),
     }
@@ -62,7 +65,8 @@ def _optimizer(stated: Stated, known: Optimizer) -> Optimizer:
 
 def _with_data(stated: Stated, known: Expected) -> Expected:
     stage, usual = stated.args.get("stage", "sft"), stated.args.get("template", "default") == "default"
-    other, reads_text = stage not in ("sft", "pt"), stage == "pt" and stated.text
+    pairs = objective_of(stated.args)
+    other, reads_text = stage not in ("sft", "pt") and not pairs, stage == "pt" and stated.text
     supervision = known.supervision and replace(
         known.supervision,
         own_template=not usual,
@@ -71,13 +75,14 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         template="exported" if usual else "maybe-exported",
     )
     custom = not stated.settings.objective and (other or stated.any_of(*_CUSTOM_LOSS))
-    return replace(
+    expected = replace(
         known,
         task=Unknown(f"Stage {stage} does not train on cross-entropy.") if other else known.task,
         objective=CUSTOM if custom else known.objective,
         router=stated.number("moe_aux_loss_coef") or UNSTATED,
         supervision=unless(
-            stage != "sft" and not reads_text, f"Stage {stage} does not train on prompts and answers."
+            stage != "sft" and not (reads_text or pairs),
+            f"Stage {stage} does not train on prompts and answers.",
         )
         and stated.without("dataset tokenized_path", "replaces the case's data")
         and supervision,
@@ -92,6 +97,9 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         and not (reads_text and stated.args.get("packing") is not False)
         and not stated.any_of("neat_packing", "dataset", "max_samples", "val_size"),
     )
+    if not pairs or stated.settings.objective == "custom":
+        return expected
+    return on_pairs(expected, pairs, preference_of(stated, pairs))
 
 
 class LlamaFactory(OnTrainer):
@@ -102,10 +110,25 @@ class LlamaFactory(OnTrainer):
 
     def validate(self, name: str, case: Case) -> None:
         super().validate(name, case)
-        if case.args.get("finetuning_type", "lora") != "lora":
+        args, place = self.arguments(case), f"cases.{name}"
+        if args["stage"] in ("kto", "ppo") and not args.get("dataset"):
             raise UsageError(
-                f"cases.{name}.args: the checks judge LoRA training.", "Remove 'finetuning_type'."
+                f"{place}.args: there are no rows for stage {args['stage']}, and its loss is not recomputed.",
+                "Name LLaMA-Factory's own 'dataset' and 'dataset_dir', to judge what holds for any loss.",
             )
+        if case.objective not in (None, "custom") and objective_of(args) != (
+            case.objective if case.objective in OBJECTIVES else None
+        ):
+            raise UsageError(
+                f"{place}: 'objective' contradicts args.stage or pref_loss.", "Remove 'objective'."
+            )
+        if isinstance(case.trains, list):
+            raise UsageError(
+                f"{place}.trains: LLaMA-Factory takes no patterns.", "Use 'finetuning_type: freeze'."
+            )
+
+    def takes_pairs(self, case: Training) -> bool | None:
+        return bool(objective_of(self.arguments(case)))
 
     def defaults(self, case: Training) -> Arguments:
         # Its "all" does not find GPT-2's Conv1D layers.
@@ -114,10 +137,14 @@ class LlamaFactory(OnTrainer):
         own = {"stage": "sft", "do_train": True, "finetuning_type": "lora", "template": "default"}
         supervise = case.supervise or ("all" if case.data == "builtin:unmasked" else "")
         masks = {"all": {"train_on_prompt": True}, "last-answer": {"mask_history": True}}.get(supervise, {})
-        return super().defaults(case) | own | lora | masks
+        own |= _STAGES.get(case.objective or "", {}) | (
+            {"finetuning_type": "full"} if case.trains == "all" else {}
+        )
+        is_lora = (own | case.args)["finetuning_type"] == "lora"
+        return super().defaults(case) | own | (lora if is_lora else {"lora_target": targets}) | masks
 
     def takes_chats(self, case: Training) -> bool:
-        return case.args.get("stage", "sft") == "sft"
+        return case.args.get("stage") != "pt"
 
     def refuses(self, case: Training, row: Arguments) -> tuple[str, str] | None:
         answers = [message for message in row.get("messages", ()) if message["role"] == "assistant"]
@@ -138,7 +165,7 @@ class LlamaFactory(OnTrainer):
         by_check = {
             "setup.effective": [*(_OF_ADAPTER if expected.adapter else ()), *plus, "pure_bf16"],
             "base.loaded": ["pissa_init"],
-            "loss.replay": ["moe_aux_loss_coef", "stage"],
+            "loss.replay": ["stage", *(OF_PREFERENCE if expected.preference else ["moe_aux_loss_coef"])],
             "model.causal": ["neat_packing"],
             "data.labels": ["cutoff_len"],
             "data.coverage": ["val_size", "max_samples"],
@@ -167,6 +194,7 @@ class LlamaFactory(OnTrainer):
         stored = (
             (stated.model.stored_dtype,) if stated.model and stated.model.stored_dtype else ("bf16", "fp16")
         )
+        kind = str(stated.args.get("finetuning_type", "lora"))
         adam = known.adam and not stated.any_of(*_OTHER_OPTIMIZERS)
         one_rate = adam and not stated.any_of("loraplus_lr_ratio")
         return replace(
@@ -184,7 +212,8 @@ class LlamaFactory(OnTrainer):
                 "shift_attn mixture_of_depths", "makes the layers differ from the model's own"
             ),
             starts_plain=unless(earlier, STARTED),
-            adapter=_adapter(stated),
+            adapter_kind=UNSTATED if known.weights else kind.upper(),
+            adapter=_adapter(stated) if kind == "lora" else UNSTATED,
             optimizer=_optimizer(stated, known.optimizer),
             adam=adam,
             plain_adam=known.plain_adam and one_rate and not kt,

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from acceptance.contracts.config import Training
 from acceptance.contracts.expected import UNSTATED, Expected, Optimizer, Premise, Supervision, unless
+from acceptance.probe.preference import HELD, OBJECTIVES, from_trl
 from acceptance.recipes import _optimizer
 from acceptance.recipes._hugging_face import CUSTOM, WithArguments
-from acceptance.recipes._peft import adapter_of
+from acceptance.recipes._methods import OF_PREFERENCE, on_pairs, preference_of
+from acceptance.recipes._peft import adapter_of, kind_of
 from acceptance.recipes._recipe import Arguments, Stated
 
 _LIMITS = ("max_length", "max_seq_length", "cutoff_len")
@@ -38,13 +40,16 @@ def _supervision(stated: Stated, known: Supervision) -> Supervision:
 class Script(WithArguments):
     entry_modules = ("torch", "transformers")
     keys = ("script", "offers", "sharding", "rates", "lora")
-    lacking = "the script recipe needs 'script': the file to run, then its arguments."
+    lacking = "the script recipe needs 'script': a file, -m and a module, or a command, then its arguments."
 
     def cuts_rows(self, case: Training) -> bool:
         return any(case.args.get(name) for name in _LIMITS)
 
     def takes_chats(self, case: Training) -> bool:
         return "chat" in case.offers
+
+    def takes_pairs(self, case: Training) -> bool | None:
+        return None if case.objective == "custom" and not case.supervise else super().takes_pairs(case)
 
     def lora(self, case: Training) -> Arguments:
         return dict(case.lora)
@@ -64,7 +69,8 @@ class Script(WithArguments):
             for n in ("router_aux_loss_coef", "moe_aux_loss_coef")
             if own.args.get(n) is not None
         ]
-        return replace(
+        is_lora = stated.lora and kind_of(stated.lora) == "LORA"
+        expected = replace(
             known,
             objective=CUSTOM
             if own.args.get("loss_type") == "dft" and not settings.objective
@@ -73,7 +79,8 @@ class Script(WithArguments):
             may_sum_over_ranks=True,
             kt=stated.any_of("use_kt") or UNSTATED,
             given_model=offers("model", "train the model that it is given"),
-            adapter=adapter_of(stated.lora, whole=False) if stated.lora else UNSTATED,
+            adapter_kind=kind_of(stated.lora) if "peft_type" in stated.lora else UNSTATED,
+            adapter=adapter_of(stated.lora, whole=False) if is_lora else UNSTATED,
             saves_peft=offers("peft", "save a peft adapter"),
             given_data=data,
             supervision=data and known.supervision and _supervision(own, known.supervision),
@@ -85,10 +92,20 @@ class Script(WithArguments):
             checkpoints=offers("resume", "save and resume checkpoints"),
             resumes=given.resumes,
         )
+        if not (settings.objective and settings.objective in OBJECTIVES):
+            return expected
+        of_factory = own.args.keys() & set(OF_PREFERENCE)
+        preference = (
+            preference_of(own, settings.objective)
+            if of_factory
+            else from_trl(settings.objective, own.told | own.args)
+        )
+        return on_pairs(expected, settings.objective, preference)
 
     def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
         own = dict.fromkeys(_LIMITS, "data.labels")
         own |= dict.fromkeys(("router_aux_loss_coef", "moe_aux_loss_coef"), "loss.replay")
+        own |= dict.fromkeys((*HELD, *OF_PREFERENCE) if expected.preference else (), "loss.replay")
         return super().holders(stated, expected) | {f"args.{name}": check for name, check in own.items()}
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from acceptance.contracts.config import Training
-from acceptance.contracts.expected import Expected, unless
+from acceptance.contracts.config import Case, Training
+from acceptance.contracts.expected import UNSTATED, Expected, unless
+from acceptance.errors import UsageError
 from acceptance.recipes._hugging_face import OnTrainer
-from acceptance.recipes._peft import REWRITES, STARTED, adapter_of
+from acceptance.recipes._methods import weights_of
+from acceptance.recipes._peft import REWRITES, STARTED, adapter_of, kind_of, with_defaults
 from acceptance.recipes._recipe import Arguments, Stated
 
 
@@ -13,15 +15,23 @@ class Trainer(OnTrainer):
     entry_modules = ("transformers.trainer", "peft")
     keys = ("lora",)
 
+    def validate(self, name: str, case: Case) -> None:
+        if self.takes_pairs(case):
+            problem = f"cases.{name}.objective: a plain Trainer has no {case.objective} loss."
+            raise UsageError(problem, "Use 'recipe: llamafactory', or a script.")
+        super().validate(name, case)
+
     def lora(self, case: Training) -> Arguments:
-        return {"r": 8, "lora_alpha": 24, "lora_dropout": 0.0, "target_modules": "all-linear"} | case.lora
+        return {} if weights_of(case.trains, case.args) else with_defaults(case.lora)
 
     def expect(self, stated: Stated) -> Expected:
         known, start = super().expect(stated), stated.lora.get("init_lora_weights", True)
+        kind = UNSTATED if known.weights else kind_of(stated.lora)
         return replace(
             known,
             dtypes=known.dtypes or ("fp32",),
-            adapter=adapter_of(stated.lora),
+            adapter_kind=kind,
+            adapter=adapter_of(stated.lora) if kind == "LORA" else UNSTATED,
             supervision=known.supervision and replace(known.supervision, template="plain"),
             base_as_stored=unless(start not in (True, False, "gaussian"), REWRITES),
             starts_plain=unless(start is False, STARTED),

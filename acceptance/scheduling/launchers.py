@@ -1,5 +1,6 @@
 """The commands that start a case's ranks."""
 
+import json
 import socket
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ _MAIN = (
     "import gc, importlib, sys; gc.disable(); sys.argv.pop(0); "
     "module = importlib.import_module(sys.argv[0]); gc.freeze(); gc.enable(); module.main()"
 )
+_FILE_KEY, _ONE_HOST = "deepspeed_config_file", {"deepspeed_multinode_launcher": "standard"}
 
 
 class Launcher(Protocol):
@@ -48,11 +50,19 @@ class Accelerate:
         self._settings = settings
 
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
-        settings = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO"} | self._settings
+        settings: dict[str, Any] = {
+            "compute_environment": "LOCAL_MACHINE",
+            "distributed_type": "NO",
+        } | self._settings
         # The case and its lease decide where ranks run, whatever machine the file was written on.
         settings |= {"num_processes": ranks, "num_machines": 1, "machine_rank": 0, "gpu_ids": "all"}
         settings |= {"main_process_ip": "127.0.0.1", "main_process_port": _free_port(), "use_cpu": False}
-        if settings["distributed_type"] != "FSDP":
+        if settings["distributed_type"] == "DEEPSPEED":
+            own = settings["deepspeed_config"] = settings["deepspeed_config"] | _ONE_HOST
+            if content := own.get(_FILE_KEY):
+                own[_FILE_KEY] = str(folder / "deepspeed.json")
+                Path(own[_FILE_KEY]).write_text(json.dumps(content), encoding="utf-8")
+        elif settings["distributed_type"] != "FSDP":
             # MULTI_CPU starts one process unless MPI is there. MULTI_GPU only means torch's own launcher.
             settings["distributed_type"] = "MULTI_GPU"
         path = folder / "accelerate.yaml"

@@ -1,11 +1,10 @@
 """Healthy runs, at full depth unless they say otherwise."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from benchmarks.healthy import methods
+from benchmarks.healthy.stack import Stack, released
 from benchmarks.healthy.sweep import drawn
 from benchmarks.stacks import kt, rows, wheels
 from benchmarks.stacks.cases import (
@@ -22,21 +21,9 @@ from benchmarks.stacks.cases import (
 _seeds = itertools.count(101)
 
 
-@dataclass(frozen=True)
-class Stack:
-    wheel: Callable[[Path], Path]
-    requirements: list[str]
-    cases: dict[str, dict[str, Any]]
-    environment: dict[str, Any] = field(default_factory=dict)
-
-
 def case(model: str, ranks: int, keys: dict[str, Any] | None = None, **args: Any) -> dict[str, Any]:
     name = model if "/" in model else f"tiny:{model}"
     return {**(keys or {}), "model": name, "ranks": ranks, "args": {"seed": next(_seeds), **args}}
-
-
-def _released(pin: str) -> Callable[[Path], Path]:
-    return lambda _folder: wheels.released(pin)
 
 
 CLIPPED = {"max_grad_norm": 0.5}
@@ -48,14 +35,14 @@ CUTS = {"offers": [*FSDP2["offers"], "length"]}
 
 STACKS = {
     "smol": Stack(
-        _released(wheels.PEFT),
+        released(wheels.PEFT),
         wheels.TRAINER_STACK,
         {
             "smol-fp32": case(SMOL, 1, {"holdout": True}, **CLIPPED),
         },
     ),
     "one-rank": Stack(
-        _released(wheels.PEFT),
+        released(wheels.PEFT),
         wheels.TRAINER_STACK,
         {
             "moe-bf16": case("qwen3-moe", 1, bf16=True, **CLIPPED),
@@ -81,7 +68,7 @@ STACKS = {
         },
     ),
     "llamafactory": Stack(
-        _released(wheels.LLAMAFACTORY),
+        released(wheels.LLAMAFACTORY),
         wheels.LLAMAFACTORY_STACK,
         {
             "factory-qwen3": case("qwen3", 2, FACTORY | OPT_INS),
@@ -91,7 +78,7 @@ STACKS = {
         },
     ),
     "ddp": Stack(
-        _released(wheels.TRANSFORMERS),
+        released(wheels.TRANSFORMERS),
         [wheels.TORCH, wheels.ACCELERATE, wheels.PEFT],
         {
             "llama-3": case("llama", 3, **CLIPPED),
@@ -103,7 +90,7 @@ STACKS = {
         },
     ),
     "fsdp2": Stack(
-        _released(wheels.PEFT),
+        released(wheels.PEFT),
         wheels.TRAINER_STACK,
         {
             "fsdp2-llama-3": case("llama", 3, FSDP2 | {"holdout": True}, **CLIPPED),
@@ -114,7 +101,7 @@ STACKS = {
         },
     ),
     "trl": Stack(
-        _released(wheels.TRL),
+        released(wheels.TRL),
         wheels.TRAINER_STACK,
         {
             "trl-qwen3": case("qwen3", 2, SFT_TRAINER),
@@ -122,12 +109,12 @@ STACKS = {
         },
     ),
     "transformers-4": Stack(
-        _released("transformers==4.57.6"),
+        released("transformers==4.57.6"),
         [wheels.TORCH, wheels.ACCELERATE, "peft==0.17.1"],
         {"moe-unfused": case("qwen3-moe", 1, gradient_accumulation_steps=1)},
     ),
     "saved-head": Stack(
-        _released(wheels.ACCELERATE),
+        released(wheels.ACCELERATE),
         wheels.TRAINER_STACK,
         {
             "llama-saved-head": case(
@@ -136,7 +123,7 @@ STACKS = {
         },
     ),
     "llamafactory-variants": Stack(
-        _released(wheels.LLAMAFACTORY),
+        released(wheels.LLAMAFACTORY),
         wheels.LLAMAFACTORY_STACK,
         {
             "factory-gpt2-packed": case("gpt2", 1, FACTORY, packing=True, cutoff_len=192),
@@ -144,7 +131,7 @@ STACKS = {
         },
     ),
     "budgets": Stack(
-        _released(wheels.PEFT),
+        released(wheels.PEFT),
         [*wheels.TRAINER_STACK, wheels.TRL],
         {
             "sweep": case("llama", 2, TIMED | {"baseline": True, "budgets": {"min-tokens-per-second": 50}}),
@@ -156,7 +143,7 @@ STACKS = {
         },
     ),
     "serving": Stack(
-        _released(wheels.LLAMAFACTORY),
+        released(wheels.LLAMAFACTORY),
         wheels.LLAMAFACTORY_STACK,
         {
             "factory-sweep": case("qwen3", 2, FACTORY | TIMED),
@@ -176,7 +163,7 @@ STACKS = {
         },
     ),
     "smoke": Stack(
-        _released(wheels.PEFT),
+        released(wheels.PEFT),
         [*wheels.TRAINER_STACK, wheels.BITSANDBYTES],
         {
             "smoke-smol-bf16": case(SMOL, 1, SMOKE, bf16=True),
@@ -210,7 +197,7 @@ STACKS = {
 
 STANDARD, CUSTOM = {"depth": "standard"}, {"objective": "custom"}
 STACKS["rows"] = Stack(
-    _released(wheels.PEFT),
+    released(wheels.PEFT),
     wheels.TRAINER_STACK,
     {
         f"rows-{name.lower()}": STANDARD | {"data": getattr(rows, name)}
@@ -218,7 +205,7 @@ STACKS["rows"] = Stack(
     },
 )
 STACKS["trl-objectives"] = Stack(
-    _released(wheels.TRL),
+    released(wheels.TRL),
     wheels.TRAINER_STACK,
     {
         "kto": with_trl("kto", **CUSTOM),
@@ -238,7 +225,7 @@ STACKS["trl-objectives"] = Stack(
     },
 )
 STACKS["starts"] = Stack(
-    _released(wheels.PEFT),
+    released(wheels.PEFT),
     [*wheels.TRAINER_STACK, wheels.BITSANDBYTES, "scipy"],
     {
         "olora": case("gpt2", 1, {"lora": {"init_lora_weights": "olora"}}, learning_rate=1e-4),
@@ -251,7 +238,7 @@ STACKS["starts"] = Stack(
     },
 )
 SWEEP = {
-    f"sweep-{kind}-{start}": Stack(_released(pin), stack, drawn(kind, range(start, start + 10)))
+    f"sweep-{kind}-{start}": Stack(released(pin), stack, drawn(kind, range(start, start + 10)))
     for start in (0, 10)
     for kind, pin, stack in (
         ("trainer", wheels.PEFT, wheels.TRAINER_STACK),
@@ -259,4 +246,4 @@ SWEEP = {
         ("trl", wheels.TRL, wheels.TRAINER_STACK),
     )
 }
-STACKS |= SWEEP
+STACKS |= SWEEP | methods.STACKS

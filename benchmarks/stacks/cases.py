@@ -64,8 +64,24 @@ def with_trainer(*variant: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trainer", *variant) | keys
 
 
-def with_trl(form: str, **keys: Any) -> dict[str, Any]:
-    return _script("with_trl", form) | keys
+def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_trl", *form) | keys
+
+
+def example(folder: str, name: str, **keys: Any) -> dict[str, Any]:
+    """A case of one of the shipped configs."""
+    case = yaml.safe_load((_ROOT / f"examples/{folder}/acceptance.yml").read_text())["cases"][name]
+    first, *words = case["script"].split()
+    first = str(_ROOT / "examples" / folder / first) if first.endswith(".py") else first
+    return case | {"script": [first, *words]} | keys | {"args": case.get("args", {}) | keys.get("args", {})}
+
+
+def zero(stage: int) -> dict[str, Any]:
+    """A DeepSpeed config. Without the threshold, ZeRO-3 would leave all of a tiny model's tensors whole."""
+    own = {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
+    sizes = {"reduce_bucket_size": 100_000} | (own if stage == 3 else {"allgather_bucket_size": 100_000})
+    names = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    return dict.fromkeys(names, "auto") | {"zero_optimization": {"stage": stage} | sizes}
 
 
 def serving_adapter_of(case: str) -> dict[str, Any]:
@@ -80,7 +96,9 @@ def write_config(
     folder.mkdir(parents=True, exist_ok=True)
     complete = {name: {"model": "tiny:llama", "device": "cpu"} | dict(case) for name, case in cases.items()}
     for name, case in complete.items():
-        if "script" in case:  # A copy beside the config keeps the evidence free of the checkout's path.
+        if case.get("script", [""])[0].endswith(
+            ".py"
+        ):  # A copy beside the config keeps the evidence free of the checkout's path.
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
         if isinstance(case.get("data"), list):

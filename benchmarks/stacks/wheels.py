@@ -26,8 +26,11 @@ ACCELERATE = "accelerate==1.16.0"
 PEFT = "peft==0.22.0"
 TRL = "trl==1.20.0"
 BITSANDBYTES = "bitsandbytes==0.51.0"
+DEEPSPEED = "deepspeed==0.20.3"
+SWIFT = "ms-swift==4.6.0"
 LLAMAFACTORY = "llamafactory==0.9.5"
 TRAINER_STACK = [TORCH, TRANSFORMERS, ACCELERATE, PEFT]
+ZERO_STACK = [*TRAINER_STACK, DEEPSPEED, "setuptools"]
 LLAMAFACTORY_STACK = ["torch==2.9.1", "torchvision==0.24.1", "torchaudio==2.9.1"]
 
 COMMAND = [sys.executable, "-m", "acceptance"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..reference.recording import FP8, Adapter, CannotRebuildError, Lora, module_name
+from ..tensors import shape_of
 from ..weight_files import base_name
 from .replayer import Replayer
 
@@ -52,7 +53,8 @@ class AdapterMap:
             if trained := self._names.get(id(parameter)):
                 self.places[trained] = name
                 copy, weight = _COPY.search(name), f"{_COPY.sub('', name)}.{key}"
-                if copy or self._replayer.training.files.lookup(weight):
+                whole, fused = self._replayer.parameters.trains_weights, name.endswith(".experts")
+                if copy or (not fused if whole else self._replayer.training.files.lookup(weight)):
                     self.adapter.replaced.setdefault(weight, trained)
             elif key == "weight":
                 self._add_frozen(name, module, parameter)
@@ -62,7 +64,7 @@ class AdapterMap:
         self.places |= self._replayer.layout.map_module(name, module, self._names, self.adapter)
 
     def _add_frozen(self, name: str, module: torch.nn.Module, weight: torch.Tensor) -> None:
-        if ".experts." in name and not weight.numel():
+        if ".experts." in name and not shape_of(weight).numel():
             return
         if type(weight).__module__.startswith("bitsandbytes"):
             self.adapter.quantised[name] = {
@@ -76,7 +78,7 @@ class AdapterMap:
             raise CannotRebuildError(f"{name} was quantised as it was loaded, in a form that is not read")
 
     def _peft(self, name: str, module: torch.nn.Module) -> Iterator[tuple[str, Lora]]:
-        configs = getattr(self._replayer.parameters.model, "peft_config", {})
+        configs = getattr(self._replayer.parameters.peft, "peft_config", {})
         for active in () if module.disable_adapters else module.active_adapters:
             embeds, dora = active in module.lora_embedding_A, module.use_dora.get(active)
             if not embeds and active not in module.lora_A:

@@ -1,17 +1,21 @@
 """Which adapter tensors never had a gradient or never moved, and whether routing excuses them."""
 
+import re
+from dataclasses import replace
+
 import torch
 
 from .. import wire
-from ..naming import matches
+from ..naming import is_idle_for_text, matches
 from ..observers.history import Snapshot
-from ..recorder import names
+from ..recorder import joined, names
 from ..tensors import Pairs, Tensors, Values
 from .registry import analysis
 from .replayer import Replayer
 from .updates import replay_updates
 
 _DISTURBANCE = 0.5
+_MEDIA = ("pixel_values", "input_features", "input_values")
 
 
 def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
@@ -30,7 +34,7 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     for snapshot in snapshots:
         values = snapshot.values
         weights = replayer.task.weights(snapshot.batches)[replayer.task.default_objective]
-        replayer.parameters.set_values(values.items())
+        replayer.restore(values)
         first, second = (replayer.loss(snapshot.batches, weights) for _ in range(2))
         replayer.parameters.set_values(_disturbed(replayer, values, idle))
         change = abs(replayer.loss(snapshot.batches, weights) - first)
@@ -62,10 +66,33 @@ def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list
     )
 
 
+def _is_used(replayer: Replayer, name: str) -> bool:
+    job, batches = replayer.job, replayer.snapshots[0].batches
+    text_alone = not any(key.startswith(_MEDIA) for batch in batches for key in batch.kwargs)
+    # A constant that is added to both rewards of a pair has no gradient.
+    unused = [*job.unused, "v_head.summary.bias"]
+    return not any(matches(name, p) for p in unused) and not (
+        text_alone and is_idle_for_text(name, job.unreached)
+    )
+
+
+def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> list[wire.Idle]:
+    """An expert that is stored apart may rightly be idle, and is not judged."""
+    unsampled, rate = replayer.training.unsampled, max(min(s.rates or [0]) for s in replayer.training.steps)
+    parts = replayer.peers.gather(unsampled.unmoved(rate))
+    still = set.intersection(*(same for same, _ in parts)) & set().union(*(could for _, could in parts))
+    judged = [name for name in judged if not re.search(r"experts\.\d", name)]
+    found = [[n for n in judged if n not in unsampled.with_gradient], [n for n in judged if n in still]]
+    return [
+        replace(idle, tensors=joined(idle.tensors, names(more)), all_disturbed=False) if more else idle
+        for idle, more in zip(both, found, strict=True)
+    ]
+
+
 @analysis("coverage")
 def measure_coverage(replayer: Replayer) -> wire.Coverage:
     history = replayer.training.history
-    used = [name for name in replayer.adapter if not any(matches(name, p) for p in replayer.job.unused)]
+    used = [name for name in replayer.adapter if _is_used(replayer, name)]
     # A matrices can only be judged in a run that updates twice.
     updates = sum(step.learning_rate > 0 < step.grad_norm for step in replayer.training.steps)
     judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
@@ -74,12 +101,16 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     alike = len(learning) == len(replayer.snapshots) and all(
         history.had_gradient[name].equal(history.moved[name]) for name in judged
     )
+    unmoved = (
+        no_gradient if all(replayer.peers.gather(alike)) else _idle(replayer, history.moved, judged, learning)
+    )
+    others = [name for name in replayer.parameters.unsampled if _is_used(replayer, name)]
+    if others:
+        no_gradient, unmoved = _with_unsampled(replayer, others, no_gradient, unmoved)
     return wire.Coverage(
-        units=sum(len(history.moved[name]) for name in judged),
-        unused=len(replayer.adapter) - len(used),
+        units=sum(len(history.moved[name]) for name in judged) + len(others),
+        unused=len(replayer.adapter) + len(replayer.parameters.unsampled) - len(used) - len(others),
         no_gradient=no_gradient,
-        unmoved=no_gradient
-        if all(replayer.peers.gather(alike))
-        else _idle(replayer, history.moved, judged, learning),
+        unmoved=unmoved,
         updates=replay_updates(replayer),
     )

@@ -10,7 +10,12 @@ from .sequences import sequences_of
 
 
 def _replay(replayer: Replayer, run: Evaluation) -> wire.Evaluation:
-    replayer.parameters.set_values((run.values or replayer.initial).items())
+    values = run.values or replayer.initial
+    if run.values and replayer.parameters.unsampled:
+        if run.step != replayer.training.steps[-1].number:
+            return wire.Evaluation(step=run.step, reported=run.reported or 0.0, losses={}, sequences=0, due=0)
+        values = replayer.final
+    replayer.restore(values)
     own = [(replayer.task.units(batch), *replayer.summed(batch)) for batch in run.batches]
     means, rounds, weights, sums = [], [], [], list[tuple[int, float, float]]()
     for batches in zip(*replayer.peers.gather(own), strict=False):
@@ -29,6 +34,7 @@ def _replay(replayer: Replayer, run: Evaluation) -> wire.Evaluation:
         )
 
     tokens, total, penalty = map(fmean, zip(*sums, strict=True))
+    ways = {"batches": means, "rounds of batches": rounds} if run.keeps_filling and means else {}
     return wire.Evaluation(
         step=run.step,
         reported=run.reported or 0.0,
@@ -36,6 +42,7 @@ def _replay(replayer: Replayer, run: Evaluation) -> wire.Evaluation:
             "batches, by their rows": by_rows(means),
             "rounds of batches, by their rows": by_rows(rounds),
             "tokens": total / (tokens or 1) + penalty,
+            **{way: fmean(values) for way, values in ways.items()},
         },
         sequences=int(
             replayer.peers.total(

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..encoding import IGNORED
 from ..patching import wrap
-from ..tensors import relative_error
+from ..tensors import relative_error, shape_of
 
 Pass = Callable[[], torch.Tensor]
 """Runs the model, and returns its logits."""
@@ -20,19 +20,27 @@ Finish = Callable[[torch.Tensor], torch.Tensor]
 """What a model does to its head's output."""
 
 MOST_LOGITS = 2**23
+SHORT = 8
 _SAME = 1e-6
 
 
-def _summed(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> tuple[float, torch.Tensor]:
+def _entropies(
+    logits: torch.Tensor, targets: torch.Tensor, smoothing: float
+) -> tuple[torch.Tensor, torch.Tensor]:
     """In float64, because differences of nearly equal sums are taken; and in fp32, to differentiate."""
     entropy = partial(
-        torch.nn.functional.cross_entropy, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
+        torch.nn.functional.cross_entropy, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing
     )
     targets = targets.to(logits.device)
     step = max(MOST_LOGITS // 8 // logits.shape[-1], 1)
     pieces = zip(logits.detach().split(step), targets.split(step), strict=True)
-    total = sum(float(entropy(a.double(), b)) for a, b in pieces)
-    return total, entropy(logits.float(), targets)
+    exact = torch.cat([entropy(a.double(), b) for a, b in pieces]).cpu()
+    return exact, entropy(logits.float(), targets)
+
+
+def _at(hidden: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Prompt tuning puts tokens of its own first."""
+    return hidden[:, -places.shape[1] :][places.to(hidden.device)]
 
 
 class _Carry(torch.autograd.Function):  # type: ignore[misc]
@@ -64,7 +72,9 @@ class Head:
         owner = next((module for module in model.modules() if hasattr(module, "get_output_embeddings")), None)
         self._module: torch.nn.Module = owner.get_output_embeddings() if owner is not None else None
         self._finish: Finish | None = None
-        if self._module is not None and tokens * self._module.weight.shape[0] > MOST_LOGITS:
+        weight = getattr(self._module, "weight", None)
+        self._words = 0 if weight is None else shape_of(weight)[0]
+        if tokens * self._words > MOST_LOGITS:
             self._finish = self._find_finish(short_pass, getattr(owner, "config", None))
 
     @contextmanager
@@ -81,7 +91,7 @@ class Head:
 
         def note(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             output = forward(*args, **kwargs)
-            raw.append(output.clone())
+            raw.append(output[:, -SHORT:].clone())
             return output
 
         with torch.no_grad(), self._intercepted(note):
@@ -102,34 +112,42 @@ class Head:
         if self._finish is None:
             logits = run()
             return logits[places.to(logits.device)]
-        with self._intercepted(lambda forward, hidden: forward(hidden[places.to(hidden.device)][None])):
-            return run()[0]
+        with self._intercepted(lambda forward, hidden: forward(_at(hidden, places)[:, None])):
+            return run()[:, 0]
 
     def cross_entropy(
         self, run: Pass, targets: torch.Tensor, smoothing: float = 0.0
     ) -> tuple[float, torch.Tensor]:
         """Summed over the targets: its exact value, and a scalar that has its gradient."""
+        exact, loss = self.by_token(run, targets, torch.sum, smoothing)
+        return float(exact.sum()), loss
+
+    def by_token(
+        self, run: Pass, targets: torch.Tensor, combine: Finish, smoothing: float = 0.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each target's exact cross-entropy, and a scalar that has the gradient of their combination."""
         if (finish := self._finish) is None:
-            return _summed(run().flatten(0, 1), targets.flatten(), smoothing)
-        totals: dict[int, float] = {}
-        chosen, step = targets != IGNORED, max(MOST_LOGITS // self._module.weight.shape[0], 1)
+            exact, losses = _entropies(run().flatten(0, 1), targets.flatten(), smoothing)
+            return exact.view_as(targets), combine(losses.view_as(targets))
+        exacts: dict[int, torch.Tensor] = {}
+        chosen, step = targets != IGNORED, max(MOST_LOGITS // self._words, 1)
+
+        def placed(pieces: list[torch.Tensor]) -> torch.Tensor:
+            joined = torch.cat(pieces)
+            return joined.new_zeros(targets.shape).masked_scatter(chosen.to(joined.device), joined)
 
         def in_pieces(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
             def piece(number: int, rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-                totals[number], loss = _summed(finish(forward(rows[None]))[0], wanted, smoothing)
-                return loss
+                exacts[number], losses = _entropies(finish(forward(rows[None]))[0], wanted, smoothing)
+                return losses
 
-            pieces = zip(
-                hidden[chosen.to(hidden.device)].split(step), targets[chosen].split(step), strict=True
-            )
+            pieces = zip(_at(hidden, chosen).split(step), targets[chosen].split(step), strict=True)
             losses = [checkpoint(piece, at, *both, use_reentrant=False) for at, both in enumerate(pieces)]
-            return _Carry.apply(
-                torch.stack(losses).sum(), hidden.new_zeros(1, 1, self._module.weight.shape[0]), weight
-            )
+            return _Carry.apply(combine(placed(losses)), hidden.new_zeros(1, 1, self._words), weight)
 
         weight: list[torch.Tensor] = []
         with self._intercepted(in_pieces):
             loss = run().float().sum()
         if loss.requires_grad:
             loss.register_hook(weight.append)
-        return sum(totals.values()), loss
+        return placed(list(exacts.values())), loss

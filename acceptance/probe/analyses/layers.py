@@ -27,7 +27,7 @@ from ..reference.recording import (
     recording_file,
     tap_layer,
 )
-from ..tensors import Pairs, Values, spread, tensors_in, whole
+from ..tensors import Pairs, Values, shape_of, spread, tensors_in, whole
 from .adapter_map import AdapterMap
 from .registry import analysis
 from .replayer import Replayer
@@ -36,6 +36,7 @@ _ROWS, _LENGTH, _WORDS = 2, 16, 512
 _ALL_UP_TO, _MOST_LAYERS = 4, 8
 _STRENGTH = 0.3
 _RANDOM = re.compile("drop|jitter")
+_AROUND = re.compile("v_head|prompt_encoder")
 _ROPE = ("rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
@@ -133,7 +134,7 @@ class _Recorder:
         self._ends = tuple(
             f"{module_name(name)}." for name, m in self._model.named_modules() if m in (self._embedding, head)
         )
-        self._words = self._embedding.weight.shape[0]
+        self._words = shape_of(self._embedding.weight)[0]
         stored = replayer.training.files.lookup(f"{self._ends[0]}weight")
         stored_words = stored.shape[0] if stored else self._words
         self._ids = self._tokens(config, stored_words)
@@ -188,12 +189,15 @@ class _Recorder:
         for name, entry in replayer.adapter.items():
             if name in known or id(entry.parameter) in unsampled or (entry.managed and name not in places):
                 continue
+            if _AROUND.search(name):
+                continue
             place = places.get(name, "")
             local = self._scope(place) is not None or f"{place}.".startswith(self._ends)
             scopes.setdefault(self._scope(place) if local else "everywhere", []).append(name)
         for scope, names in scopes.items():
             starts = (replayer.initial[name] for name in names)
-            if not any(not start.any() or bool((start == 1).all()) for start in starts):
+            neutral = (not start.any() or bool((start == 1).all()) for start in starts)
+            if not (replayer.parameters.trains_weights or any(neutral)):
                 reason = f"{names[0]} is trained in a way that is not known, and does not start as no change"
                 for each in (None, *self._recording.layers) if isinstance(scope, str) else (scope,):
                     self._recording.declined[each] = reason
@@ -246,8 +250,12 @@ class _Recorder:
             )
             held.callback(hook.remove)
             held.enter_context(torch.enable_grad())
+            prompted = getattr(replayer.parameters.config, "is_prompt_learning", False)
             logits = replayer.call(
-                input_ids=self._ids, attention_mask=torch.ones_like(self._ids), use_cache=False
+                model=self._model if prompted else None,
+                input_ids=self._ids,
+                attention_mask=torch.ones_like(self._ids),
+                use_cache=False,
             )
             order += called  # Checkpointing will call them again.
             logits = logits if vocabulary is None else logits[..., vocabulary.to(logits.device)]
@@ -302,6 +310,7 @@ class _Recorder:
         if any(replayer.peers.gather(bool(unknown))):
             parameters.set_values((name, replayer.initial[name]) for name in unknown)
         changed = list(unknown)
+        replayer.training.unsampled.put(final=False)  # As in the files, where the reference reads them.
         try:
             # As the trainer left it, since the kernels' copy may be out of date.
             if replayer.layout.keeps_a_copy:
@@ -312,6 +321,7 @@ class _Recorder:
         finally:
             if not replayer.interrupted:
                 parameters.set_values((name, replayer.final[name]) for name in changed)
+                replayer.training.unsampled.put(final=True)
 
 
 @analysis("layers_recorded")

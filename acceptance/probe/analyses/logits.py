@@ -7,6 +7,7 @@ import torch
 
 from .. import routing
 from ..encoding import IGNORED
+from ..naming import matches
 from ..observers.batches import Batch
 from ..observers.setup import weights_dtype
 from ..tensors import Tensors, Values, relative_error
@@ -46,7 +47,7 @@ def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: tor
 
 
 def _as_trained_without_dropout(replayer: Replayer) -> None:
-    replayer.parameters.set_values(replayer.final.items())
+    replayer.put(replayer.final)
     replayer.set_mode(training=True)
     for module, _ in replayer.training.modes:
         # Later tokens decide how many rows an expert gets, and with that its dropout mask.
@@ -91,13 +92,29 @@ def measure_crossing(replayer: Replayer) -> float | None:
 @analysis("randomness")
 def measure_randomness(replayer: Replayer) -> float:
     """How far two passes in training mode are apart, as the generator moves on."""
-    replayer.parameters.set_values(replayer.final.items())
+    replayer.put(replayer.final)
     replayer.set_mode(training=True)
     sample = _samples(replayer)[0]
     with routing.recorded() as choices:
         first = _logits(replayer, sample)
     with routing.repeated(choices):
         return relative_error(_logits(replayer, sample), first)
+
+
+def _own_start(replayer: Replayer) -> str | None:
+    parameters = replayer.parameters
+    if getattr(parameters.config, "is_prompt_learning", False):
+        return "prompt learning"
+    return parameters.start if parameters.start in ("false", "loftq") else None
+
+
+def _initial_score(replayer: Replayer) -> torch.Tensor | None:
+    """A classifier's head is not in the model's files."""
+    if replayer.classifier is None:
+        return None
+    trained = (name for name in replayer.initial if matches(name, "score") and name.endswith("weight"))
+    name = next(trained, None)
+    return replayer.initial[name] if name else replayer.layout.whole(replayer.classifier.score.weight)
 
 
 @analysis("logits_kept")
@@ -110,6 +127,7 @@ def keep_logits(replayer: Replayer) -> bool:
     }
 
     def logits(values: Tensors, external: Tensors) -> torch.Tensor:
+        replayer.training.unsampled.put(final=values is replayer.final)
         replayer.parameters.set_values((n, (external if n in unloadable else values)[n]) for n in values)
         return torch.cat([_logits(replayer, sample)[sample["attention_mask"].bool()] for sample in samples])
 
@@ -129,12 +147,15 @@ def keep_logits(replayer: Replayer) -> bool:
         "choices": {"initial": initial_choices, "trained": trained_choices},
         "weights": weights_dtype(replayer.parameters) if autocast else compute,
         "autocast": autocast,
-        "folder": str(replayer.parameters.saved_in(replayer.job.output)),
-        "own_start": start if (start := replayer.parameters.start) in ("false", "loftq") else None,
+        "folder": str(replayer.training.saved_in),
+        "own_start": _own_start(replayer),
+        "trains_weights": replayer.parameters.trains_weights,
+        "score": _initial_score(replayer),
         "own_reader": replayer.layout.keeps_a_copy,
         "routers": replayer.layout.routers(),
         "adapter": replayer.job.saves_peft
-        and any(entry.key and not entry.external for entry in replayer.adapter.values()),
+        and (replayer.parameters.trains_weights or replayer.parameters.config is not None)
+        and not all(entry.external for entry in replayer.adapter.values()),
     }
     if replayer.job.rank == 0:
         torch.save(kept, Path(replayer.job.kept) / "logits.pt")

@@ -20,7 +20,7 @@ def _before_and_after(
     replayer.set_mode(training=False)
     facts = {}
     for name, values in (("before", replayer.initial), ("after", replayer.final)):
-        replayer.parameters.set_values(values.items())
+        replayer.restore(values)
         facts[name] = replayer.loss(batches, weights, task)
     return wire.Losses(**facts, tokens=int(tokens))
 
@@ -33,9 +33,8 @@ def first_step_losses(replayer: Replayer, task: Task | None = None) -> wire.Loss
 
 @analysis("overfit")
 def overfit_losses(replayer: Replayer) -> wire.Overfit:
-    return wire.Overfit(
-        **vars(first_step_losses(replayer, CrossEntropy(replayer))), frozen=replayer.training.frozen
-    )
+    task = replayer.task if replayer.job.task == "pairs" else CrossEntropy(replayer)
+    return wire.Overfit(**vars(first_step_losses(replayer, task)), frozen=replayer.training.frozen)
 
 
 @analysis("holdout")

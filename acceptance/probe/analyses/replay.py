@@ -90,11 +90,11 @@ def _clipping(step: wire.Step, inside: float, outside: float, observed: float) -
 
 def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     observed = snapshot.gradients
-    replayer.parameters.set_values(snapshot.values.items())
+    replayer.restore(snapshot.values)
     weights = replayer.task.weights(snapshot.batches)
     reference, managed, sums = _reference(replayer, snapshot, weights[replayer.job.objective])
     external = (observed[name] for name in observed if name not in reference and replayer.owns(name))
-    outside = math.sqrt(replayer.peers.total(norm(external) ** 2))
+    outside = math.sqrt(replayer.peers.total(norm(external) ** 2) + snapshot.unsampled_norm**2)
     seen = norm(observed[name] for name in observed if name in reference)
     clipping = _clipping(snapshot.facts, norm(reference.values()), outside, seen)
     replayer.clippings[snapshot.facts.number] = clipping
@@ -106,7 +106,13 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
         stash.discard()
     floor = _SMALLEST_SHARE**2 * sum(sizes.values()) / max(len(sizes), 1)
     errors = {name: math.sqrt(ratio(gap, max(sizes[name], floor))) for name, gap in gaps.items()}
+    own = weights[replayer.job.objective]
+    mistakes = {
+        name: replayer.total([(value, right[1]) for value, right in zip(values, sums, strict=True)], own)
+        for name, values in replayer.task.mistakes(snapshot.batches).items()
+    }
     return wire.Replay(
+        mistakes=mistakes or None,
         step=snapshot.facts.number,
         losses={objective: replayer.total(sums, weights[objective]) for objective in weights},
         terms=replayer.task.terms | {"a router's loss": replayer.total(sums, [0.0] * len(sums))},

@@ -4,7 +4,7 @@ Under FSDP2 a forward pass is a collective, so every analysis makes the same num
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from importlib import import_module
@@ -18,11 +18,12 @@ from ..job import Job
 from ..observers.batches import Batch
 from ..observers.trainer import SETTINGS
 from ..observers.training import Training
+from ..outputs import Outputs, call, classifier_in
 from ..peers import Peers
 from ..recorder import Recorder
 from ..tasks import Task
-from ..tensors import digest, map_tensors
-from .head import Head
+from ..tensors import Tensors, digest, map_tensors
+from .head import SHORT, Head
 
 # With any of these a model may take a fused path and return no logits, or only some.
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
@@ -42,14 +43,16 @@ class Replayer:
         self.parameters, self.layout = training.parameters, training.parameters.layout
         self.task: Task = import_module(f"..tasks.{job.task}", __package__).TASK(self)
         self.adapter = training.parameters.adapter
-        self.snapshots = training.history.snapshots
+        self.snapshots = training.history.snapshots[: 1 if self.parameters.unsampled else None]
+        """Those that can be done again. Of a sampled model, only the first step's weights are all known."""
         self.device = training.batches.device
         self.initial, self.final = self.snapshots[0].values, training.final
         self.interrupted = False
         """Whether a pass has ended in an exception."""
         self.clippings: dict[int, Clipping] = {}
-        self.routers: dict[str, Any] = {}
-        """What the last pass returned of them."""
+        self.outputs = Outputs(None)
+        """Of the last pass, but for its logits."""
+        self.classifier = classifier_in(self.parameters.model)
         peers.begin("placement")
         external = {
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
@@ -66,7 +69,7 @@ class Replayer:
         inputs = [batch.ids for snapshot in self.snapshots for batch in snapshot.batches]
         tokens = max(self.peers.gather(max(ids.numel() for ids in inputs)))
         with routing.unobserved():
-            return Head(self.parameters.model, tokens, partial(self.call, input_ids=inputs[0][:1, :8]))
+            return Head(self.parameters.model, tokens, partial(self.call, input_ids=inputs[0][:1, :SHORT]))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -81,6 +84,15 @@ class Replayer:
         """True on exactly one rank for each tensor, so that sums over ranks count it once."""
         return self.job.rank == 0 or name in self.rank_local
 
+    def put(self, values: Tensors) -> None:
+        self.training.unsampled.put(final=values is self.final)
+        self.parameters.set_values(values.items())
+
+    def restore(self, values: Tensors) -> None:
+        """Puts those of a snapshot, or the final ones, into the model for the task's passes."""
+        self.task.prepare()
+        self.put(values)
+
     def set_mode(self, *, training: bool) -> None:
         for module, was_training in self.training.modes:
             module.training = training and was_training
@@ -93,16 +105,14 @@ class Replayer:
             self.interrupted = True
             raise
 
-    def call(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def call(self, *args: Any, model: Any = None, **kwargs: Any) -> torch.Tensor:
         self.recorder.beat()
         args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(self.device, copy=True))
         autocast = self.training.batches.autocast
         with self.in_pass(), torch.autocast(self.device.type, autocast, enabled=autocast is not None):
-            output = self.parameters.model(*args, **kwargs)
-        if not isinstance(output, Mapping):
-            return output[0] if isinstance(output, tuple) else output
-        self.routers = {key: output.get(key) for key in ("router_logits", "aux_loss")}
-        return output["logits"]
+            found = call(self.parameters.model if model is None else model, self.classifier, args, kwargs)
+        self.outputs = found._replace(logits=None)
+        return found.logits
 
     def restore_randomness(self, batch: Batch) -> None:
         """With the generator as it was, dropout draws the masks that it drew in training."""
@@ -136,7 +146,7 @@ class Replayer:
         task = task or self.task
         with torch.set_grad_enabled(weights is not None):
             total, loss = task.summed(batch)
-            penalty, self.routers = task.penalty(batch), {}
+            penalty, self.outputs = task.penalty(batch), Outputs(None)
             if weights is not None:
                 # Reentrant checkpointing refuses torch.autograd.grad.
                 with self.in_pass():

@@ -148,6 +148,10 @@ class RowReader(Corpus):
             if not any(rendering and rendering.text == segment.text for rendering in renderings):
                 yield from self._of_specials(segment, matches)
 
+    def _name(self, row: int) -> str:
+        paired = self.job.task == "pairs"
+        return f"row {row // 2 + 1}, {('chosen', 'rejected')[row % 2]}" if paired else f"row {row + 1}"
+
     def note(self, kind: str, place: str) -> None:
         self.findings[kind][place] = None
 
@@ -164,11 +168,11 @@ class RowReader(Corpus):
             ]
             if not matches and self._is_an_end(segment):
                 found.append(Match(0, [], False, 1, known=False))
-            alone = f"row {matches[0].row + 1}" if len(matches) == 1 and matches[0].known else place
+            alone = self._name(matches[0].row) if len(matches) == 1 and matches[0].known else place
             for kind in self._of_segment(segment, labelled=labelled) if place else ():
                 self.note(kind, str(alone))
             for match in (match for match in matches if match.known):
                 for kind, what in self._of_row(segment, match, labelled=labelled):
-                    self.note(kind, f"row {match.row + 1}" + (f" ({what})" if what else ""))
+                    self.note(kind, self._name(match.row) + (f" ({what})" if what else ""))
             found += matches
         return found

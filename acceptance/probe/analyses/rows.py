@@ -7,6 +7,7 @@ from ..encoding import IGNORED
 from ..job import read_rows
 from ..observers.batches import Batch
 from ..recorder import names
+from .pairs import PairFinder, sides_of
 from .registry import analysis
 from .replayer import Replayer
 from .row_reader import RowReader
@@ -63,47 +64,83 @@ def _border(reader: RowReader, sequence: Sequence) -> tuple[int, int] | None:
     return max(before, 1), next(later, segment.runs[0].place + len(segment.ids) - 1)
 
 
+class _Rows:
+    """Tells the data's rows from what the reader finds. With pairs, the reader has two rows for each."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        job, tokenizer = replayer.job, replayer.tokenizer
+        limit = tokenizer.model_max_length if job.template == "plain" else replayer.setting("limit") or None
+        self.limit = int(limit) if limit and limit < 2**31 else None
+        self.count = len(rows := read_rows(job.data))
+        rows += read_rows(job.holdout) if replayer.training.evaluations else []
+        self._sides = 2 if job.task == "pairs" else 1
+        self.reader = RowReader(job, tokenizer, sides_of(rows) if self._sides == 2 else rows, self.limit)
+        self._pairs = PairFinder(self.reader) if self._sides == 2 else None
+        self.alike = dict(self._pairs.copies) if self._pairs else {}
+        self.held_out = range(self.count, len(rows))
+
+    def of(self, batch: Batch, sequences: list[Sequence], place: str | None) -> list[int]:
+        found = [self.reader.read(sequence, place) for sequence in sequences]
+        if self._pairs is None:
+            known = [match for matches in found for match in matches if match.known]
+            self.alike |= {match.row: match.alike for match in known if place and match.alike > 1}
+            return [match.row if match.known else -1 for matches in found for match in matches]
+        if (pairs := self._pairs.find(found)) is None and place:
+            self.reader.note("unpaired", place)
+        batch.pairs = [pair[:2] for pair in pairs or ()]
+        return [pair[2] for pair in pairs or ()]
+
+    def is_too_long(self, row: int) -> bool:
+        sides = range(row * self._sides, (row + 1) * self._sides)
+        return any(self.limit and self.reader.is_too_long(side, self.limit) for side in sides)
+
+    def is_first(self, row: int) -> bool:
+        return min(self.reader.variants[row * self._sides]) == row * self._sides
+
+
+def _look_at_inputs(reader: RowReader, batch: Batch, sequences: list[Sequence], place: str) -> None:
+    batch.borders = [_border(reader, sequence) for sequence in sequences]
+    if _is_misnumbered(batch):
+        reader.note("misnumbered", place)
+    if _attends_to_padding(batch, reader.decoder.pad):
+        reader.note("attended_padding", place)
+
+
 @analysis("rows")
 def identify_rows(replayer: Replayer) -> wire.Rows:
-    job, seen, evaluations = replayer.job, replayer.training.batches.seen, replayer.training.evaluations
-    data, tokenizer = read_rows(job.data), replayer.tokenizer
-    limit = tokenizer.model_max_length if job.template == "plain" else replayer.setting("limit") or None
-    limit = int(limit) if limit and limit < 2**31 else None
-    reader = RowReader(job, tokenizer, data + (read_rows(job.holdout) if evaluations else []), limit)
+    data, seen = _Rows(replayer), replayer.training.batches.seen
+    reader, rows = data.reader, []
     batches = _join_slices(replayer, reader, seen)
-    evaluated = [one for run in evaluations for batch in run.batches for one in sequences_of(batch)]
-    reader.learn([*(sequence for sequences in batches for sequence in sequences), *evaluated])
-    rows, alike = [], dict[int, int]()
+    evaluated = [(one, sequences_of(one)) for run in replayer.training.evaluations for one in run.batches]
+    reader.learn([one for sequences in (*batches, *(own for _, own in evaluated)) for one in sequences])
     for number, (batch, sequences) in enumerate(zip(seen, batches, strict=False), 1):
         replayer.recorder.beat()
-        place = f"micro-batch {number}"
-        matches = [match for sequence in sequences for match in reader.read(sequence, place)]
-        for match in (match for match in matches if match.known and match.row >= len(data)):
-            reader.note("held_out", f"held-out row {match.row - len(data) + 1}")
-        rows.append([match.row if match.known and match.row < len(data) else -1 for match in matches])
-        alike |= {match.row: match.alike for match in matches if match.known and match.alike > 1}
-        if job.sequence_parallel == 1:  # A rank's slice of a row need not be in one piece.
-            batch.borders = [_border(reader, sequence) for sequence in sequences]
-            if _is_misnumbered(batch):
-                reader.note("misnumbered", place)
-            if _attends_to_padding(batch, reader.decoder.pad):
-                reader.note("attended_padding", place)
-    read = [match for one in dict.fromkeys(evaluated) for match in reader.read(one, None)]
-    held = [match for match in read if match.known]
-    due = (at for at in range(len(data), len(reader.rows)) if min(reader.variants[at]) == at)
-    due = (at for at in due if not (limit and reader.is_too_long(at, limit)))
-    unseen = set(due if len(held) == len(read) else ()) - {match.row for match in held}
+        found = data.of(batch, sequences, place := f"micro-batch {number}")
+        for row in (row for row in found if row >= data.count):
+            reader.note("held_out", f"held-out row {row - data.count + 1}")
+        rows.append([row if row < data.count else -1 for row in found])
+        if replayer.job.sequence_parallel == 1:  # A rank's slice of a row need not be in one piece.
+            _look_at_inputs(reader, batch, sequences, place)
+    held = {row for batch, sequences in evaluated for row in data.of(batch, sequences, None)}
+    due = {
+        row for row in data.held_out if -1 not in held and data.is_first(row) and not data.is_too_long(row)
+    }
+    # A reward is read off the last token, so labels play no part.
+    labelled = (
+        one.labels is not None or replayer.job.objective == "reward" for own in batches for one in own
+    )
     return wire.Rows(
         batches=rows,
-        alike=alike,
+        alike=data.alike,
         sequences=sum(map(len, batches)),
-        unlabelled=sum(sequence.labels is None for sequences in batches for sequence in sequences),
+        unlabelled=sum(not one for one in labelled),
         **{problem: names(reader.findings[problem]) for problem in _PROBLEMS},
         reading=wire.Reading(
-            limit=limit,
-            too_long=[row for row in range(len(data)) if limit and reader.is_too_long(row, limit)],
-            evaluated=sorted({match.row for match in held if match.row < len(data)}),
-            unevaluated=sorted(at - len(data) for at in unseen),
+            limit=data.limit,
+            too_long=list(filter(data.is_too_long, range(data.count))),
+            evaluated=sorted(row for row in held if 0 <= row < data.count),
+            unpaired=names(reader.findings["unpaired"]) if replayer.job.task == "pairs" else None,
+            unevaluated=sorted(row - data.count for row in due - held),
             rendered=len(reader.rendered),
             found={kind: names(reader.findings[kind]) for kind in wire.READINGS},
         ),

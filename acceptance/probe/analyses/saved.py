@@ -1,5 +1,7 @@
 """Compares what the trainer saved with the tensors that it trained."""
 
+import json
+import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -7,9 +9,10 @@ from pathlib import Path
 import torch
 
 from .. import wire
+from ..observers.base import Base
 from ..recorder import names
-from ..tensors import digest
-from ..weight_files import Stored, read_index
+from ..tensors import digest, plain_name, shape_of
+from ..weight_files import ModelFiles, Stored, read_index
 from .registry import analysis
 from .replayer import Replayer
 
@@ -38,10 +41,56 @@ def _load(stored: Stored) -> torch.Tensor | None:
         return None
 
 
+def _is_head(name: str) -> bool:
+    return name.startswith(("v_head.", "score."))
+
+
+def _is_computed(replayer: Replayer) -> bool:
+    """With an encoder for its prompt, peft saves what that gives, and a reload must tell."""
+    return sum("prompt_encoder" in name for name in replayer.adapter) > 1
+
+
+def _loadable(output: Path, indexes: dict[str, dict[str, Stored]]) -> dict[str, Stored]:
+    """Of several shards, only what their index leads to."""
+    listing = next(output.glob("*model.*.index.json"), None)
+    if listing is None or "model.safetensors" in indexes:
+        lost = (name for name in indexes if "-of-0" not in name)
+        return {key: stored for name in lost for key, stored in indexes[name].items()}
+    with suppress(ValueError, KeyError, AttributeError):
+        places = json.loads(listing.read_bytes())["weight_map"].items()
+        return {key: indexes[name][key] for key, name in places if key in indexes.get(name, ())}
+    return {}
+
+
+def _of_weights(
+    replayer: Replayer, output: Path, indexes: dict[str, dict[str, Stored]]
+) -> tuple[list[str], list[str], list[str], set[str]]:
+    """The frozen ones too. Each rank reads its own part, in blocks."""
+    saved, tensors = (
+        ModelFiles(output, _loadable(output, indexes)),
+        dict(replayer.parameters.model.named_parameters()),
+    )
+    missing, misshapen, different, judged = [], [], [], set()
+    blocks = Base(tensors, replayer.layout, replayer.recorder.beat)
+    for name, tensor in ((plain_name(name), tensor) for name, tensor in tensors.items()):
+        shape, offset = tuple(shape_of(tensor)), replayer.layout.part(tensor)[1]
+        if offset is None or not replayer.training.files.find(name, shape):
+            continue
+        judged.add(name)
+        replayer.recorder.beat()
+        if (stored := saved.find(name, shape)) is None:
+            missing.append(name)
+        elif stored.shape != shape:
+            misshapen.append(f"{name}: saved {list(stored.shape)}, trained {list(shape)}")
+        elif not blocks.is_saved_as(tensor, stored, offset, replayer.training.compute_dtype):
+            different.append(name)
+    return missing, misshapen, different, judged
+
+
 @analysis("saved")
 def compare_saved(replayer: Replayer) -> wire.Saved:
-    output, compute = replayer.parameters.saved_in(replayer.job.output), replayer.training.compute_dtype
-    indexes = _indexes(output)
+    output, compute = replayer.training.saved_in, replayer.training.compute_dtype
+    indexes, top = _indexes(output), Path(replayer.job.output)
     peft = next((indexes[name] for name in _PEFT_FILES if name in indexes), {})
     others = {
         key: stored for name, index in indexes.items() if index is not peft for key, stored in index.items()
@@ -49,9 +98,22 @@ def compare_saved(replayer: Replayer) -> wire.Saved:
     trained = {
         name: entry for name, entry in replayer.adapter.items() if entry.optimized and replayer.owns(name)
     }
-    missing, misshapen, different, nameless = list(replayer.parameters.trained_base), [], [], []
+    missing, misshapen, different, nameless = (
+        list(replayer.parameters.trained_base),
+        list[str](),
+        list[str](),
+        [],
+    )
+    weights, compared = replayer.parameters.trains_weights, len(trained)
+    if weights:
+        missing, misshapen, different, judged = _of_weights(replayer, output, indexes)
+        # Under other names than in the model's files, only a reload can tell.
+        trained = {name: entry for name, entry in trained.items() if name not in judged and _is_head(name)}
+        compared = len(judged) + len(trained)
     for name, entry in trained.items():
         value = replayer.final[name]
+        if "prompt_encoder" in name and _is_computed(replayer):
+            continue
         if entry.key is None or not (entry.external or replayer.job.saves_peft):
             nameless.append(name)
         elif (stored := peft.get(entry.key) or (others.get(entry.key) if entry.external else None)) is None:
@@ -76,9 +138,10 @@ def compare_saved(replayer: Replayer) -> wire.Saved:
             missing.append(name)
     return wire.Saved(
         files=[name for name, index in indexes.items() if index][:32],
-        compared=len(trained),
+        compared=compared,
         missing=names(missing),
         misshapen=names(misshapen),
         different=names(different),
-        has_config=(output / "adapter_config.json").is_file(),
+        has_config=(output / ("config.json" if weights else "adapter_config.json")).is_file(),
+        folder=None if output == top else os.path.relpath(output, top),
     )

@@ -9,7 +9,7 @@ import torch
 
 from .. import routing, wire
 from ..observers.history import Snapshot
-from ..tensors import Values, layer_of, norm, spread, squared
+from ..tensors import Values, layer_of, norm, shape_of, spread, squared
 from .registry import analysis
 from .replayer import Replayer
 
@@ -60,7 +60,7 @@ class _Slopes:
         exact = exact and all(entry.parameter.dtype == torch.float32 for entry in replayer.adapter.values())
         self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
         replayer.set_mode(training=True)
-        replayer.parameters.set_values(self.values.items())
+        replayer.restore(self.values)
         with routing.recorded() as self._choices:
             replayer.loss(self._batches, self._weights)
 
@@ -120,7 +120,7 @@ def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     every = list(dict.fromkeys(key for keys in replayer.peers.gather(list(layers)) for key in keys))
     chosen = spread([key for key in every if not key[0]], _LAYERS)
     chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
-    small = sum(tensor.numel() for tensor in replayer.parameters.base.values()) <= _SMALL_MODEL
+    small = sum(shape_of(tensor).numel() for tensor in replayer.parameters.model.parameters()) <= _SMALL_MODEL
     thorough = all(replayer.peers.gather(small)) and slopes.ladder is _FINE
     kinds: tuple[Any, ...] = ("gradient", "balanced", "random") if thorough else ("gradient",)
     return [

@@ -49,12 +49,18 @@ def replay_updates(replayer: Replayer) -> list[wire.Update]:
     """The worst tensor of each update. In 16 bits, the optimizer's own rounding could not be repeated."""
     steps = replayer.training.history.opening
     # After a longer run, the trainer may have gone back to its best checkpoint.
-    results = [step.values for step in steps[1:]] if len(replayer.snapshots) > 1 else [replayer.final]
+    results = (
+        [step.values for step in steps[1:]]
+        if len(replayer.training.history.snapshots) > 1
+        else [replayer.final]
+    )
     worst: dict[int, wire.Update] = {}
     for at, group in enumerate(replayer.training.groups):
         if not (adam := _adam_of(group, asked=replayer.job.adamw)):
             continue
-        for name, entry in ((name, replayer.adapter[name]) for name in group.names):
+        for name, entry in (
+            (name, replayer.adapter[name]) for name in group.names if name in replayer.adapter
+        ):
             if entry.external or entry.parameter.dtype != torch.float32:
                 continue
             moments = _Moments(replayer.final[name], adam)

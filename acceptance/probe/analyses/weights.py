@@ -7,6 +7,7 @@ from pathlib import Path
 from .. import wire
 from ..observers.base import Start
 from ..observers.placement import lora_layers
+from ..recorder import joined
 from ..stash import Stash
 from ..tensors import digest, layer_of, norm, plain_name, ratio
 from .registry import analysis
@@ -34,7 +35,15 @@ def compare_base(replayer: Replayer) -> wire.Base:
             left * layer.scaling[adapter], right, parameters.start, loftq and loftq.get("loftq_bits")
         )
 
-    return training.base.facts(training.files, training.compute_dtype, parameters.trained_base, start_of)
+    facts = training.base.facts(training.files, training.compute_dtype, parameters.trained_base, start_of)
+    if loaded := training.loaded:
+        facts.tensors, facts.compared = facts.tensors + loaded.tensors, facts.compared + loaded.compared
+        facts.unmatched, facts.sampled = (
+            joined(facts.unmatched, loaded.unmatched),
+            facts.sampled or loaded.sampled,
+        )
+        facts.different = joined(facts.different, loaded.different)
+    return facts
 
 
 @analysis("sync")
@@ -44,9 +53,10 @@ def digest_layers(replayer: Replayer) -> wire.Sync:
         if name not in replayer.rank_local:
             layer = layer_of(name)
             layers[layer if layer in layers or len(layers) < _LAYERS else "others"].append(name)
-    return wire.Sync(
-        layers={layer: digest(replayer.final[n] for n in names) for layer, names in layers.items()}
-    )
+    found = {layer: digest(replayer.final[n] for n in names) for layer, names in layers.items()}
+    whole = [name for name, one in replayer.parameters.unsampled.items() if not replayer.layout.is_split(one)]
+    others = {"the unsampled tensors": digest(replayer.training.unsampled.final[n] for n in whole)}
+    return wire.Sync(layers=found | (others if whole else {}))
 
 
 @analysis("final_distance")
@@ -54,9 +64,16 @@ def distance_from_uninterrupted(replayer: Replayer) -> float:
     """The uninterrupted run leaves its B matrices for the resumed one to compare itself with."""
     path, final = Path(replayer.job.kept) / f"adapter-{replayer.job.rank}", replayer.final
     if replayer.job.resume_from is None:
-        names = [name for name in final if not replayer.initial[name].any()] or list(final)
+        zero = (
+            name for name in final if not (replayer.initial[name].any() or replayer.parameters.trains_weights)
+        )
+        names = list(zero) or list(final)
         path.with_suffix(".index").write_bytes(pickle.dumps(Stash(path, ((n, final[n]) for n in names))))
         return 0.0
     expected = pickle.loads(path.with_suffix(".index").read_bytes())
     gap = norm(final[name].float() - value.float() for name, value in expected.items())
+    if replayer.parameters.trains_weights:  # Against how far training took them.
+        starts = ((replayer.training.files.find(n, tuple(one.shape)), one) for n, one in expected.items())
+        moved = (one.float() - start.load() for start, one in starts if start and start.shape == one.shape)
+        return ratio(gap, norm(moved) or norm(expected.values()))
     return ratio(gap, norm(expected.values()))

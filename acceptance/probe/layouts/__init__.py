@@ -37,8 +37,12 @@ class Layout:
         """A copy on the CPU. It may be a collective, so it is for adapter tensors only."""
         return whole(tensor)
 
+    def gathered_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """Whole, and on its device."""
+        return parameter.grad
+
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        return None if parameter.grad is None else self.whole(parameter.grad)
+        return None if (gradient := self.gathered_gradient(parameter)) is None else whole(gradient)
 
     def is_split(self, parameter: torch.Tensor) -> bool:
         """Whether ranks hold parts of it. Any backward pass then leaves the mean gradient over ranks."""
@@ -56,6 +60,12 @@ class Layout:
 
     def assign(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
         parameter.detach().copy_(value)
+
+    def assign_part(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        self.part(parameter)[0].copy_(value)
+
+    def take_over(self, trained: list[torch.Tensor]) -> None:
+        """Once training has ended, before the first pass of the probe's own."""
 
     def settle(self) -> None:
         """Before values are read or assigned, after a pass."""

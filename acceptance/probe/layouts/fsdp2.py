@@ -2,7 +2,7 @@
 
 import torch
 
-from ..tensors import is_sharded
+from ..tensors import gathered, is_sharded
 from . import Layout
 
 
@@ -27,6 +27,9 @@ class Fsdp2(Layout):
     @staticmethod
     def holds_for(model: torch.nn.Module) -> bool:
         return any(map(is_sharded, model.parameters()))
+
+    def gathered_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        return None if parameter.grad is None else gathered(parameter.grad)
 
     def is_split(self, parameter: torch.Tensor) -> bool:
         return is_sharded(parameter)

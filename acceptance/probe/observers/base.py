@@ -1,6 +1,7 @@
 """Follows the frozen weights, a block at a time: memory use does not depend on their size."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from .. import wire
 from ..layouts import Layout
 from ..recorder import names
-from ..tensors import Values, digest, spread, squared
+from ..tensors import Values, digest, shape_of, spread, squared
 from ..weight_files import ModelFiles, Stored
 
 _BLOCK = 2**16
@@ -38,7 +39,11 @@ class Base:
         self._sampled = (
             sum(layout.part(tensor)[0].numel() for tensor in self._tensors.values()) > _SAMPLED_ABOVE
         )
+        self._before: dict[str, str] = {}
+
+    def watch(self) -> "Base":
         self._before = self._digests()
+        return self
 
     def _blocks(self, tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         flat = self._layout.part(tensor)[0].reshape(-1)
@@ -52,7 +57,7 @@ class Base:
 
     def _equals(self, tensor: torch.Tensor, stored: Stored, offset: int, compute: torch.dtype) -> bool:
         # A resized vocabulary keeps the rows that the file has.
-        if tuple(tensor.shape[1:]) != stored.shape[1:]:
+        if tuple(shape_of(tensor)[1:]) != stored.shape[1:]:
             return False
         for start, block in self._blocks(tensor):
             stop = min(offset + start + block.numel(), stored.numel)
@@ -65,13 +70,23 @@ class Base:
                     return False
         return True
 
+    def is_saved_as(self, tensor: torch.Tensor, stored: Stored, offset: int, compute: torch.dtype) -> bool:
+        """As it is, or in the 16-bit dtype that the model computes in."""
+        with suppress(OSError):
+            pairs = ((b, stored.read(offset + at, offset + at + b.numel())) for at, b in self._blocks(tensor))
+            return all(
+                any(torch.equal(found.to(kind).float(), saved.float()) for kind in (found.dtype, compute))
+                for found, saved in pairs
+            )
+        return False
+
     def _adds_up(
         self, tensor: torch.Tensor, stored: Stored, offset: int, compute: torch.dtype, start: Start
     ) -> bool:
         """Whether the weight and its initial adapter together are the file's."""
-        if tuple(tensor.shape) != stored.shape:
+        if tuple(shape_of(tensor)) != stored.shape:
             return False
-        gap, size, width = 0.0, 0.0, tensor.shape[1]
+        gap, size, width = 0.0, 0.0, shape_of(tensor)[1]
         for at, block in self._blocks(tensor):
             first, last = offset + at, offset + at + block.numel()
             added = (start.left[first // width : -(-last // width)] @ start.right).flatten()[first % width :]
@@ -91,10 +106,10 @@ class Base:
         start_of: Callable[[str], Start | None],
     ) -> wire.Base:
         after = self._digests()
-        changed = [name for name, value in after.items() if value != self._before[name]]
+        changed = [name for name, value in after.items() if value != self._before.get(name, value)]
         unmatched, different, compared, rewritten = [], [], 0, 0
         for name, tensor in self._tensors.items():
-            stored, offset = files.find(name, tuple(tensor.shape)), self._layout.part(tensor)[1]
+            stored, offset = files.find(name, tuple(shape_of(tensor))), self._layout.part(tensor)[1]
             if stored is None or offset is None or not tensor.is_floating_point():
                 unmatched.append(name)
             elif name not in changed:  # What it held before it changed is no longer known.

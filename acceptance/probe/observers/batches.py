@@ -10,6 +10,7 @@ from ..blame import own_work
 from ..encoding import IGNORED
 from ..patching import Undo, before, wrap
 from ..tensors import map_tensors, tensors_in
+from .labels import announced, widened
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,7 +43,9 @@ def find_model(on_found: Callable[[Any, torch.Tensor], None]) -> Undo:
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP and torch.compile."""
     while True:
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel) or any(
+            kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__
+        ):
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module._orig_mod
@@ -64,6 +67,8 @@ class Batch:
     positions: torch.Tensor | None = None
     borders: list[tuple[int, int] | None] = field(default_factory=list)
     """For each sequence that is found to be packed: up to where it is the first row, and from where not."""
+    pairs: list[tuple[int, int]] = field(default_factory=list)
+    """Where they are found in the data: each chosen sequence, with its rejected one."""
     loss: float | None = None
     used: bool = False
 
@@ -86,9 +91,9 @@ def batch_of(ids: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         value if isinstance(value := kwargs.get(key), torch.Tensor) and value.shape == ids.shape else None
         for key in ("attention_mask", "position_ids")
     )
-    return Batch(
-        _copy(ids), mask, args, kwargs, None, kwargs.get("labels"), kwargs.get("shift_labels"), positions
-    )
+    ids = _copy(ids)
+    labels = widened(kwargs.get("labels"), ids, kwargs.get("logits_to_keep"))
+    return Batch(ids, mask, args, kwargs, None, labels, kwargs.get("shift_labels"), positions)
 
 
 @dataclass
@@ -110,7 +115,8 @@ class Batches:
         self.window = Window()
         self.seen: list[Batch] = []
         self.scale = 1.0
-        self.announced_labels: torch.Tensor | None = None
+        self.announced: Any = None
+        """A Trainer's inputs."""
         self._on_model, self._on_batch, self._on_loss = on_model, on_batch, on_loss
         self._current: Batch | None = None
         self._backward_depth = 0
@@ -165,9 +171,8 @@ class Batches:
         on_gpu = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         batch.random_state = (torch.get_rng_state(), on_gpu)
         if batch.labels is None and batch.shifted is None:
-            if self.announced_labels is not None and self.announced_labels.shape == ids.shape:
-                batch.labels = _copy(self.announced_labels)
-            elif not self._watching_targets:
+            batch.labels = announced(self.announced, batch.ids, batch.mask)
+            if batch.labels is None and not self._watching_targets:
                 self._watching_targets = True
                 self._undo.append(before(torch.nn.functional, "cross_entropy", self._note_targets))
         self._current = batch

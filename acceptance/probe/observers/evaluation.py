@@ -8,11 +8,13 @@ from ..blame import own_work
 from ..patching import before, wrap
 from ..stash import Stash
 from .batches import Batch, batch_of, token_ids
+from .labels import announced
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
 _KEPT = 3
+_OF_LOSS = ("completion_mask", "ref_")
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Evaluation:
     reported: float | None = None
     values: Stash | None = None
     """None before the first update."""
+    keeps_filling: bool = False
+    """Whether each batch counts as a full one, as it does on purpose in a Seq2SeqTrainer."""
 
 
 class Evaluations:
@@ -48,6 +52,7 @@ class Evaluations:
         due = len(rows) if isinstance(rows, Sized) else 0
         due -= due % (size * trainer.args.world_size) if trainer.args.dataloader_drop_last else 0
         self._running = self._ended = Evaluation(int(trainer.state.global_step), due, size)
+        self._running.keeps_filling = any(kind.__name__ == "Seq2SeqTrainer" for kind in type(trainer).__mro__)
         try:
             return loop(trainer, loader, *args, **kwargs)
         finally:
@@ -56,7 +61,11 @@ class Evaluations:
     @own_work
     def _note_inputs(self, _trainer: object, inputs: Any) -> None:
         if self._running and isinstance(inputs, Mapping) and (ids := token_ids((), dict(inputs))) is not None:
-            self._running.batches.append(batch_of(ids, (), dict(inputs)))
+            batch = batch_of(
+                ids, (), {key: one for key, one in inputs.items() if not key.startswith(_OF_LOSS)}
+            )
+            batch.labels = announced(inputs, batch.ids, batch.mask)
+            self._running.batches.append(batch)
 
     @own_work
     def _note_metrics(self, _handler: object, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from .. import wire
 from ..stash import Stash
-from ..tensors import Pairs, Tensors, Values, digest, layer_of, squared
+from ..tensors import Pairs, Tensors, Values, can_move, digest, layer_of, squared
 from .batches import Batch
 from .parameters import Parameters
 
@@ -32,6 +32,8 @@ class Snapshot:
     """The adapter before the update."""
     gradients: Stash
     """As the optimizer was given them."""
+    unsampled_norm: float = 0.0
+    """Of the gradients that are not among those."""
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -78,7 +80,12 @@ class History:
         last, total = self.snapshots[-1], 0.0
         for name, value in values.items():
             change = value.float() - last.values[name].float()
-            self.moved[name] |= self._adapter[name].by_expert(change != 0).any(dim=1)
+            moved, rates = change != 0, last.facts.rates or [last.facts.learning_rate]
+            if value.element_size() < 4 and name in last.gradients and min(rates):
+                pushed = last.gradients[name] != 0
+                # A weight of 1 in bf16 cannot take a step of 1e-3, and rightly stays as it is.
+                moved |= pushed & ~(pushed & can_move(value, min(rates))).any()
+            self.moved[name] |= self._adapter[name].by_expert(moved).any(dim=1)
             total += squared(change)
         last.facts.update_norm = math.sqrt(total)
         last.facts.replicated_digest = digest(values[n] for n in values if not self._adapter[n].external)

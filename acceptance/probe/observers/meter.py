@@ -50,6 +50,7 @@ class Meter:
         register_optimizer_step_post_hook(self._after_step)
 
     def _on_model(self, model: torch.nn.Module, ids: torch.Tensor) -> None:
+        self._recorder.claim()
         self._gpu = ids.device if ids.is_cuda else None
         model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
 

@@ -60,7 +60,7 @@ class Optimizers:
             other
             for other in others
             if other is not None
-            and other is not optimizer
+            and other not in (optimizer, getattr(optimizer, "inner", None))
             and any(
                 p.grad is not None for group in getattr(other, "param_groups", ()) for p in group["params"]
             )

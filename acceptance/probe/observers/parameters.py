@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from ..layouts import Layout
-from ..tensors import Pairs, Values, plain_name
+from ..tensors import Pairs, Values, plain_name, shape_of
 from ..weight_files import ModelFiles
+from .unsampled import left_out
 
 _ADAPTER_NAME = re.compile(r"lora_|modules_to_save|trainable_tokens")
 _ONE_EXPERT = re.compile(r"experts\.\d+\.")
@@ -70,7 +71,16 @@ class Parameters:
         """Tensors of `base` that belong to an adapter which is not active."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         optimized = {id(parameter): parameter for group in groups for parameter in group["params"]}
+        self.peft = next(
+            (one for one in self.model.modules() if getattr(one, "peft_config", None)), self.model
+        )
+        self.trains_weights = self._trains_weights(files)
         self._sort_tree(optimized, files)
+        self.unsampled = left_out({n: e.parameter for n, e in self.adapter.items() if self.trains_weights})
+        """Trained, and not in `adapter`."""
+        for name in self.unsampled:
+            del self.adapter[name]
+        self._find_waiting()
         in_tree = {id(parameter) for parameter in self.model.parameters()}
         keys = layout.outside_keys()
         outside = [parameter for key, parameter in optimized.items() if key not in in_tree]
@@ -87,18 +97,39 @@ class Parameters:
             if t.requires_grad and id(t) in optimized and name not in self.idle
         ]
 
+    def _trains_weights(self, files: ModelFiles) -> bool:
+        """As is seen, whatever the case says. The trained weights then stand in the adapter's place."""
+        trained = {plain_name(name): one for name, one in self.model.named_parameters() if one.requires_grad}
+        if getattr(self.peft, "peft_config", None) or any(map(_ADAPTER_NAME.search, trained)):
+            return False
+        own = sum(bool(files.find(name, tuple(shape_of(one)))) for name, one in trained.items())
+        return self.layout.job.trains_weights or (own > 0 and 10 * own >= 9 * len(trained))
+
+    def _find_waiting(self) -> None:
+        """In other adapters too, a factor that starts at zero keeps the gradient from those beside it."""
+        others = {name: entry for name, entry in self.adapter.items() if "lora_" not in name}
+        if self.config is None or not others:
+            return
+        zero = {name for name, entry in others.items() if not self.layout.whole(entry.parameter).any()}
+        modules = {name.partition(f".{self.active}")[0].rpartition(".")[0] for name in zero}
+        for name, entry in others.items():
+            entry.waits |= (
+                name not in zero and name.partition(f".{self.active}")[0].rpartition(".")[0] in modules
+            )
+
     def _sort_tree(self, optimized: dict[int, torch.Tensor], files: ModelFiles) -> None:
-        configs = getattr(self.model, "peft_config", None) or {}
+        configs = getattr(self.peft, "peft_config", None) or {}
         trains_bias = any(getattr(config, "bias", "none") != "none" for config in configs.values())
         modules = {plain_name(name): module for name, module in self.model.named_modules()}
-        idle = _idle_adapters(self.model)
+        idle = _idle_adapters(self.peft)
         self.active = next((name for name in configs if name not in idle), "default")
         self.config = configs.get(self.active)
         for wrapped_name, parameter in self.model.named_parameters():
             name = plain_name(wrapped_name)
             in_optimizer = id(parameter) in optimized
             managed = self.layout.manages(name)
-            added = parameter.requires_grad and not files.find(name, tuple(parameter.shape))
+            shape = shape_of(parameter)
+            added = parameter.requires_grad and (self.trains_weights or not files.find(name, tuple(shape)))
             if managed and not (in_optimizer and self.layout.job.rank == 0):
                 continue  # What is left of it here is a placeholder.
             bias = trains_bias and name.endswith(".bias") and parameter.requires_grad
@@ -109,8 +140,8 @@ class Parameters:
                 continue
             # peft packs the factors of fused experts into one matrix: by rows in A, interleaved in B.
             packed = getattr(modules.get(name.partition(".lora_")[0]), "num_experts", 1)
-            packed = packed if isinstance(packed, int) and packed > 1 and parameter.dim() == 2 else 0
-            stacked = parameter.shape[0] if parameter.dim() == 3 and "expert" in name else 0
+            packed = packed if isinstance(packed, int) and packed > 1 and len(shape) == 2 else 0
+            stacked = shape[0] if len(shape) == 3 and "expert" in name else 0
             self.adapter[name] = Trained(
                 parameter,
                 external=managed,
@@ -129,7 +160,7 @@ class Parameters:
         """The initialisation that the adapter's config names, in lower case."""
         return str(getattr(self.config, "init_lora_weights", True)).lower()
 
-    def saved_in(self, output: str) -> Path:
+    def saved_in(self, output: str | Path) -> Path:
         """peft gives an adapter with a name of its own a folder."""
         named = Path(output, self.active)
         return named if self.active != "default" and named.is_dir() else Path(output)
@@ -137,7 +168,7 @@ class Parameters:
     @property
     def size(self) -> int:
         """The adapter's, in bytes."""
-        return sum(e.parameter.numel() * e.parameter.element_size() for e in self.adapter.values())
+        return sum(shape_of(e.parameter).numel() * e.parameter.element_size() for e in self.adapter.values())
 
     def values(self) -> Pairs:
         return ((name, self.layout.whole(entry.parameter)) for name, entry in self.adapter.items())
@@ -149,7 +180,7 @@ class Parameters:
     def gradient(self, name: str) -> torch.Tensor:
         """Zero if there is none."""
         gradient = self.layout.gradient(parameter := self.adapter[name].parameter)
-        return torch.zeros(parameter.shape) if gradient is None else gradient.float()
+        return torch.zeros(shape_of(parameter)) if gradient is None else gradient.float()
 
     def set_values(self, values: Iterable[tuple[str, torch.Tensor]]) -> None:
         self.layout.settle()

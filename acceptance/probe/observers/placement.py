@@ -8,7 +8,7 @@ import torch
 
 from .. import wire
 from ..naming import fold
-from ..tensors import plain_name
+from ..tensors import plain_name, shape_of
 from ..weight_files import base_name
 from .parameters import Parameters
 
@@ -47,7 +47,7 @@ def describe_placement(parameters: Parameters) -> wire.Placement:
         alike[(*settings, bool(dora), bool(own))].append(_name(name) + (f".{own}" if own else ""))
     adapted, head = (
         {id(layer) for _, layer, _ in layers},
-        getattr(model, "get_output_embeddings", lambda: None)(),
+        getattr(parameters.peft, "get_output_embeddings", lambda: None)(),
     )
     bare, ends, copies = [], [], []
     for name, module in ((name, one) for name, one in model.named_modules() if not _INSIDE.search(name)):
@@ -73,7 +73,9 @@ def describe_placement(parameters: Parameters) -> wire.Placement:
     )
     fused = {name for settings, names in alike.items() if settings[-1] for name in names}
     experts = (
-        _name(name) for name, tensor in parameters.base.items() if tensor.dim() == 3 and "expert" in name
+        _name(name)
+        for name, tensor in parameters.base.items()
+        if len(shape_of(tensor)) == 3 and "expert" in name
     )
     return wire.Placement(
         bare_experts=fold(set(experts) - fused),
@@ -108,12 +110,13 @@ def _number(value: Any) -> float | None:
 
 def optimizer_groups(optimizers: list[torch.optim.Optimizer], parameters: Parameters) -> list[Group]:
     named = {id(entry.parameter): name for name, entry in parameters.adapter.items()}
+    named |= {id(parameter): name for name, parameter in parameters.unsampled.items()}
     groups: dict[str, Group] = {}
     for optimizer in optimizers:
         for at, group in enumerate(optimizer.param_groups):
             facts = wire.OptimizerGroup(
                 tensors=[],
-                optimizer=type(optimizer).__name__,
+                optimizer=type(getattr(optimizer, "inner", optimizer)).__name__,
                 peak=_number(group.get("max_lr") or group.get("initial_lr")),
                 betas=[float(beta) for beta in group.get("betas") or ()],
                 epsilon=_number(group.get("eps")),

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 
 from .. import wire
-from ..tensors import dtype_name, plain_name
+from ..naming import fold
+from ..tensors import dtype_name, plain_name, shape_of
+from ..weight_files import ModelFiles
 from .parameters import Parameters
 from .placement import describe_placement, dropout_of, lora_layers
 
@@ -17,9 +19,9 @@ _WRAPPED = re.compile(r"lora_|base_layer|modules_to_save|original_module")
 def weights_dtype(parameters: Parameters) -> torch.dtype:
     """The dtype of most frozen weights."""
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in parameters.base.values():
+    for tensor in parameters.model.parameters() if parameters.trains_weights else parameters.base.values():
         if tensor.is_floating_point():
-            sizes[tensor.dtype] += tensor.numel()
+            sizes[tensor.dtype] += shape_of(tensor).numel()
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
@@ -54,8 +56,31 @@ def _uses_tf32(device: torch.device) -> bool:
     return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
+def _weights(parameters: Parameters, files: ModelFiles) -> wire.Weights:
+    model, names = (
+        parameters.model,
+        {id(one): plain_name(n) for n, one in parameters.model.named_parameters()},
+    )
+    ends = [getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output")]
+    embedding, head = (getattr(end, "weight", None) for end in ends)
+    apart = head is not None and embedding is not None and head is not embedding
+    stored = [bool(files.lookup(names.get(id(one), ""))) for one in (embedding, head)]
+    idle = [name for name, entry in parameters.adapter.items() if not entry.optimized]
+    return wire.Weights(
+        trained=fold({*parameters.adapter, *parameters.unsampled} - set(idle)),
+        frozen=fold([*parameters.base, *idle]),
+        unsampled=len(parameters.unsampled),
+        untied=apart and stored == [True, False] and files.ties,
+    )
+
+
+def _bits(model: torch.nn.Module) -> int | None:
+    kinds = {type(one).__name__ for one in model.parameters()}
+    return 4 if "Params4bit" in kinds else 8 if "Int8Params" in kinds else None
+
+
 def describe_setup(
-    parameters: Parameters, device: torch.device, compute: torch.dtype, called: set[int]
+    parameters: Parameters, files: ModelFiles, device: torch.device, compute: torch.dtype, called: set[int]
 ) -> wire.Setup:
     model = parameters.model
     group = None
@@ -77,6 +102,9 @@ def describe_setup(
         adapter_tensors=len(parameters.adapter),
         external_tensors=sum(entry.external for entry in parameters.adapter.values()),
         placement=describe_placement(parameters),
+        weights=_weights(parameters, files) if parameters.trains_weights else None,
+        adapter_kind=getattr(kind := getattr(parameters.config, "peft_type", None), "value", kind),
+        quantised_bits=_bits(model),
     )
     parameters.layout.describe(setup, called)
     return setup

@@ -1,13 +1,14 @@
 """What a transformers Trainer says about itself, and the checkpoint that it is asked for."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import wire
 from ..blame import own_work
 from ..job import Job
 from ..patching import before, wrap
+from ..preference import TRL_NAMES
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
@@ -42,7 +43,7 @@ def _told(trainer: "Trainer", plain: type) -> dict[str, Any]:
 
     both = "create_optimizer_and_scheduler"
     given = trainer.optimizer or getattr(trainer, "optimizer_cls_and_kwargs", None)
-    names = [*(name for names in SETTINGS.values() for name in names), *_OF_PACKING]
+    names = [*(name for names in SETTINGS.values() for name in names), *_OF_PACKING, *TRL_NAMES]
     names += _OF_OPTIMIZER if makes(given, both, "create_optimizer", "get_decay_parameter_names") else ()
     names += _OF_SCHEDULE if makes(trainer.lr_scheduler, both, "create_scheduler") else ()
     values = {name: getattr(trainer.args, name) for name in names if hasattr(trainer.args, name)}
@@ -63,6 +64,9 @@ class TrainerWatch:
         self.report: wire.TrainerReport | None = None
         self.clip: float | None = None
         self.told: dict[str, Any] = {}
+        self.output: str | None = None
+        self.saved_to: str | None = None
+        """Where it was last asked to save the model, outside a checkpoint."""
         self._job, self._on_log, self._on_labels = job, on_log, on_labels
 
     def attach(self, module: Any) -> None:
@@ -83,17 +87,22 @@ class TrainerWatch:
             return original(trainer, *args, **kwargs)
 
         wrap(module.Trainer, "train", train)
+        before(module.Trainer, "save_model", self._note_save)
         if hasattr(module.Trainer, "_prepare_inputs"):
             before(module.Trainer, "_prepare_inputs", self._note_inputs)
 
     def _note_inputs(self, _trainer: object, inputs: Any) -> None:
-        # With label smoothing or a custom loss, the model is never shown the labels.
-        self._on_labels(inputs.get("labels") if hasattr(inputs, "get") else None)
+        self._on_labels(dict(inputs) if isinstance(inputs, Mapping) else None)
+
+    def _note_save(self, trainer: "Trainer", output_dir: Any = None, _internal_call: bool = False) -> None:
+        if not _internal_call:
+            self.saved_to = str(output_dir or trainer.args.output_dir)
 
     @own_work
     def _on_train_begin(
         self, args: "TrainingArguments", state: "TrainerState", _control: object, **_kwargs: object
     ) -> None:
+        self.output = str(args.output_dir)
         self.clip = float(args.max_grad_norm or 0) or None
         self.report = wire.TrainerReport(
             planned_steps=int(state.max_steps),

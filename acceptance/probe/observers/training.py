@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -22,11 +23,12 @@ from ..patching import Imports, wrap
 from ..peers import PeerError, Peers
 from ..recorder import Recorder, names
 from ..stash import Stash
-from ..tensors import Pairs, Tensors, digest, norm, sketch
+from ..tensors import Pairs, Tensors, can_move, digest, norm, ratio, sketch
 from ..weight_files import ModelFiles
 from .anomalies import Anomalies
 from .base import Base
 from .batches import Batches, Window
+from .deepspeed import DeepSpeedWatch, Unflattened
 from .evaluation import Evaluations
 from .history import History, Snapshot
 from .optimizers import Optimizers
@@ -34,6 +36,7 @@ from .parameters import Parameters
 from .placement import Group, optimizer_groups
 from .setup import describe_setup, weights_dtype
 from .trainer import TrainerWatch
+from .unsampled import Unsampled
 
 _NON_FINITE_EXIT = 70
 _VOTE_SECONDS = 30
@@ -47,7 +50,10 @@ class Training:
     final: Stash
     setup: wire.Setup
     groups: list[Group]
+    unsampled: Unsampled
     base: Base
+    loaded: wire.Base | None = None
+    """Of weights that are trained, as they began."""
     files: ModelFiles
     modes: list[tuple[torch.nn.Module, bool]]
     """Each module, and whether it was in training mode."""
@@ -67,7 +73,10 @@ class Training:
         self._trainer = TrainerWatch(job, self._on_log, self._on_labels)
         self._evaluations = Evaluations(self._stash_adapter)
         self.evaluations = self._evaluations.kept
+        self._deepspeed = DeepSpeedWatch(self._on_zero_step, self._on_given, self._on_scale)
+        self._unscaled: Snapshot | None = None
         imports.after("transformers.trainer", self._attach)
+        imports.after("deepspeed.runtime.engine", self._deepspeed.attach)
         self._allow_destroy = wrap(dist, "destroy_process_group", self._defer_destroy)
 
     @property
@@ -108,6 +117,8 @@ class Training:
         if self._active:
             self.final = self._stash_adapter() or self.history.stash(iter(()))
             self.history.close_step(self.final)
+            self.unsampled.finish()
+            self.parameters.layout.take_over([entry.parameter for entry in self.parameters.adapter.values()])
         return bool(self._active)
 
     def _defer_destroy(self, destroy: Callable[..., Any], group: Any = None) -> None:
@@ -124,6 +135,7 @@ class Training:
 
     @own_work
     def _on_model(self, outer: torch.nn.Module) -> None:
+        self._recorder.claim()
         self._anomalies.watch(outer, self.batches.model)
 
     def _on_batch(self) -> None:
@@ -133,8 +145,8 @@ class Training:
         planned = f" of {self._trainer.report.planned_steps}" if self._trainer.report else ""
         self._recorder.beat(f"step {self._number}{planned}")
 
-    def _on_labels(self, labels: Any) -> None:
-        self.batches.announced_labels = labels
+    def _on_labels(self, inputs: Any) -> None:
+        self.batches.announced = inputs
 
     def _on_scale(self, scale: float) -> None:
         self.batches.scale = scale
@@ -159,15 +171,18 @@ class Training:
                 )
             )
 
-    def _largest(self, topic: str, value: int) -> int:
-        """Among the ranks. One that a fault keeps from its step must not hang the others."""
+    def _of_all(self, topic: str, value: float) -> list[float]:
+        """Each rank's. One that a fault keeps from its step must not hang the others."""
         if self._voting:
             self._peers.begin(topic)
             deadline = time.monotonic() + _VOTE_SECONDS
             with suppress(PeerError):
-                return int(max(self._peers.gather(value, give_up=lambda _rank: time.monotonic() > deadline)))
+                return self._peers.gather(value, give_up=lambda _rank: time.monotonic() > deadline)
             self._voting = False
-        return value
+        return [value]
+
+    def _largest(self, topic: str, value: int) -> int:
+        return int(max(self._of_all(topic, value)))
 
     def _stop_if_non_finite(self) -> None:
         if self._largest(f"step-{self._number}", bool(self._recorder.facts.non_finite)):
@@ -214,14 +229,19 @@ class Training:
             self._largest("size", self.parameters.size),
             self._recorder.beat,
         )
+        self.unsampled = Unsampled(self.parameters.unsampled, self.parameters.layout, self.history.stash)
         self.setup = describe_setup(
-            self.parameters, self.batches.device, self.compute_dtype, self._anomalies.called
+            self.parameters, self.files, self.batches.device, self.compute_dtype, self._anomalies.called
         )
         self.groups = optimizer_groups(self._active, self.parameters)
         self.setup.groups = [group.facts for group in self.groups]
         self._recorder.write(setup=self.setup)
         if "base" in self._job.analyses:
-            self.base = Base(self.parameters.base, self.parameters.layout, self._recorder.beat)
+            self.base = Base(self.parameters.base, self.parameters.layout, self._recorder.beat).watch()
+            if self.parameters.trains_weights:
+                trained = {name: entry.parameter for name, entry in self.parameters.adapter.items()}
+                own = Base(trained | self.parameters.unsampled, self.parameters.layout, self._recorder.beat)
+                self.loaded = own.facts(self.files, self.compute_dtype, [], lambda _name: None)
 
     def _freeze(self) -> None:
         """The one place where the probe steers training: loss.overfit's own launch, when it asks."""
@@ -239,6 +259,8 @@ class Training:
 
     @own_work
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._deepspeed.stepping:
+            return
         repeated = bool(self._stepped) and id(optimizer) not in self._stepped
         self._stepped.add(id(optimizer))
         if self.batches.model is None or repeated:
@@ -247,6 +269,26 @@ class Training:
             with self._recorder.own_stage():
                 self._record_step(optimizer)
 
+    @own_work
+    def _on_zero_step(self, optimizer: Any) -> None:
+        tensors = (one for group in optimizer.param_groups for one in group["params"])
+        gradient = layout_of(self.batches.model, self._job).gathered_gradient
+        if optimizer.scaled and not math.isfinite(norm(filter(torch.is_tensor, map(gradient, tensors)))):
+            self._on_skip()
+        else:
+            self._on_step(optimizer)
+            self._unscaled = self.history.snapshots[-1] if self._active else None
+
+    @own_work
+    def _on_given(self, own_part: float) -> None:
+        """DeepSpeed unscales and clips inside its step, so by how much is known only afterwards."""
+        if snapshot := self._unscaled:
+            given = math.sqrt(sum(self._of_all(f"given-{self._number}", own_part)))
+            snapshot.gradients.factor = factor = ratio(given, snapshot.facts.grad_norm) or 1.0
+            snapshot.facts.layer_norms = {k: v * factor for k, v in snapshot.facts.layer_norms.items()}
+            snapshot.facts.grad_norm, snapshot.unsampled_norm = given, snapshot.unsampled_norm * factor
+        self._unscaled = None
+
     def _record_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._active:
             self._begin(optimizer)
@@ -254,22 +296,29 @@ class Training:
         window = self.batches.take_window()
         values, gradients = map(self.history.stash, (self.parameters.values(), self._gradients(optimizer)))
         self.history.close_step(values)
-        self._note_update(facts := self._describe(window), optimizer, gradients)
+        self._note_update(facts := self._describe(window), optimizer, values, gradients)
+        others = math.sqrt(self.unsampled.squared_gradient()) / float(
+            getattr(optimizer, "grad_scale", None) or 1
+        )
+        facts.grad_norm = math.hypot(facts.grad_norm, others)
         if not math.isfinite(facts.grad_norm):
             broken = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
             self._note_non_finite("gradient", facts.grad_norm, broken)
         self._stop_if_non_finite()
         self._mind_checkpoint(values, gradients, facts.grad_digest)
         self.batches.seen += window.batches
-        self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, values, gradients))
+        self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, values, gradients, others))
         self._append(facts)
 
-    def _note_update(self, step: wire.Step, optimizer: torch.optim.Optimizer, gradients: Tensors) -> None:
+    def _note_update(
+        self, step: wire.Step, optimizer: torch.optim.Optimizer, values: Tensors, gradients: Tensors
+    ) -> None:
         # A script that clips by hand is taken at its case's word, and grad.replay holds it to that.
         stated = (self._job.args.get("max_grad_norm"), None)
         limit, step.reported_norm = (
             (self._trainer.clip, None) if self._trainer.report else self._clip or stated
         )
+        limit = optimizer.clip if isinstance(optimizer, Unflattened) else limit
         self._clip, step.clip = None, limit if limit and math.isfinite(limit) else None
         step.learning_rate, step.initial_rate = (
             max(float(group.get(key) or 0) for group in optimizer.param_groups)
@@ -277,7 +326,27 @@ class Training:
         )
         step.rates = [float(group.settings.get("lr") or 0) for group in self.groups]
         step.grad_norm, step.grad_digest = norm(gradients.values()), digest(gradients.values())
-        step.nonzero_gradients = sum(int(gradient.count_nonzero()) for gradient in gradients.values())
+        for name, gradient in gradients.items():
+            if self.parameters.adapter[name].parameter.element_size() < 4:
+                gradient = gradient * can_move(values[name], min(step.rates, default=0))
+            step.nonzero_gradients += int(gradient.count_nonzero())
+
+    def _bring_checkpoint(self) -> None:
+        """Some trainers save to a folder of their own within the one that they are given."""
+        own = Path(self._trainer.output or self._job.output, name := f"checkpoint-{self._job.save_step}")
+        self._largest("saved", True)
+        if self._job.rank == 0 and own.is_dir() and not Path(self._job.output, name).exists():
+            shutil.move(own, Path(self._job.output, name))
+
+    @property
+    def saved_in(self) -> Path:
+        """A script's Trainer may save elsewhere, or leave only the checkpoint of its last step."""
+        top, trainer = self.parameters.saved_in(self._job.output), self._trainer
+        if self._job.recipe != "script" or not trainer.report or any(top.glob("*.safetensors")):
+            return top
+        last = Path(trainer.output or top, f"checkpoint-{trainer.report.reported_steps}")
+        own = self.parameters.saved_in(trainer.saved_to or last).absolute()
+        return own if own.is_dir() and (trainer.saved_to or not any(top.glob("*.[bp][it]*"))) else top
 
     def _mind_checkpoint(self, values: Tensors, gradients: Tensors, gradient: str) -> None:
         """Both sides of a resume are digested at the same point: just before the following update."""
@@ -286,7 +355,7 @@ class Training:
         if not (resumed or saved):
             return
         parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(
-            self._active, self.parameters.layout
+            [getattr(optimizer, "flat", optimizer) for optimizer in self._active], self.parameters.layout
         )
         if self._trainer.report:
             parts["step counter"] = str(self._trainer.report.reported_steps)
@@ -297,6 +366,7 @@ class Training:
         if resumed:
             self._recorder.write(resumed_state=state)
         if saved:
+            self._bring_checkpoint()
             self._recorder.write(saved_state=state, state="waiting", trainer=self._trainer.report)
             self._recorder.beat("waiting for SIGTERM")
             while True:

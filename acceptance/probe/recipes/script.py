@@ -1,17 +1,37 @@
-"""The user's own training script, unchanged."""
+"""The user's own script, module or command, unchanged."""
 
 import json
 import os
 import re
 import runpy
+import shutil
+import socket
 import sys
 from pathlib import Path
+from typing import Any
 
+from ..following import follow, start_again_as_launcher
 from ..job import Job
+from .sharegpt import write_dataset
 
 
-def train(job: Job) -> None:
-    places = {"model": job.model, "data": job.data, "output": job.output}
+def _as_options(args: dict[str, Any]) -> list[str]:
+    def words(value: Any) -> list[str]:
+        values = value if isinstance(value, list) else [value]
+        return [one if isinstance(one, str) else json.dumps(one) for one in values]
+
+    return [word for key, value in args.items() if value is not None for word in (f"--{key}", *words(value))]
+
+
+def _free_port() -> str:
+    with socket.socket() as trial:
+        trial.bind(("127.0.0.1", 0))
+        return str(trial.getsockname()[1])
+
+
+def _tell(job: Job) -> list[str]:
+    """Sets the variables, and returns the command with its placeholders filled in."""
+    places = {"model": job.model, "data": job.data, "output": job.output, "ranks": str(job.world_size)}
     told = places | {"args": json.dumps(job.args), "device": job.device}
     told |= {"lora": json.dumps(job.lora), "holdout": job.holdout}
     if job.save_step:
@@ -21,8 +41,41 @@ def train(job: Job) -> None:
     if job.resume_from:
         told["resume"] = job.resume_from
     os.environ.update({f"TRAIN_ACCEPTANCE_{name.upper()}": value for name, value in told.items()})
-    path, *words = job.script
-    sys.argv = [path, *(re.sub(r"\{(model|data|output)\}", lambda m: places[m[1]], word) for word in words)]
+    if job.starts_ranks:  # Otherwise two runs on one host would both take torchrun's usual port.
+        os.environ.update(dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), _free_port()))
+    if any("{dataset_dir}" in word for word in job.script):
+        places["dataset_dir"] = write_dataset(job)
+    if any("{data_folder}" in word for word in job.script):
+        (folder := job.rank_file("rows")).mkdir()
+        places["data_folder"] = str(Path(shutil.copy(job.data, folder / "train.jsonl")).parent)
+    filled = (re.sub(r"\{(\w+)\}", lambda found: places.get(found[1], found[0]), word) for word in job.script)
+    return [one for word in filled for one in (_as_options(job.args) if word == "{args}" else [word])]
+
+
+def launch(job: Job) -> None:
+    """In the place of this process."""
+    words = _tell(job)
+    follow(job)
+    words = [sys.executable, *words] if words[0] == "-m" or words[0] == job.script_file else words
+    if not shutil.which(words[0]):
+        raise FileNotFoundError(
+            f"{words[0]} is neither a file beside the config, nor a command of the environment"
+        )
+    os.execvp(words[0], words)
+
+
+def train(job: Job) -> None:
+    if not (job.followed or job.script[0] in ("-m", job.script_file)):
+        launch(job)
+    first, *words = job.followed or _tell(job)
+    follow(job)
+    if first == "-m":
+        if words[0] == "deepspeed.launcher.launch":
+            start_again_as_launcher(job)
+        sys.argv = words
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+        return
+    sys.argv, folder = [first, *words], str(Path(first).absolute().parent)
     # Last, not first as Python would have it: a checkout beside the script must not shadow the wheel.
-    sys.path.append(str(Path(path).parent))
-    runpy.run_path(path, run_name="__main__")
+    sys.path.append(folder)
+    runpy.run_path(first, run_name="__main__")

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..naming import is_tower
 from ..patching import Undo
 from ..routing import Choices
 from ..tensors import Values, plain_name, tensors_in
@@ -113,11 +114,6 @@ def recording_file(kept: str, rank: int) -> Path:
 
 def module_name(name: str) -> str:
     return plain_name(f"{name}.").removesuffix(".")
-
-
-def is_tower(name: str) -> bool:
-    """A part for images or sound, which text does not reach."""
-    return any(word in name for word in ("vision", "visual", "audio", "multi_modal"))
 
 
 def find_layers(model: torch.nn.Module) -> tuple[str, Any]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from ..naming import is_tower
 from .hollow import fitted, from_transformers, is_experts, is_tied, load_buffers, placeholder
-from .recording import Adapter, find_layers, is_tower
+from .recording import Adapter, find_layers
 from .weights import Files, Weights
 
 

@@ -17,6 +17,13 @@ class Task(ABC):
     def __init__(self, replayer: "Replayer") -> None:
         self.replayer = replayer
 
+    def prepare(self) -> None:  # noqa: B027
+        """Before values are put into the model for its passes."""
+
+    def mistakes(self, batches: list[Batch]) -> dict[str, list[float]]:
+        """For common mistakes: the sums that the last passes would have given."""
+        return {}
+
     @abstractmethod
     def units(self, batch: Batch) -> int:
         """How many terms its loss has."""

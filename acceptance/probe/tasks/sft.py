@@ -55,7 +55,7 @@ class Sft(CrossEntropy):
 
     @cached_property
     def _config(self) -> Any:
-        config = getattr(self.replayer.parameters.model, "config", None)
+        config = getattr(self.replayer.parameters.peft, "config", None)
         return (
             config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
         )
@@ -80,10 +80,10 @@ class Sft(CrossEntropy):
     def penalty(self, batch: Batch) -> torch.Tensor | None:
         if not self._router:
             return None
-        output, chosen = self.replayer.routers, getattr(self._config, "num_experts_per_tok", None)
-        if chosen and (logits := tuple(one for one in output.get("router_logits") or () if one is not None)):
+        output, chosen = self.replayer.outputs, getattr(self._config, "num_experts_per_tok", None)
+        if chosen and (logits := tuple(one for one in output.router_logits or () if one is not None)):
             return self._router * _imbalance(logits, chosen, batch.mask)
-        return None if output.get("aux_loss") is None else self._router * output["aux_loss"]
+        return None if output.aux_loss is None else self._router * output.aux_loss
 
     @property
     def terms(self) -> dict[str, float]:

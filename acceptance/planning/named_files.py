@@ -1,0 +1,74 @@
+"""The files of settings and the scripts that a case names."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from acceptance.contracts.config import Case
+from acceptance.errors import UsageError
+from acceptance.planning.config_file import ConfigFile
+from acceptance.planning.yaml_file import MAX_BYTES, read_text, read_yaml
+from acceptance.recipes import recipe_named
+from acceptance.recipes._deepspeed import FILE_KEY
+from acceptance.recipes._hugging_face import with_full_state
+
+_OBSERVED = (None, "NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
+_OF_SETTINGS = (".py", ".sh", ".yml", ".yaml", ".json", ".toml", ".jinja")
+
+
+def _json(place: str, given: Any, config: ConfigFile) -> dict[str, Any]:
+    if isinstance(given, str):
+        place = str(path := config.locate(given))
+        try:
+            given = json.loads(read_text(path, "JSON file", MAX_BYTES))
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{path}, line {error.lineno}: {error.msg}.", "Correct the JSON there."
+            ) from None
+    if not isinstance(given, dict):
+        raise UsageError(f"{place} holds no keys.", "Give a mapping, or the name of a JSON file with one.")
+    return given
+
+
+def _accelerate(place: str, case: Case, config: ConfigFile) -> dict[str, Any] | None:
+    given = case.accelerate
+    settings: Any = read_yaml(config.locate(given), "accelerate config") if isinstance(given, str) else given
+    if settings is None:
+        return None
+    if (kind := settings.get("distributed_type")) not in _OBSERVED:
+        raise UsageError(f"{place}: the probe cannot observe {kind}.", "Use MULTI_GPU, FSDP or DEEPSPEED.")
+    if kind == "FSDP":
+        return {**settings, "fsdp_config": with_full_state(place, case, settings.get("fsdp_config"))}
+    if kind == "DEEPSPEED":
+        own = _json(f"{place}.deepspeed_config", settings.get("deepspeed_config", {}), config)
+        named = {FILE_KEY: _json(f"{place}.{FILE_KEY}", own[FILE_KEY], config)} if own.get(FILE_KEY) else {}
+        return {**settings, "deepspeed_config": own | named}
+    return dict(settings)
+
+
+def with_files_read(name: str, case: Case, config: ConfigFile) -> Case:
+    """Each file's content stands in the place of its name, so that the gate sees a change to it."""
+    named = (key for key in recipe_named(case.recipe).files if case.args.get(key))
+    args = case.args | {key: _json(f"cases.{name}.args.{key}", case.args[key], config) for key in named}
+    return case.model_copy(
+        update={"args": args, "accelerate": _accelerate(f"cases.{name}.accelerate", case, config)}
+    )
+
+
+def command_of(words: list[str], config: ConfigFile) -> tuple[list[str], dict[str, Path]]:
+    """With full paths, and the files by their keys in the settings. A file's arguments stay as they are."""
+    if not words:
+        return [], {}
+    first = config.locate(words[0])
+    if "/" in words[0] or words[0].endswith(".py") or os.path.isfile(first):  # noqa: PTH113
+        return [str(first), *words[1:]], {"script": first}
+    if words == ["-m"]:
+        raise UsageError("'script' has no module after -m.", "Name one, like -m trl.scripts.sft.")
+    command, files = words[:1], {}
+    for word in words[1:]:
+        option, sign, value = word.rpartition("=")
+        if value.endswith(_OF_SETTINGS) and os.path.isfile(path := config.locate(value)):  # noqa: PTH113
+            files[f"script:{value}"], value = path, str(path)
+        command.append(option + sign + value)
+    return command, files

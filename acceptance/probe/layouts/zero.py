@@ -1,0 +1,75 @@
+"""DeepSpeed's ZeRO. It splits optimizer state over ranks, at stage 2 gradients, and at 3 weights too."""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from ..job import Job
+from . import Layout
+
+ENGINES: dict[int, tuple[Any, Any]] = {}
+"""By the id of its model: each engine that has stepped, and what stands for its optimizer."""
+_PROBE = -1
+
+
+class Zero(Layout):
+    def __init__(self, model: torch.nn.Module, job: Job) -> None:
+        super().__init__(model, job)
+        self._engine, self._held = ENGINES[id(model)][0], cast(set[int] | None, None)
+        stage = int(self._engine.zero_optimization_stage())
+        self.sharding, self.collective = cast(Any, f"zero{stage}"), stage == 3
+
+    @staticmethod
+    def holds_for(model: torch.nn.Module) -> bool:
+        return id(model) in ENGINES
+
+    def is_split(self, parameter: torch.Tensor) -> bool:
+        return hasattr(parameter, "ds_tensor") and id(parameter) not in (self._held or ())
+
+    def part(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+        if not self.is_split(tensor):
+            return super().part(tensor)
+        start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.numel()
+        return tensor.ds_tensor.detach()[: max(tensor.ds_numel - start, 0)], start
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Not through DeepSpeed's own gathering, which would disturb its prefetching."""
+        if not self.is_split(tensor):
+            return super().whole(tensor)
+        own, group = tensor.ds_tensor.detach().to(self._engine.device), tensor.ds_process_group
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, own.contiguous(), group)
+        return torch.cat(parts)[: tensor.ds_numel].view(tensor.ds_shape).cpu()
+
+    def gathered_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        if self._held is not None:
+            return parameter.grad
+        if hasattr(parameter, "ds_tensor"):
+            from deepspeed.utils import safe_get_full_grad
+
+            return safe_get_full_grad(parameter) if parameter.requires_grad else None
+        return parameter.get_full_hp_grad() if hasattr(parameter, "_hp_mapping") else None
+
+    def take_over(self, trained: list[torch.Tensor]) -> None:
+        """The reference's gradients are autograd's, and owe nothing to ZeRO's reduction."""
+        zero = self._engine.optimizer
+        for hook in (*zero._grad_acc_hooks, *getattr(zero, "_leaf_module_hooks", ())):
+            hook.remove()
+        for parameter in trained:
+            if hasattr(parameter, "ds_tensor"):
+                value = self.whole(parameter)
+                parameter.all_gather()
+                parameter.ds_active_sub_modules.add(_PROBE)  # So it is never released.
+                parameter.detach().copy_(value)
+            parameter.grad = None
+        self._held = set(map(id, trained))
+
+    def assign_part(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        if self.is_split(parameter):
+            parameter.ds_active_sub_modules.clear()
+            parameter.partition()  # A small tensor stays gathered, and would not see its changed part.
+        super().assign_part(parameter, value)
+
+
+LAYOUT = Zero

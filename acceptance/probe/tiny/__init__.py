@@ -1,0 +1,1 @@
+"""Makes a tiny model of any family, with the transformers of the environment."""

@@ -1,0 +1,120 @@
+"""Makes a config small, and keeps what marks its family: experts, windows, kinds of layers."""
+
+import re
+from typing import Any
+
+Config = dict[str, Any]
+
+WIDTH, _HEAD, _POSITIONS = 64, 16, 2048
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks", "depth")
+_SIZES = {
+    r"hidden_size|hidden_dim|d_model|n_embd|emb_dim|embed_dim|embedding_(dim|size)|dim|word_embed_proj_dim"
+    r"|lru_width|(out|input|text|mm|backbone|encoder|attention_)_?hidden_size|(vision|text)_embed_dim"
+    r"|projection_dim|(in|out)put_embedding_size|block_dim|conv_dim(_out)?|mamba_d_ssm|d_ssm": WIDTH,
+    r"(moe|expert|shared_expert|moe_shared_expert|shared|shared_moe|moe_shared)_(intermediate|ffn_hidden)_size"
+    r"|(share|shared)_expert_dim|moe_latent_size|routed_expert_hidden_size": 32,
+    r".*intermediate_size(_mlp)?|.*ffn_(hidden_size|dim)|n_inner|dff|d_inner|dim_ff|d_ff|block_ff_dim": 128,
+    r"(swa_|linear_)?num_(attention_|query_)?heads|n_heads?|(de|en)coder_attention_heads"
+    r"|num_(de|en)coder_attention_heads|linear_num_value_heads|index_n_heads|indexer_n_heads": 4,
+    r".*(key_value_heads|kv_heads|kv_n_heads|num_key_heads|query_groups)": 2,
+    r"(?!mamba).*head_dim|d_head|dim_head|kv_channels|head_size|qk_channels|attention_head_size": _HEAD,
+    r".*lora_rank|hidden_size_per_layer_input|laurel_rank|adapter_rank|router_hidden_size": 16,
+    r"rotary_dim|qk_rope_head_dim|time_step_rank|mamba_dt_rank|(ssm_)?state_size|(mamba_)?d_state": 8,
+    r"(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|num_selected_experts": 2,
+    r"n_groups?|num_expert_groups?|topk_group|mamba_n_groups|o_groups|first_k_dense_replace|num_dense_layers"
+    r"|moe_layer_start_index|attn_layer_offset|expert_layer_offset|num_hash_layers": 1,
+    r".*(_interval|_period|_pattern|every_n_layers)": 2,
+    r"(mamba_)?chunk_size|sliding_window(_size)?|attention_(chunk|window)_size|window_size|index_topk": 32,
+    r"num_nextn_predict_layers|num_mtp_layers|mtp_num_hidden_layers|num_kv_shared_layers": 0,
+}
+_UNSET = (
+    r"(moe_)?num_(local_)?experts|n_(routed|shared)_experts|num_experts_per_tok|n_group|topk_group"
+    r"|head_dim|num_key_value_heads"
+)
+_PLACES = re.compile(
+    r"_layer_(indices|ids)$|_idxs$|^(cross_attention|mlp_only|moe|full_attn|kda|index)_layers$"
+)
+_RANDOM = re.compile(r"dropout|pdrop|jitter|layerdrop|drop_path")
+_MOST_LAYERS = 5
+
+
+def _size(key: str) -> int | None:
+    found = [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)]
+    return min(found, default=None)
+
+
+def _kept_layers(config: Config, depth: int) -> list[int]:
+    """One of each kind, and two at least."""
+    lists = [one for key, one in config.items() if isinstance(one, list) and len(one) == depth]
+    lists += [
+        [at in one for at in range(depth)] for key, one in config.items() if _PLACES.search(key) and one
+    ]
+    lists = [one for one in lists if len(set(map(repr, one))) < max(depth // 2, 3)]
+    kinds: dict[str, int] = {}
+    for at in range(depth):
+        kinds.setdefault(repr([one[at] for one in lists]), at)
+    return sorted(
+        list(dict.fromkeys([*kinds.values(), *range(depth)]))[: max(2, min(len(kinds), _MOST_LAYERS))]
+    )
+
+
+def _fewer_layers(config: Config) -> Config:
+    name = next((key for key in _DEPTHS if type(config.get(key)) is int), None)
+    listed = config.get("layer_types") or config.get("layers_block_type") or ()
+    if not (depth := config[name] if name else len(listed)):
+        return config
+    kept, small = _kept_layers(config, depth), dict(config)
+    for key, value in config.items():
+        if key in _DEPTHS or re.fullmatch(r"encoder_layers|num_(de|en)coder_layers", key):
+            small[key] = len(kept) if type(value) is int else value
+        elif isinstance(value, list) and _PLACES.search(key):
+            small[key] = [new for new, old in enumerate(kept) if old in value]
+        elif isinstance(value, list) and len(value) == depth and key != "architectures":
+            small[key] = [value[at] for at in kept]
+        elif isinstance(value, dict) and value and all(str(at).isdigit() for at in value) and "layer" in key:
+            own = {int(at): item for at, item in value.items()}
+            small[key] = {str(new): own[old] for new, old in enumerate(kept) if old in own}
+    return small
+
+
+def _fitted(small: Config) -> Config:
+    """Sizes that follow from others."""
+    if small.get("qk_rope_head_dim"):  # Latent attention.
+        rotary = small["qk_rope_head_dim"]
+        if small.get("qk_nope_head_dim"):
+            small |= {"qk_head_dim": rotary + _HEAD, "head_dim": rotary}
+            small |= {key: 4 for key in ("num_key_value_heads", "swa_num_key_value_heads") if key in small}
+    inner = small.get("mamba_d_ssm") or WIDTH * int(small.get("mamba_expand") or small.get("expand") or 2)
+    due: Config = {"mamba_d_head": _HEAD, "mamba_head_dim": _HEAD, "mamba_headdim": _HEAD}
+    due |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads", "n_mamba_heads"), inner // _HEAD)
+    due |= {"num_heads": inner // _HEAD} if "expand" in small and "num_heads" in small else {}
+    due |= {"mrope_section": [2, 3, 3], "attention_types": [[["global", "local"], 1]]}
+    return small | {key: value for key, value in due.items() if small.get(key)}
+
+
+def shrunk(config: Config, tokens: Config) -> Config:
+    """`tokens` has the vocabulary's size and the special tokens' ids, where those are to change."""
+    small = _fewer_layers(config)
+    for key, value in small.items():
+        size = _size(key)
+        if isinstance(value, dict) and not key.endswith(("2label", "2id")):
+            small[key] = shrunk(value, tokens)
+        elif key in tokens:
+            small[key] = tokens[key]
+        elif tokens and re.search(r"token_(id|index)$", key) and type(value) is int:
+            small[key] = tokens["vocab_size"] - 1
+        elif tokens and "vocab_size" in key and type(value) is int:
+            small[key] = tokens["vocab_size"]
+        elif _RANDOM.search(key) and type(value) is float:
+            small[key] = 0.0
+        elif re.fullmatch("max_position_embeddings|n_positions|max_seq_len|max_target_positions", key):
+            small[key] = max(value, _POSITIONS) if type(value) is int and value > 0 else value
+        elif size is not None and type(value) is int and value > 0:
+            small[key] = min(size, value) if size < 8 or "window" in key else size
+        elif size and isinstance(value, list) and all(type(item) is int for item in value):
+            small[key] = [min(size, item) for item in value]
+        elif value is None and re.fullmatch(_UNSET, key):
+            small[key] = size or 1
+    small.pop("quantization_config", None)
+    return _fitted(small) | ({"is_decoder": True} if "is_decoder" in small else {})
