@@ -79,7 +79,7 @@ def test_llamafactorys_names_cost_a_script_no_check(tmp_path, args):
 
 def test_they_still_act_on_llamafactory(tmp_path):
     lost = checks(tmp_path, recipe="llamafactory") - checks(
-        tmp_path, recipe="llamafactory", args={"stage": "dpo"}
+        tmp_path, recipe="llamafactory", args={"stage": "kto", "dataset": "own"}
     )
     assert lost == {"loss.replay", "grad.replay", "grad.slope", "loss.falls", "data.labels", "data.coverage"}
 
@@ -89,8 +89,8 @@ def test_they_still_act_on_llamafactory(tmp_path):
     [
         ({"train_on_prompt": True}, lambda expected: expected.supervision.prompts),
         ({"use_kt": True}, lambda expected: expected.kt and not expected.mergeable),
-        ({"pissa_init": True}, lambda expected: not expected.base_as_stored),
-        ({"label_smoothing_factor": 0.1}, lambda expected: not expected.objective),
+        ({"label_smoothing_factor": 0.1}, lambda expected: expected.smoothing == 0.1),
+        ({"finetuning_type": "full"}, lambda expected: expected.weights and not expected.mergeable),
         ({"quantization_bit": 4}, lambda expected: not expected.unquantised),
         ({"use_dora": True}, lambda expected: not expected.true_gradient),
     ],
@@ -100,6 +100,13 @@ def test_a_script_translates_those_that_a_config_may_rely_on(tmp_path, args, hol
     assert not holds(expect(plan(tmp_path, **cases.FSDP2)))
 
 
+def test_earlier_evidence_of_a_script_keeps_what_its_arguments_excused(tmp_path):
+    earlier = expect(
+        plan(tmp_path, **cases.FSDP2, args={"pissa_init": True, "label_smoothing_factor": 0.1}), 1
+    )
+    assert not (earlier.base_as_stored or earlier.objective)
+
+
 def test_the_probe_is_asked_for_what_applicable_checks_read(tmp_path):
     def asked(**keys):
         return set(wanted(plan(tmp_path, **keys), "train"))
@@ -107,7 +114,7 @@ def test_the_probe_is_asked_for_what_applicable_checks_read(tmp_path):
     observed = {"setup", "steps", "trainer", "unstepped_batches"}
     assert asked(depth="smoke") == observed | {"saved", "coverage", "layers_recorded"}
     assert asked(ranks=2) - asked() == {"sync"}
-    assert asked() - asked(objective="custom") == {"replay", "slope"}
+    assert asked() - asked(objective="custom") == {"replay", "slope", "rows", "falls", "crossing"}
     assert asked() - asked(lora={"lora_dropout": 0.1}) == {"randomness"}
 
 

@@ -11,8 +11,8 @@ from torch.optim import optimizer
 # What a rank patches for good, since its process ends with its launch.
 PATCHED = [
     (import_module("_frozen_importlib"), "_find_and_load"),
-    (transformers.Trainer, "train"),
-    (transformers.Trainer, "_prepare_inputs"),
+    *((transformers.Trainer, name) for name in ("train", "_prepare_inputs", "evaluation_loop", "save_model")),
+    (transformers.trainer_callback.CallbackHandler, "on_evaluate"),
     (torch.nn.Module, "__call__"),
     (torch.nn.functional, "cross_entropy"),
     (torch.autograd, "backward"),
@@ -36,6 +36,7 @@ def as_a_new_process():
     optimizer._global_optimizer_post_hooks.clear()
     for name in os.environ.keys() - VARIABLES.keys() - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
+    os.environ.update(VARIABLES)
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,11 @@ from unittest.mock import patch
 from acceptance.checks.applicability import wanted
 from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.contracts.rank import RankEvidence
+from acceptance.pipeline.jobs import asked_of_the_probe
 from acceptance.planning import builtin_data
 from acceptance.probe.observers import training
 from acceptance.probe.session import run_rank
-from acceptance.recipes import stated
+from acceptance.recipes import expect, stated
 from tests.probe.conftest import as_a_new_process
 from tests.probe.harness import make_job, tiny
 
@@ -51,6 +52,8 @@ class Case:
             "args": given.args,
             "lora": given.lora,
             "script": given.settings.script,
+            "script_file": given.settings.script and given.settings.script[0],
+            **asked_of_the_probe(expect(self.plan)),
         }
         self.job = make_job(tiny(model, folder / "model"), folder, merge=True, **own, **files)
 

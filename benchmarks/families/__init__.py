@@ -1,0 +1,1 @@
+"""Every causal family of the pinned transformers, on a healthy stack."""
