@@ -200,6 +200,21 @@ def _lost_state(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
     return None
 
 
+def _draws_anew(case: CaseFacts, legs: list[Leg]) -> bool:
+    """Whether the runs part at a new epoch, by their dropout.
+
+    A data loader draws a seed as it starts, on a CPU from dropout's generator. One that keeps its workers
+    does so once, and a resumed run has made a new one.
+    """
+    first, lora = case.ranks()[0], case.setups[0].lora
+    if not (lora and any(lora.dropouts) and first.trainer and case.plan.settings.device == "cpu"):
+        return False
+    pairs = _pairs(case, [leg.resumed for leg in legs], 0)
+    parted = next((one.number for one, other in pairs if other and one.grad_digest != other.grad_digest), 0)
+    per_epoch = max(round(len(first.steps) / max(first.trainer.epochs, 1)), 1)
+    return parted > 0 and (parted - 1) % per_epoch == 0 and all(parted != leg.stop + 1 for leg in legs)
+
+
 def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
     """Whether all that was computed twice came out bit-equal. The gradient after a stop is the first of A."""
     for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, INTERRUPT).items():
@@ -229,7 +244,7 @@ def resume_continuity(case: CaseFacts) -> CheckResult:
     before, after = _loss_gaps(case, [INTERRUPT]), _loss_gaps(case, [leg.resumed for leg in legs])
     if not before or not after:
         return finding("failed", "There were no losses to compare.", observed=0, limit="above 0")
-    repeatable, margin = _is_repeatable(case, legs), RESUMED_LOSS_MARGIN
+    repeatable, margin = _is_repeatable(case, legs) and not _draws_anew(case, legs), RESUMED_LOSS_MARGIN
     if not repeatable:
         largest = max(
             abs(sum(step.backward_losses)) for facts in case.ranks().values() for step in facts.steps

@@ -1,7 +1,7 @@
 """Turns a row into tokens and labels."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,12 +43,14 @@ def encode(
     row: dict[str, Any],
     length: int | None = None,
     supervise: str = "answers",
+    tokens_of: Callable[[str], list[int]] | None = None,
 ) -> dict[str, list[int]]:
     """A plain template, which works for models that have none of their own."""
     ids: list[int] = []
     labels: list[int] = []
     for text, ends, supervised in _turns(row, supervise):
-        tokens = tokenizer(text, add_special_tokens=False)["input_ids"] + [tokenizer.eos_token_id] * ends
+        own = tokens_of(text) if tokens_of else tokenizer(text, add_special_tokens=False)["input_ids"]
+        tokens = own + [tokenizer.eos_token_id] * ends
         ids += tokens
         labels += tokens if supervised else [IGNORED] * len(tokens)
     limit = length or tokenizer.model_max_length

@@ -95,7 +95,8 @@ class Replayer:
 
     def set_mode(self, *, training: bool) -> None:
         for module, was_training in self.training.modes:
-            module.training = training and was_training
+            # In evaluation mode on a CPU, bitsandbytes repacks such a layer's weight for good.
+            module.training = was_training and (training or type(module).__name__ == "Linear4bit")
 
     @contextmanager
     def in_pass(self) -> Iterator[None]:

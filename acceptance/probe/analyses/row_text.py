@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 
 from ..encoding import encode
 from .corpus import TELLING, Corpus, Finding, arguments_of, pieces_of, thought_of
@@ -122,9 +123,11 @@ class RowText:
     def findings(self) -> Iterator[Finding]:
         corpus, segment, match = self._corpus, self._segment, self._match
         if corpus.job.template == "plain":
-            self.rendered, own = True, tuple(encode(corpus.tokenizer, self._row, corpus.limit)["input_ids"])
-            if own == segment.ids:
+            # Only tokens that owe nothing to transformers settle it, since its tokenizer may be broken.
+            self.rendered, plain = True, partial(encode, corpus.tokenizer, self._row, corpus.limit)
+            if tuple(plain(tokens_of=corpus.decoder.encode)["input_ids"]) == segment.ids:
                 return
+            own = tuple(plain()["input_ids"])
             if match.complete and own != segment.ids[: len(own) + (corpus.decoder.pad != corpus.decoder.eos)]:
                 yield "misrendered", ""
         rendering = corpus.rendering(match.row)
