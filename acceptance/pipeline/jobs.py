@@ -12,11 +12,11 @@ from acceptance.checks.applicability import applies, wanted
 from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
-from acceptance.contracts.expected import Expected, Supervision, Unknown
 from acceptance.contracts.plan import LAYERS, RELOAD, SERVE, TRAIN, CasePlan
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.sandbox import Access, readable, writable
 from acceptance.environment.variables import cpu_variables
+from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe, remove
@@ -49,26 +49,6 @@ def _link_hops(folder: Path) -> set[Path]:
             path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
             hops.add(path.parent)
     return hops
-
-
-def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
-    supervision = expected.supervision or Supervision()
-    stated = {name: getattr(expected, name) for name in ("smoothing", "noise", "router", "limit")}
-    preference = expected.preference
-    is_whole = preference and not (preference.partial and expected.objective)
-    return {
-        "preference": asdict(preference) if preference and is_whole else None,
-        "trains_weights": bool(expected.weights),
-        "trains": expected.weights.patterns if expected.weights else [],
-        **{name: None if isinstance(value, Unknown) else value for name, value in stated.items()},
-        "task": expected.task or "custom",
-        "objective": expected.objective or "custom",
-        "saves_peft": bool(expected.saves_peft),
-        "supervise": supervision.name,
-        "template": supervision.template,
-        "adamw": expected.adam,
-        "evaluates": bool(expected.evaluates),
-    }
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from acceptance.checks.applicability import wanted
 from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.contracts.rank import RankEvidence
-from acceptance.pipeline.jobs import asked_of_the_probe
+from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.planning import builtin_data
 from acceptance.probe.observers import training
 from acceptance.probe.session import run_rank

@@ -76,9 +76,9 @@ def train(job: Job) -> None:
     tokenizer.padding_side = "right"
 
     def encoded(path: str) -> list[dict[str, list[int]]]:
-        """Without the rows whose answer lies past the model's length."""
+        """Without the rows whose answer lies past the model's length, unless they are only timed."""
         rows = (encode(tokenizer, row, job.length, job.supervise) for row in read_rows(path))
-        return [row for row in rows if set(row["labels"]) != {IGNORED}]
+        return [row for row in rows if job.length or set(row["labels"]) != {IGNORED}]
 
     trainer = Trainer(
         model=model,
