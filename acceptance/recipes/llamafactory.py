@@ -201,6 +201,8 @@ class LlamaFactory(OnTrainer):
             _with_data(stated, known),
             dtypes=("bf16",) if stated.any_of("pure_bf16") else known.dtypes or ("fp32", *stored),
             kt=kt,
+            resumes=known.resumes
+            and unless(stated.args.get("stage") == "rm", "LLaMA-Factory does not resume a reward model."),
             deterministic=known.deterministic and stated.without("adapter_name_or_path", "may bring dropout"),
             model_as_stored=stated.without(
                 "rope_scaling resize_vocab", "makes the model differ from its files"
