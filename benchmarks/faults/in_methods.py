@@ -3,7 +3,6 @@
 from benchmarks.faults.fault import Fault, after, around
 from benchmarks.stacks.cases import FACTORY, with_trl, zero
 from benchmarks.stacks.wheels import (
-    ACCELERATE,
     LLAMAFACTORY,
     LLAMAFACTORY_STACK,
     TRANSFORMERS,
@@ -170,10 +169,11 @@ ZERO = [
         "empty-adapter-under-zero-3",
         "adapter.saved",
         "saved in another shape",
-        ACCELERATE,
+        TRANSFORMERS,
         {
-            "accelerate/accelerator.py": around(
-                "Accelerator.get_state_dict", "return args[1].module.state_dict()"
+            _TRAINER: replace(
+                "self.deepspeed._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)",
+                "self.model.state_dict()",
             )
         },
         3,
