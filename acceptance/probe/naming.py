@@ -23,7 +23,12 @@ def is_tower(name: str) -> bool:
 
 
 def is_idle_for_text(name: str, unreached: Iterable[str]) -> bool:
-    return is_tower(name) or any(f".{module}." in f".{name}." for module in unreached)
+    """The indexer of sparse attention only picks tokens, so the loss gives it no gradient."""
+    return (
+        is_tower(name)
+        or ".indexer." in f".{name}."
+        or any(f".{module}." in f".{name}." for module in unreached)
+    )
 
 
 def is_read_directly(name: str) -> bool:
