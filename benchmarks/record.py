@@ -1,6 +1,7 @@
 """python -m benchmarks.record FAULTS_FOLDER HEALTHY_FOLDER TROUBLES_FOLDER
 
-Packs the evidence of the three benchmarks into the archive that the judge's tests read.
+Packs the evidence of the three benchmarks into the archive that the judge's tests read. A finished run
+replaces the one of its name, and the archive keeps its other runs.
 """
 
 import io
@@ -29,13 +30,33 @@ def _files(run: Path) -> dict[Path, bytes]:
     return files | {path: path.read_bytes() for path in wheels}
 
 
+def _kept(replaced: set[str]) -> dict[str, bytes]:
+    if not ARCHIVE.exists():
+        return {}
+    with tarfile.open(ARCHIVE) as archive:
+        members = (member for member in archive if "/".join(member.name.split("/")[:2]) not in replaced)
+        return {member.name: archive.extractfile(member).read() for member in members}
+
+
+def _is_finished(run: Path) -> bool:
+    return all((config.parent / "out/verdict.json").exists() for config in run.glob("**/acceptance.yml"))
+
+
 def main(*folders: Path) -> None:
+    runs = {
+        f"{kind}/{run.name}": run
+        for kind, folder in zip(("faults", "healthy", "troubles"), map(Path.absolute, folders), strict=True)
+        for run in folder.iterdir()
+        if _is_finished(run)
+    }
+    files = _kept(set(runs))
+    for name, run in runs.items():
+        files |= {f"{name}/{path.relative_to(run)}": content for path, content in _files(run).items()}
     with tarfile.open(ARCHIVE, "w:xz") as archive:
-        for kind, folder in zip(("faults", "healthy", "troubles"), map(Path.absolute, folders), strict=True):
-            for path, content in sorted(item for run in folder.iterdir() for item in _files(run).items()):
-                entry = tarfile.TarInfo(f"{kind}/{path.relative_to(folder)}")
-                entry.size = len(content)
-                archive.addfile(entry, io.BytesIO(content))
+        for name, content in sorted(files.items()):
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
 
 
 if __name__ == "__main__":

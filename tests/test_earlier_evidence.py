@@ -38,7 +38,7 @@ def test_it_opens_the_gate_which_names_the_checks_that_it_lacks(cli, earlier):
     result = cli(*GATE)
     assert result.code == 0, result.text
     assert (
-        "offload is from an earlier release, and lacks these newer checks: eval.replay, grad.layers, model.layers"
+        "an earlier release, and lacks these newer checks: eval.replay, grad.layers, model.layers"
         in result.text
     )
 

@@ -63,9 +63,7 @@ def main() -> int:
     for kind, verdict in others.items():
         print(f"{kind}: {verdict.status}: {_cause(verdict)}")
     wrong = [kind for kind, verdict in others.items() if verdict.status == "rejected" and kind not in FAULTS]
-    print(
-        f"\n{len(kinds) - len(others)} of {len(kinds)} passed. Rejected for no known fault: {wrong or 'none'}."
-    )
+    print(f"\n{len(kinds) - len(others)} of {len(kinds)} passed. Wrongly rejected: {wrong or 'none'}.")
     return bool(wrong) or len(others) > 0.2 * len(kinds)
 
 
