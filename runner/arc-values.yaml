@@ -3,10 +3,12 @@
 #   helm install gpu --namespace arc-runners --values runner/arc-values.yaml \
 #     oci://ghcr.io/actions/actions-runner-controller-charts/gha-runner-scale-set
 #
-# The release's name is the runner label, here `runs-on: gpu`. Install one release for each GPU count.
+# Install one release for each GPU count.
 githubConfigUrl: https://github.com/ORG/REPO
 # A secret made beforehand. The controller reads it; runner pods get only a just-in-time config.
 githubConfigSecret: github-app
+# A scale set has its name and these labels, and no others. They are what `plan` asks for by default.
+scaleSetLabels: [self-hosted, gpu]
 minRunners: 0
 maxRunners: 2
 

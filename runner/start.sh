@@ -14,6 +14,9 @@ if [ -d _work ]; then
   rm -rf _work || echo "Some of the last job's files belong to another user, and remain." >&2
 fi
 
+# A newer runner prefers these to the config that it is given, and they are of a registration that is gone.
+rm -f .credentials_migrated .runner_migrated
+
 # Rootless Podman needs it, and a system service is not given it.
 runtime="/run/user/$(id -u)"
 if [ -d "$runtime" ]; then

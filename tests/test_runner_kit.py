@@ -105,7 +105,7 @@ def test_uninstall_removes_what_install_wrote_and_no_more(install, cli, tmp_path
     written = [path for path in (tmp_path / "root").rglob("*") if path.is_file()]
     assert not any(re.search(f"@[A-Z_]+@|{TOKEN}", path.read_text()) for path in written)
     assert cli("runner", "uninstall", "--root", "root", "--dry-run").code == 0
-    assert len(written) == 5
+    assert len(written) == 6
     assert all(path.exists() for path in written)
     assert cli("runner", "uninstall", "--root", "root").code == 0
     assert not any(path.exists() for path in written)

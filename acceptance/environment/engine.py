@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +14,14 @@ from acceptance.scheduling.processes import Invocation, Outcome, run_to_end
 
 _ANSWER_SECONDS = 120
 _RUN_LABEL, _OWNER_LABEL = "train-acceptance.run", "train-acceptance.owner"
+CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+TOOLKIT_CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
+
+
+def _holds(path: Path, pattern: str) -> bool:
+    with suppress(OSError):
+        return bool(re.search(pattern, path.read_text(encoding="utf-8", errors="replace")))
+    return False
 
 
 @dataclass(frozen=True)
@@ -64,8 +74,37 @@ class Engine:
         identity = [f"--user={os.getuid()}:{os.getgid()}", *["--userns=keep-id"] * self.rootless]
         return [*identity, *(f"--group-add={group}" for group in groups)]
 
+    @property
+    def _uses_cdi(self) -> bool:
+        return (self.settings.gpu_access or ("cdi" if self.is_podman else "gpus")) == "cdi"
+
+    @property
+    def gpu_obstacle(self) -> RunnerError | None:
+        """Why, with the NVIDIA Container Toolkit as it is set up, no container would get a GPU."""
+        version = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        specs = (path for folder in CDI_FOLDERS for path in folder.glob("nvidia*"))
+        if self.is_podman and version < (5, 1) and any(_holds(path, "additionalGids") for path in specs):
+            return RunnerError(
+                f"{self.version} cannot read the CDI file that the NVIDIA Container Toolkit wrote.",
+                "Use Podman 5.1 or Docker, or write the file again with "
+                "'nvidia-ctk cdi generate --feature-flag no-additional-gids-for-device-nodes'.",
+            )
+        own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", *TOOLKIT_CONFIG.parts[-2:])
+        without_cgroups = any(
+            _holds(path, r"(?m)^\s*no-cgroups\s*=\s*true") for path in (TOOLKIT_CONFIG, own)
+        )
+        if self.rootless and not self._uses_cdi and TOOLKIT_CONFIG.exists() and not without_cgroups:
+            return RunnerError(
+                "A rootless engine gets no GPU while the NVIDIA Container Toolkit sets up cgroups.",
+                "Run 'nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place', "
+                "or set containers.gpu-access to cdi.",
+            )
+        return None
+
     def gpu_options(self, uuids: list[str]) -> list[str]:
-        if uuids and (self.settings.gpu_access or ("cdi" if self.is_podman else "gpus")) == "gpus":
+        if uuids and (obstacle := self.gpu_obstacle):
+            raise obstacle
+        if uuids and not self._uses_cdi:
             return ["--gpus", f'"device={",".join(uuids)}"']  # Docker reads it as CSV.
         # CUDA images set this variable to "all", which NVIDIA's runtime obeys where it is the default.
         return ["--env=NVIDIA_VISIBLE_DEVICES=void", *(f"--device=nvidia.com/gpu={uuid}" for uuid in uuids)]
@@ -91,17 +130,27 @@ class Engine:
         return {name: name.split("-")[2] for name in names}
 
 
-def find_engine(settings: Containers, cache: Path) -> Engine:
-    choices = [settings.engine] if settings.engine else [["podman"], ["docker"]]
-    command = next((choice for choice in choices if shutil.which(choice[0])), None)
-    if command is None:
-        raise RunnerError(
-            f"There is no {' or '.join(choice[0] for choice in choices)} on this machine.",
-            "Install Podman or Docker, or remove 'container' from the config.",
-        )
-    cache.mkdir(parents=True, exist_ok=True)
+def _examined(command: list[str], settings: Containers, cache: Path) -> Engine:
     engine = Engine(command, settings, cache, Engine(command, settings, cache).answer("--version"))
     if not engine.is_podman:
         return replace(engine, rootless="rootless" in engine.answer("info", "--format={{.SecurityOptions}}"))
     answer = engine.answer("info", "--format={{.Host.Security.Rootless}} {{.Host.OCIRuntime.Name}}")
     return replace(engine, rootless=answer.startswith("true"), runtime=answer.rpartition(" ")[2])
+
+
+def find_engine(settings: Containers, cache: Path) -> Engine:
+    """Podman, unless it cannot give out this host's GPUs and Docker is there."""
+    choices = [settings.engine] if settings.engine else [["podman"], ["docker"]]
+    present = [choice for choice in choices if shutil.which(choice[0])]
+    if not present:
+        raise RunnerError(
+            f"There is no {' or '.join(choice[0] for choice in choices)} on this machine.",
+            "Install Podman or Docker, or remove 'container' from the config.",
+        )
+    cache.mkdir(parents=True, exist_ok=True)
+    engine = _examined(present[0], settings, cache)
+    for other in present[1:] if engine.gpu_obstacle else ():
+        with suppress(RunnerError):
+            if not (second := _examined(other, settings, cache)).gpu_obstacle:
+                return second
+    return engine

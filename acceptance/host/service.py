@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes.util import find_library
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -125,6 +126,10 @@ class Service:
     def _folder(self) -> Path:
         return self.root / "etc/train-acceptance/runners" / self.name
 
+    @property
+    def _needrestart(self) -> Path:
+        return self.root / f"etc/needrestart/conf.d/train-acceptance-runner-{self.name}.conf"
+
     def _systemctl(self, *words: str) -> list[Step]:
         return [Step(command=("systemctl", *words))] if self.root == Path("/") else []
 
@@ -143,6 +148,8 @@ class Service:
         _check_url("--api-url", api_url := (api_url or default_api_url(url)).rstrip("/"), r"[\w/.-]*")
         if not (runner / "run.sh").is_file():
             raise UsageError(f"{runner} has no run.sh.", "Unpack GitHub's actions-runner archive there.")
+        if (dependencies := runner / "bin/installdependencies.sh").exists() and not find_library("icuuc"):
+            raise RunnerError("The runner needs libicu, which this machine lacks.", f"Run {dependencies}.")
         for path in (runner, self._folder, Path(sys.executable)):
             if not _PLAIN_PATH.fullmatch(str(path)):
                 raise UsageError(
@@ -165,6 +172,7 @@ class Service:
         values |= {"RUNNER": runner, "FOLDER": self._folder, "STATE": settings.state}
         yield Step(self._folder / "runner.json", settings.model_dump_json(indent=1) + "\n")
         yield from (Step(self._folder / script, _kit_file(script, values)) for script in _SCRIPTS)
+        yield Step(self._needrestart, _kit_file("needrestart.conf", values))
         yield Step(self.unit, _kit_file("train-acceptance-runner.service", values))
         yield from self._systemctl("daemon-reload")
         yield from self._systemctl("enable", "--now", self.unit.name)
@@ -174,7 +182,7 @@ class Service:
         if not self.unit.exists() and not self._folder.exists():
             raise UsageError(f"No runner named {self.name} is installed.", f"See {self._folder.parent}.")
         yield from self._systemctl("disable", "--now", self.unit.name) if self.unit.exists() else ()
-        yield Step(self.unit)
+        yield from (Step(self.unit), Step(self._needrestart))
         yield from (Step(self._folder / name) for name in ("runner.json", *_SCRIPTS))
         yield from self._systemctl("daemon-reload")
 
