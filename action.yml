@@ -41,6 +41,9 @@ inputs:
     description: The output lock of the plan action.
   compare-with:
     description: Folders of earlier evidence. Packages that resolve differently now are reported.
+  blame:
+    description: Whether to find the dependency that makes a case fail, by bisecting against compare-with.
+    default: "false"
   wheelhouse:
     description: A folder with the tool's own dependencies, for a host with no network.
 
@@ -86,6 +89,7 @@ runs:
         ACCEPT_INDEX_URL: ${{ inputs.index-url }}
         ACCEPT_LOCK: ${{ inputs.lock }}
         ACCEPT_COMPARE_WITH: ${{ inputs.compare-with }}
+        ACCEPT_BLAME: ${{ inputs.blame }}
       # exec: on a cancellation the runner signals one process only.
       run: exec "$TOOL_PYTHON" -I -m acceptance action run
 

@@ -1,7 +1,10 @@
 """Keeps credentials out of the evidence and the terminal."""
 
+import fnmatch
+import hashlib
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +19,22 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PAT)$")
 _ASSIGNMENT = re.compile(r"[A-Z][A-Z0-9_]*=(?!=)")
-_SHORTEST = 6
+_SHORTEST, _SHORTEST_IN_A_PATH = 6, 8
+_DOUBTFUL_NAME = re.compile(
+    r"(?i)(^|_)(pass|(?<=_)pwd|jwt|auth|authorization|bearer|cookie|dsn|headers?|webhook)(_|$)|token$|^HF_TOKEN"
+)
+_OF_A_TOKENIZER = re.compile(
+    r"(?i)(^|_)([be]o[a-z]|pad|unk|sep|cls|mask|stop|start|end|first|last|per|special|placeholder|image|video|audio)_token$"
+)
+_HARMLESS_VARIABLE = re.compile(
+    r"(OMP|MKL|KMP|OPENBLAS|NCCL|GLOO|CUDA|CUBLAS|CUDNN|TORCH|PYTORCH|TRITON|ACCELERATE|FSDP|DS|KT|LC)_\w+"
+    r"|PYTHON\w+|TRANSFORMERS_VERBOSITY|(LD_LIBRARY_)?PATH|LANG|TZ|WANDB_MODE"
+)
+_HARMLESS_VALUE = re.compile(r"(?i)[\d.]{0,5}|true|false|yes|no|on|off|auto|\{\w+\}")
+_OF_AN_INDEX = re.compile(r"(?i)index|find.links")
+_PATH_WORDS = ("packages", "projects", "repository", "artifactory", "_packaging", "releases", "download")
+_LONG_WORD = re.compile(r"(?=[\w.+/-]*\d)[\w.+/-]{12,}|(?<=[Bb]earer )\S+|(?<=[Bb]earer%20)[^\s,]+")
+_RECORDED = re.compile(r"sha256-[0-9a-f]{16}|\*\*\*")
 
 
 def _is_secret(name: str) -> bool:
@@ -53,28 +71,84 @@ def without_credentials(value: Any, name: str = "") -> Any:
     return value
 
 
+def _digest(text: str) -> str:
+    return text if _RECORDED.fullmatch(text) else f"sha256-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _may_be_secret(name: str) -> bool:
+    """Of an argument. A tokenizer's own tokens, like `eos_token`, are text."""
+    name = name.lstrip("-").replace("-", "_")
+    return _is_secret(name) or bool(_DOUBTFUL_NAME.search(name) and not _OF_A_TOKENIZER.search(name))
+
+
+def _is_harmless(name: str, value: str) -> bool:
+    """Of a variable."""
+    known = _HARMLESS_VARIABLE.fullmatch(name) and not _may_be_secret(name)
+    return bool(known or _HARMLESS_VALUE.fullmatch(value))
+
+
+def _path_tokens(url: str) -> list[str]:
+    """The parts of an index's path that could be a token: some registries have it there."""
+    path = url.partition("://")[2].partition("?")[0].split("/")[1:] if url.startswith("http") else []
+    return [part for part in path if len(part) >= _SHORTEST_IN_A_PATH and part not in _PATH_WORDS]
+
+
+def _without_path_tokens(url: str) -> str:
+    return "/".join(_digest(part) if part in _path_tokens(url) else part for part in url.split("/"))
+
+
+def _leaves(value: Any, name: str, change: Callable[[str, str, bool], str], *, variable: bool = False) -> Any:
+    """A JSON value in which `change` has seen each text, with its name and whether that is a variable's."""
+    if isinstance(value, dict):
+        return {key: _leaves(item, str(key), change, variable=name == "env") for key, item in value.items()}
+    if isinstance(value, list):
+        words = (
+            (prefix, _leaves(item, own, change, variable=bool(_ASSIGNMENT.match(prefix))))
+            for prefix, item, own in _named_words(value, name)
+        )
+        return [prefix + item if prefix else item for prefix, item in words]
+    return change(value, name, variable) if isinstance(value, str) else value
+
+
+def for_the_record(value: Any) -> Any:
+    """A JSON value with a digest in the place of all that may be a credential, so that a change still shows.
+
+    Evidence of any release gives the same result as the config that it was made from.
+    """
+
+    def recorded(text: str, name: str, variable: bool) -> str:
+        if not _is_harmless(name, text) if variable else _may_be_secret(name):
+            return _digest(text)
+        return _without_path_tokens(text) if _OF_AN_INDEX.search(name) else text
+
+    return _leaves(without_credentials(value), "", recorded)
+
+
 class Redactor:
     """Masks, in free text, every credential that it has been shown."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        self._secrets: set[str] = set()
+        self._variables, self._masks = variables, dict[str, str]()
         self.learn(dict(variables))
 
+    def _note(self, text: str, name: str, variable: bool) -> str:
+        if name == "pass-env":
+            self.learn({"env": {key: self._variables[key] for key in fnmatch.filter(self._variables, text)}})
+        doubtful = variable and not (_is_harmless(name, text) or os.path.lexists(text))
+        found = [text, *_LONG_WORD.findall(text)] if doubtful or _may_be_secret(name) else []
+        for userinfo in _USERINFO.findall(text):
+            password = userinfo.partition(":")[2] or userinfo
+            found += [password, unquote(password)]
+        self._masks |= {secret: MASK for secret in found if len(secret) >= _SHORTEST}
+        for url in re.split(r"[\s,]+", text) if _OF_AN_INDEX.search(name) else ():
+            for part in _path_tokens(url):  # With its slashes: it may as well be a project's name.
+                self._masks[f"/{part}/" if part.isalpha() else part] = f"/{MASK}/" if part.isalpha() else MASK
+        return text
+
     def learn(self, value: Any, name: str = "") -> None:
-        if isinstance(value, dict):
-            for key, item in value.items():
-                self.learn(item, str(key))
-        elif isinstance(value, list):
-            for _, item, own in _named_words(value, name):
-                self.learn(item, own)
-        elif isinstance(value, str):
-            found = [value] if _is_secret(name) else []
-            for userinfo in _USERINFO.findall(value):
-                password = userinfo.partition(":")[2] or userinfo
-                found += [password, unquote(password)]
-            self._secrets.update(secret for secret in found if len(secret) >= _SHORTEST)
+        _leaves(value, name, self._note)
 
     def __call__(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, MASK)
+        for secret in sorted(self._masks, key=len, reverse=True):
+            text = text.replace(secret, self._masks[secret])
         return _mask_urls(text)

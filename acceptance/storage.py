@@ -150,19 +150,20 @@ def read_one_run(folder: Path, option: str = "--evidence") -> Evidence:
 class Output:
     """The folder that one run writes."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, resumed: bool = False) -> None:
         self.folder = folder.absolute()
         # Claims the folder against a second run, and holds room for the verdict on a disk that fills up.
         self._reserve = self.folder / ".reserve"
         if self.folder.exists() and not self.folder.is_dir():
             raise UsageError(f"The output {folder} is a file.", "Give --output a new or empty folder.")
-        if any((self.folder / name).exists() for name in ("run.json", "verdict.json", "cases", ".reserve")):
+        names = () if resumed else ("run.json", "verdict.json", "cases", ".reserve")
+        if any((self.folder / name).exists() for name in names):
             raise self._taken()
 
     def _taken(self) -> UsageError:
         return UsageError(
             f"The output folder {self.folder} already holds a run, which was left as it is.",
-            "Give --output a new folder, or move that one away.",
+            "Give --output a new folder, or move that one away. To finish an unfinished run, add --resume.",
         )
 
     def claim(self) -> None:
@@ -186,6 +187,7 @@ class Output:
     def abandon(self) -> None:
         """For a run that turns out to be a usage error: the folder is free for the corrected command."""
         self.release()
+        (self.folder / "run.json").unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()
 

@@ -25,6 +25,9 @@ inputs:
   stage:
     description: A new folder in the workspace, for the staged files and the statement.
     default: acceptance-staged
+  token:
+    description: With which to ask whether an earlier attempt of this workflow run rejected the wheels.
+    default: ${{ github.token }}
   wheelhouse:
     description: A folder with the tool's own dependencies, for a host with no network.
 
@@ -84,4 +87,5 @@ runs:
         ACCEPT_INDEX_URL: ${{ inputs.index-url }}
         ACCEPT_OFFLINE: ${{ inputs.offline }}
         ACCEPT_STAGE: ${{ inputs.stage }}
+        ACCEPT_TOKEN: ${{ inputs.token }}
       run: exec "$TOOL_PYTHON" -I -m acceptance action gate

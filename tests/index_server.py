@@ -16,14 +16,24 @@ def _anchor(entry):
 
 @contextmanager
 def serving(
-    wheels=(), *, password=None, status=200, uploaded="2001-01-01T00:00:00Z", tamper=lambda entry, html: entry
+    wheels=(),
+    *,
+    password=None,
+    status=200,
+    uploaded="2001-01-01T00:00:00Z",
+    tamper=lambda entry, html: entry,
+    marker="active",
+    outages=0,
 ):
     """Yields host:port. With `status`, every request gets that answer.
 
+    The first `outages` get 503. `marker` is each project's status.
     `tamper` may change a file's entry in a page, or withhold it.
     """
     files = {wheel.name: wheel.read_bytes() for wheel in wheels}
     expected = password and "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
+
+    failures = iter([503] * outages)
 
     def page(project, html):
         entries = [
@@ -41,7 +51,14 @@ def serving(
             return "".join(map(_anchor, entries)).encode()
         return (
             entries
-            and json.dumps({"meta": {"api-version": "1.0"}, "name": project, "files": entries}).encode()
+            and json.dumps(
+                {
+                    "meta": {"api-version": "1.0"},
+                    "name": project,
+                    "files": entries,
+                    "project-status": {"status": marker},
+                }
+            ).encode()
         )
 
     class Handler(BaseHTTPRequestHandler):
@@ -51,8 +68,10 @@ def serving(
                 ("text/html", "application/vnd.pypi.simple.v1+html")
             )
             body = (files.get(name) if self.path.startswith("/files/") else page(name, html)) or b""
+            body = b"{}" if self.path == "/simple/" else b"" if self.path.startswith("/wrong") else body
             refused = expected and self.headers.get("Authorization") != expected
             code = 401 if refused else status if status != 200 or body else 404
+            code = next(failures, code)
             self.send_response(code)
             self.send_header("Content-Type", "text/html" if html else "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(body) if code == 200 else 0))

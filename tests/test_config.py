@@ -142,3 +142,17 @@ def test_bad_configs_get_one_clear_message(tmp_path, text, message):
         planned(tmp_path, text)
     assert message in str(error.value)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cases: {a: {model: x, args: {seed: &s 7}, environment: {env: {PYTHONHASHSEED: *s}}}}",
+        "cases: {a: {model: x, environment: {env: {PYTHONHASHSEED: &s 7}}, args: {seed: *s}}}",
+        "cases: {a: {model: x, args: &s {seed: 7}, environment: {env: {<<: [*s], PYTHONHASHSEED: 7}}}}",
+    ],
+)
+def test_an_alias_means_what_its_value_would_mean_there(tmp_path, text):
+    (tmp_path / "c.yml").write_text(text)
+    case = load_config(tmp_path / "c.yml").config.cases["a"]
+    assert (case.args, set(case.environment.env.values())) == ({"seed": 7}, {"7"})

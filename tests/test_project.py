@@ -1,4 +1,4 @@
-"""`init`, `plan`, and the lock that the legs of a matrix share."""
+"""`plan`, and the lock that the legs of a matrix share."""
 
 import json
 import subprocess
@@ -8,39 +8,11 @@ import jsonschema
 import pytest
 
 from acceptance.environment.sources import differences
-from acceptance.planning.config_file import load_config
 from benchmarks.stacks.cases import write_config
 from benchmarks.stacks.wheels import small_wheel
-from tests.conftest import read
+from tests.conftest import edit, read
 from tests.index_server import serving
 from tests.test_contracts import ROOT
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "recipe", "advised"),
-    [
-        ("pyproject.toml", '\ufeff[project]\r\nname = "LLaMA_Factory"\r\n', "llamafactory", False),
-        ("setup.py", 'raise SystemExit\nsetup(\n    name="peft",\n)', "trainer", False),
-        ("setup.cfg", "[metadata]\nname = my-kernels", "trainer", True),
-    ],
-)
-def test_init_fits_the_project(cli, tmp_path, name, text, recipe, advised):
-    (tmp_path / name).write_text(text)
-    result = cli("init", "--device", "cpu")
-    assert (result.code, "recipe: script" in result.text) == (0, advised)
-    (case,) = load_config(tmp_path / "acceptance.yml").config.cases.values()
-    assert (case.recipe, case.device, case.environment.as_user) == (recipe, "cpu", True)
-    assert (
-        (tmp_path / "acceptance.yml").read_text().splitlines()[0].endswith("/v1/contracts/config.schema.json")
-    )
-
-
-def test_init_overwrites_nothing(cli, tmp_path):
-    assert "root of your project" in cli("init").text
-    (tmp_path / "setup.py").touch()
-    (tmp_path / "acceptance.yml").write_text("mine")
-    assert cli("init").code == 2
-    assert ((tmp_path / "acceptance.yml").read_text(), (tmp_path / ".github").exists()) == ("mine", False)
 
 
 def test_plan_gives_each_case_a_runner_and_enough_time(cli, tmp_path):
@@ -52,6 +24,16 @@ def test_plan_gives_each_case_a_runner_and_enough_time(cli, tmp_path):
         {"case": "gpu", "runs-on": ["self-hosted", "gpu"], "timeout-minutes": 60 + 10 + 2 * 180 + 6 * 60},
         {"case": "big", "runs-on": ["h100"], "timeout-minutes": 5 * 24 * 60},
     ]
+
+
+def test_plan_passes_a_runner_group_on_and_keeps_to_a_hosted_runners_limit(cli, tmp_path):
+    group = {"group": "large", "labels": ["h100"]}
+    write_config(
+        tmp_path, {}, {"a": {"runs-on": group}, "b": {"runs-on": {"group": "g"}}, "c": {"timeout": "9h"}}
+    )
+    entries = json.loads(cli("plan").text)["include"]
+    assert [entry["runs-on"] for entry in entries] == [group, {"group": "g"}, ["ubuntu-latest"]]
+    assert entries[2]["timeout-minutes"] == 360
 
 
 def test_legs_share_a_lock_and_a_later_run_reports_what_moved(cli, tmp_path, monkeypatch):
@@ -86,6 +68,9 @@ def test_legs_share_a_lock_and_a_later_run_reports_what_moved(cli, tmp_path, mon
         )
     result = on_index([new], *locked, "unfit")
     assert (result.code, "lock does not fit this machine" in result.text) == (3, True)
+    edit("lock.json", lambda lock: lock.update(python="3.99"))
+    result = on_index([new], *locked, "other-python")
+    assert (result.code, "lock is for Python 3.99" in result.text) == (1, True)
     write_config(tmp_path, {"requirements": ["helper"]}, {"a": {}})
     assert "made for another environment" in cli(*locked, "other").text
 

@@ -17,6 +17,7 @@ from acceptance.reporting.html import as_html
 from acceptance.reporting.junit import as_junit
 from acceptance.reporting.summary import as_summary
 from acceptance.storage import read_evidence
+from benchmarks.faults.catalog import FAULTS
 from tests.conftest import need
 
 HOSTILE = (
@@ -177,3 +178,50 @@ def test_text_stays_text_on_the_page(show):
     with show(as_html(verdict_saying(HOSTILE), [])) as page:
         assert (page.title(), page.locator("script, img, a").count()) == ("train-acceptance: rejected", 0)
         assert "<script>document.title='run'</script>" in page.locator(".failure p").first.inner_text()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "backbone-trains-along",
+        "gradients-never-averaged",
+        "packing-drops-the-prompt-mask",
+        "one-weight-not-loaded",
+        "every-third-update-dropped",
+        "last-layer-skipped",
+        "nan-on-rank-1",
+        "undeclared-dependency",
+    ],
+)
+def test_each_report_opens_with_the_planted_cause_and_its_command(cli, recorded, tmp_path, fault):
+    out = recorded / "faults" / fault / "out"
+    first, second, *_ = cli(
+        "report", "--evidence", out, "--markdown", "m.md", "--html", "p.html"
+    ).text.splitlines()
+    assert first.startswith(f"Start with {FAULTS[fault].check} in ")
+    assert second.startswith("Reproduce it: train-acceptance run ")
+    assert (tmp_path / "m.md").read_text().split("\n\n")[1].startswith(f"- **{FAULTS[fault].check} in ")
+    assert f"Start with {FAULTS[fault].check} in " in (tmp_path / "p.html").read_text()
+
+
+def test_the_terminal_names_what_did_not_run_and_whose_log_it_shows(cli, recorded):
+    out = recorded / "faults/illegal-instruction/out"
+    text, verdict = cli("report", "--evidence", out).text, judge_run(read_evidence(out))
+    skipped = [check for _, checks in verdict.groups for check in checks if check.status == "not-run"]
+    lines = [line for line in text.splitlines() if line.startswith("NOT RUN")]
+    assert len(skipped) > 3
+    assert all(any(check.id in line and check.message in line for line in lines) for check in skipped)
+    assert "does not apply" not in text
+    assert re.search(r"The end of the log of rank \d in the train phase:", text)
+
+
+def test_no_terminal_escape_reaches_the_page():
+    page = as_html(verdict_saying("\x1b[31mred\x1b[0m \x1b]8;;http://x\x07link \x9b"), [])
+    assert ("red link" in page, re.search("[\x1b\x07\x9b]", page)) == (True, None)
+
+
+@pytest.mark.parametrize("fault", ["resume-forgets-the-optimizer", "resume-restarts-the-epoch"])
+def test_no_digest_is_shown_as_a_limit_and_both_axes_have_names(recorded, fault):
+    page = page_for(recorded / "faults" / fault / "out")
+    assert not re.search(r"limit: [0-9a-f]{8}", page)
+    assert page.count(">optimizer step<") == page.count("rotate(-90)") == page.count("<svg") > 0

@@ -1,5 +1,6 @@
 # A reusable workflow: one job for each case, all with one resolved lock. Gate and publish in the calling
-# workflow, since trusted publishing does not work from a reusable one.
+# workflow, since trusted publishing does not work from a reusable one. It takes the actions from the repository
+# and the commit by which it is called.
 name: acceptance
 on:
   workflow_call:
@@ -46,8 +47,14 @@ jobs:
         with:
           name: ${{ inputs.artifact }}
           path: dist
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          repository: ${{ job.workflow_repository }}
+          ref: ${{ job.workflow_sha }}
+          path: .train-acceptance
+          persist-credentials: false
       - id: plan
-        uses: org/train-acceptance/plan@v1
+        uses: ./.train-acceptance/plan
         with:
           wheels: ${{ inputs.share-lock && 'dist' || '' }}
           config: ${{ inputs.config }}
@@ -72,8 +79,15 @@ jobs:
         with:
           name: ${{ inputs.artifact }}
           path: dist
-      - uses: org/train-acceptance@v1
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          repository: ${{ job.workflow_repository }}
+          ref: ${{ job.workflow_sha }}
+          path: .train-acceptance
+          persist-credentials: false
+      - uses: ./.train-acceptance
         env:
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: ${{ runner.environment == 'github-hosted' && 'cpu' || '' }}
           HF_TOKEN: ${{ secrets.hub-token }}
         with:
           wheels: dist

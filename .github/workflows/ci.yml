@@ -22,6 +22,10 @@ jobs:
           persist-credentials: false
       - name: Make room for the training stacks
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: mamba-org/setup-micromamba@d7c9bd84e824b79d2af72a2d4196c7f4300d3476
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11" # That of the recorded stacks.
       - run: .ci/run
         env:
           MARKS: ${{ matrix.marks }}

@@ -100,7 +100,14 @@ def _judge_imports(results: list[ImportResult], passed: str, failed: str) -> Che
     if broken:
         others = f" Also broken: {', '.join(result.module for result in broken[1:])}." if broken[1:] else ""
         message = f"{failed} {broken[0].module} fails: {broken[0].error}.{others}"
-        return finding("failed", message, observed=len(broken), limit=0, log=broken[0].log_tail)
+        return finding(
+            "failed",
+            message,
+            observed=len(broken),
+            limit=0,
+            log=broken[0].log_tail,
+            log_of=f"the import of {broken[0].module}",
+        )
     return finding("passed", f"{passed}: {', '.join(result.module for result in results) or 'no module'}.")
 
 

@@ -22,6 +22,7 @@ def finding(
     limit: float | str | None = None,
     ranks: Iterable[int] = (),
     log: Sequence[str] = (),
+    log_of: str | None = None,
 ) -> CheckResult:
     """A result without its id, which the judge fills in."""
     return CheckResult(
@@ -32,6 +33,7 @@ def finding(
         limit=limit,
         ranks=sorted(set(ranks)),
         log_tail=list(log),
+        log_of=log_of if log else None,
     )
 
 

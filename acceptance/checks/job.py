@@ -3,7 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, finding
-from acceptance.checks.launches import LOST_CURE, launch_problem
+from acceptance.checks.launches import LOST_CURE, launch_problem, log_of
 from acceptance.checks.reads import Read
 from acceptance.contracts.plan import TRAIN
 from acceptance.contracts.rank import RankEvidence
@@ -75,6 +75,7 @@ def ranks_complete(case: CaseFacts) -> CheckResult:
             limit=size,
             ranks=early,
             log=stages[early[0]].log_tail,
+            log_of=log_of(launch, early[0]),
         )
     if case.plan.settings.serve:
         return finding("passed", "The server's report is from this run.")

@@ -7,6 +7,7 @@ from acceptance.checks.catalog import CHECKS as CHECKS
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
 from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.launches import log_of
 from acceptance.checks.setup import unproven
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Policy
@@ -73,7 +74,9 @@ def _with_policy(name: str, case: CaseFacts) -> CheckResult:
         result = _judged(name, case)
     if name in case.policy.waive:
         message = f"Waived: {case.policy.waive[name]} (otherwise {result.status}: {result.message})"
-        return result.model_copy(update={"status": "waived", "message": message, "log_tail": []})
+        return result.model_copy(
+            update={"status": "waived", "message": message, "log_tail": [], "log_of": None}
+        )
     if name in case.policy.require and result.status == "not-applicable":
         return named(
             name,
@@ -82,6 +85,7 @@ def _with_policy(name: str, case: CaseFacts) -> CheckResult:
     if not result.log_tail and result.status == "failed" and (launch := case.phase().launch):
         concerned = result.ranks[0] if result.ranks else 0
         result.log_tail = next((rank.log_tail[-5:] for rank in launch.ranks if rank.rank == concerned), [])
+        result.log_of = log_of(launch, concerned)
     return result
 
 

@@ -11,6 +11,11 @@ LOST_CURE = "Fetch the evidence again, or run the case again."
 _QUIET_SHARE = 1 / 3
 
 
+def log_of(launch: Launch | None, rank: int | None) -> str:
+    who = "the launcher" if rank is None else f"rank {rank}"
+    return f"{who} in the {launch.phase} phase" if launch else who
+
+
 def _innermost(stack: list[str]) -> list[str]:
     """faulthandler prints the main thread last, with its most recent call first."""
     start = max((at for at, line in enumerate(stack) if "(most recent call first)" in line), default=0)
@@ -21,7 +26,9 @@ def _probe_failure(phase: Phase, rank: RankExit, how: str) -> CheckResult:
     errors = (error for facts in phase.ranks.values() for error in (facts.error, *facts.errors.values()))
     why = next((f" ({error.splitlines()[0]})" for error in errors if error and not _is_echo(error)), "")
     message = f"Rank {rank.rank} {how} in the probe's own work, at '{rank.stage}'{why}. {PROBE_CURE}"
-    return finding("not-run", message, ranks=[rank.rank], log=rank.log_tail)
+    return finding(
+        "not-run", message, ranks=[rank.rank], log=rank.log_tail, log_of=log_of(phase.launch, rank.rank)
+    )
 
 
 def _is_echo(error: str | None) -> bool:
@@ -55,6 +62,7 @@ def _hang(phase: Phase, launch: Launch) -> CheckResult:
         limit=f"{limit:g} s",
         ranks=(rank.rank for rank in hung),
         log=[*hung[0].log_tail[-5:], *stacks],
+        log_of=log_of(launch, hung[0].rank),
     )
 
 
@@ -77,6 +85,7 @@ def _crash(phase: Phase, culprits: list[RankExit]) -> CheckResult:
         limit="exit code 0",
         ranks=(rank.rank for rank in culprits if is_echo(rank) == is_echo(first)),
         log=first.log_tail,
+        log_of=log_of(phase.launch, first.rank),
     )
 
 
@@ -102,5 +111,6 @@ def launch_problem(phase: Phase) -> CheckResult | None:
             limit="exit code 0",
             ranks=(rank.rank for rank in failed),
             log=launch.log_tail,
+            log_of=log_of(launch, None),
         )
     return None

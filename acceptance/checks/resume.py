@@ -82,8 +82,7 @@ def resume_state(case: CaseFacts) -> CheckResult:
                 message = (
                     f"Resumed from step {leg.stop}, these differ from what was saved: {', '.join(lost)}."
                 )
-                observed = resumed.parts.get(lost[0], "absent")
-                return finding("failed", message, observed=observed, limit=saved.parts[lost[0]], ranks=[rank])
+                return finding("failed", message, observed=len(lost), limit=0, ranks=[rank])
     stops = " and ".join(str(leg.stop) for leg in legs)
     return finding(
         "passed", f"Adapter, optimizer, scheduler and counters came back bit for bit at steps {stops}."
@@ -130,13 +129,7 @@ def resume_data(case: CaseFacts) -> CheckResult:
                         f"Resumed from step {leg.stop}, "
                         f"step {step.number} saw other rows than without a stop."
                     )
-                    return finding(
-                        "failed",
-                        message,
-                        observed=step.batches_digest,
-                        limit=other.batches_digest,
-                        ranks=[rank],
-                    )
+                    return finding("failed", message, ranks=[rank])
     return _ends_elsewhere(case, legs) or finding(
         "passed", "After each resume, every step saw the same rows."
     )

@@ -38,6 +38,7 @@ def _refusals(file: Candidate, limits: Publish) -> Iterator[str]:
         yield f"has the local version {file.version}"
     if not limits.allow_direct_urls:
         yield from (f"depends on {r.name} by URL" for r in map(Requirement, file.requires) if r.url)
+    yield from () if limits.allow_any_metadata else file.refusals
     normal = file.name.replace("-", "_")
     if not file.filename.startswith(f"{normal}-"):
         yield f"does not start with the normalised name {normal}"

@@ -15,33 +15,29 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from acceptance.contracts.verdict import Verdict
+    from acceptance.pipeline.request import Request
 
 
-def carry_out_run(
+def request_of(
     redact: Redactor,
     *,
     config: Path | None,
     quick_start: dict[str, Any],
     case: tuple[str, ...],
-    lock: str | None,
-    compare_with: tuple[Path, ...],
-    on_start: "Callable[[str, tuple[str, ...]], None]" = lambda _run, _cases: None,
+    lock: str | None = None,
+    compare_with: tuple[Path, ...] = (),
     **settings: Any,
-) -> tuple["Verdict", int]:
+) -> "Request":
     """`settings` are the rest of a Request."""
     from acceptance.pipeline.locking import parse_lock
     from acceptance.pipeline.request import Request
-    from acceptance.pipeline.run import Run
     from acceptance.planning.config_file import choose_config
     from acceptance.planning.host_file import load_host
-    from acceptance.reporting.console import LastingConsole
-    from acceptance.reporting.progress import Progress
-    from acceptance.reporting.terminal import show_verdict
     from acceptance.storage import read_runs
 
     loaded = choose_config(config, **quick_start)
-    redact.learn([loaded.config.model_dump(mode="json"), settings["index_url"]])
-    request = Request(
+    redact.learn({"config": loaded.config.model_dump(mode="json"), "index": settings["index_url"]})
+    return Request(
         config=loaded,
         host=load_host(),
         cases=loaded.narrow(case, quick_start["model"]),
@@ -49,9 +45,24 @@ def carry_out_run(
         earlier=[evidence.run for evidence in read_runs(compare_with, "--compare-with")],
         **settings,
     )
+
+
+def carry_out_run(
+    redact: Redactor,
+    *,
+    on_start: "Callable[[str, tuple[str, ...]], None]" = lambda _run, _cases: None,
+    **given: Any,
+) -> tuple["Verdict", int]:
+    """`given` is for `request_of`."""
+    from acceptance.pipeline.run import Run
+    from acceptance.reporting.console import LastingConsole
+    from acceptance.reporting.progress import Progress
+    from acceptance.reporting.terminal import show_verdict
+
+    request = request_of(redact, **given)
     with Progress(LastingConsole(stderr=True)) as progress:
         prepared = Run(request, redact, progress)
-        on_start(prepared.run_id, tuple(loaded.select(request.cases)))
+        on_start(prepared.run_id, tuple(request.config.select(request.cases)))
         verdict, code = prepared.execute()
     show_verdict(LastingConsole(), verdict, redact)
     LastingConsole().out(inert(f"Evidence: {request.output}"), highlight=False)
@@ -60,21 +71,15 @@ def carry_out_run(
 
 @click.command(cls=ManyValues)
 @options.config
-@click.option(
-    "--wheel", "wheels", multiple=True, metavar="PATH|DIR|GLOB...", help="Candidate wheels and sdists."
-)
-@click.option(
-    "--from-index", "pins", multiple=True, metavar="NAME==VERSION...", help="Released versions instead."
-)
+@options.candidates
 @options.cases
 @click.option("--output", type=PATH, default="acceptance-output", show_default=True, help="For the evidence.")
 @click.option("--offline", is_flag=True, help="Use cached packages and models only.")
 @click.option("--keep-checkpoints", is_flag=True, help="Keep what the trainer saved, in the output.")
 @options.gpu_wait
 @click.option("--fail-fast", is_flag=True, help="Stop the other cases once one is rejected.")
-@click.option(
-    "--index-url", metavar="URL", help="Where the project's own releases are, if not on the default index."
-)
+@click.option("--resume", is_flag=True, help="Keep the cases that an unfinished run in --output passed.")
+@options.releases_index
 @click.option("--lock", type=PATH, metavar="FILE", help="Install the versions that plan resolved.")
 @click.option(
     "--compare-with",

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from acceptance.cli import options
-from acceptance.cli.accept import carry_out_run
+from acceptance.cli.accept import carry_out_run, request_of
+from acceptance.cli.blame import carry_out_blame
 from acceptance.cli.options import PATH, Decorated, Duration
 from acceptance.cli.project import carry_out_plan
 from acceptance.cli.release import carry_out_gate, carry_out_verify
-from acceptance.errors import EXIT_CODES, UsageError
+from acceptance.errors import EXIT_CODES, AcceptanceError, UsageError
 from acceptance.redaction import Redactor
 
 if TYPE_CHECKING:
@@ -83,9 +84,10 @@ def action() -> None:
 @_input("index-url")
 @_input("lock")
 @_input("compare-with")
+@_input("blame", type=bool, default=False)
 @click.pass_obj
 def run(redact: Redactor, /, **given: Any) -> int:
-    from acceptance.reporting.github import set_outputs
+    from acceptance.reporting.github import rejection_mark, set_outputs
 
     temporary = Path(os.environ.get("RUNNER_TEMP") or tempfile.gettempdir())
     output: Path = (given.pop("output") or temporary / f"acceptance-{secrets.token_hex(4)}").absolute()
@@ -99,18 +101,22 @@ def run(redact: Redactor, /, **given: Any) -> int:
         name = f"{kind}-{'+'.join(cases)[:_ARTIFACT_CASES]}-attempt-{attempt}-{run_id[:8]}"
         set_outputs({"evidence": output, "artifact": name if upload else ""})
 
-    verdict, code = carry_out_run(
-        redact,
-        quick_start=options.take_quick_start(given),
-        case=_names(given.pop("cases")),
-        compare_with=tuple(map(Path, _paths(given.pop("compare_with")))),
-        on_start=announce,
-        wheels=wheels,
-        pins=pins,
-        output=output,
-        **given,
-    )
-    _conclude(verdict, digest=verdict.digest)
+    blames, earlier = given.pop("blame"), tuple(map(Path, _paths(given.pop("compare_with"))))
+    quick_start, cases = options.take_quick_start(given), _names(given.pop("cases"))
+    given |= {"quick_start": quick_start, "case": cases, "wheels": wheels, "pins": pins}
+    verdict, code = carry_out_run(redact, compare_with=earlier, on_start=announce, output=output, **given)
+    if verdict.status == "rejected" and wheels:
+        click.echo(rejection_mark(verdict))
+    rejected = tuple(case.name for case in verdict.cases if case.status == "rejected")
+    try:
+        if blames and earlier and rejected:
+            given |= {"case": rejected, "output": temporary / f"acceptance-blame-{secrets.token_hex(4)}"}
+            findings = carry_out_blame(redact, request_of(redact, **given), output, earlier[0])
+            verdict.notes[:0] = [redact(f"{case}: {finding.message}") for case, finding in findings.items()]
+    except AcceptanceError as error:
+        verdict.notes.insert(0, redact(f"No dependency could be blamed: {error}"))
+    finally:
+        _conclude(verdict, digest=verdict.digest)
     return code
 
 
@@ -132,6 +138,7 @@ def _evidence(text: str | None) -> tuple[Path, ...]:
 @_input("index-url")
 @_input("offline", type=bool, default=False)
 @_input("stage", type=PATH, default="acceptance-staged")
+@_input("token")
 @click.pass_obj
 def gate(redact: Redactor, /, evidence: str | None, **given: Any) -> int:
     statement = given["stage"] / "statement.json"

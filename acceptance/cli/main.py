@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from acceptance import __version__
-from acceptance.cli import accept, action, host, project, release
+from acceptance.cli import accept, action, blame, host, project, release
 from acceptance.errors import EXIT_CODES, AcceptanceError, Cancelled, UsageError, describe_os_error
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import annotation, inert
@@ -27,7 +27,7 @@ def commands() -> None:
 
 
 for command in (
-    *(accept.run, accept.demo, accept.report, release.gate, release.verify),
+    *(accept.run, accept.demo, accept.report, blame.blame, release.gate, release.verify),
     *(project.init, project.plan, project.schema, host.gpus, host.doctor, host.runner, action.action),
 ):
     commands.add_command(command)

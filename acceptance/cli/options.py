@@ -48,6 +48,20 @@ gpu_wait = click.option(
     "--gpu-wait", type=Duration(), default="2h", show_default=True, help="For each lease."
 )
 
+releases_index = click.option(
+    "--index-url", metavar="URL", help="Where the project's own releases are, if not on the default index."
+)
+
+
+def candidates(command: Decorated) -> Decorated:
+    for flag, name, shape, text in (
+        ("--from-index", "pins", "NAME==VERSION...", "Released versions instead."),
+        ("--wheel", "wheels", "PATH|DIR|GLOB...", "Candidate wheels and sdists."),
+    ):
+        command = click.option(flag, name, multiple=True, metavar=shape, help=text)(command)
+    return command
+
+
 _QUICK_START = {
     "model": (
         str,

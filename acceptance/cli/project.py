@@ -10,18 +10,20 @@ from acceptance.cli import options
 from acceptance.cli.options import PATH, ManyValues
 from acceptance.errors import UsageError
 from acceptance.redaction import Redactor
+from acceptance.reporting.text import inert
 
 
 @click.command()
 @click.option(
     "--device", type=click.Choice(["cuda", "cpu"]), help="[default: cuda if this machine has a GPU]"
 )
-def init(device: Literal["cuda", "cpu"] | None) -> int:
+@click.option("--action", metavar="OWNER/REPO@REF", help="Where the workflow takes this tool from.")
+def init(device: Literal["cuda", "cpu"] | None, action: str | None) -> int:
     """Write a config and a workflow for the project in this folder."""
     from acceptance.project.scaffold import scaffold
 
-    for line in scaffold(Path(), device):
-        click.echo(line)
+    for line in scaffold(Path(), device, action):
+        click.echo(inert(line))
     return 0
 
 

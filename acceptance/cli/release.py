@@ -8,7 +8,7 @@ import click
 
 from acceptance.cli import options
 from acceptance.cli.options import PATH, Duration, ManyValues
-from acceptance.errors import EXIT_CODES, UsageError
+from acceptance.errors import EXIT_CODES, RunnerError, UsageError
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import inert
 
@@ -66,6 +66,7 @@ def carry_out_gate(
     offline: bool,
     stage: Path | None,
     statement: Path | None,
+    token: str | None = None,
     **files: Path | None,
 ) -> tuple["Verdict", dict[str, object]]:
     """With what a later step needs to know of the staged files."""
@@ -82,7 +83,7 @@ def carry_out_gate(
         raise UsageError(
             "The gate needs every case of the config, so it cannot take a model too.", "Give one of them."
         )
-    redact.learn(index_url)
+    redact.learn(index_url, "index")
     loaded, staging, origin = (
         choose_config(config, **quick_start),
         Stage(stage) if stage else None,
@@ -93,7 +94,16 @@ def carry_out_gate(
         from acceptance.release.index import Index
 
         index = Index(index_url)
-    decision = release.gate(loaded, evidence, dist, index, origin)
+    rejections, notes = [], []
+    if token:
+        from acceptance.release.attempts import earlier_rejections
+
+        try:
+            rejections = earlier_rejections(token)
+        except RunnerError as error:  # A workflow that lacks the permissions must keep working.
+            notes = [redact(str(error))]
+    decision = release.gate(loaded, evidence, dist, index, origin, rejections)
+    decision.verdict.notes += notes
     verdict = present(decision.verdict, decision.runs, redact, **files)
     outputs: dict[str, object] = {}
     if staging and verdict.status == "passed":
@@ -131,7 +141,7 @@ def carry_out_verify(
     from acceptance.reporting.progress import Progress
     from acceptance.storage import read_runs
 
-    redact.learn(index_url)
+    redact.learn(index_url, "index")
     runs = read_runs(evidence)
     with Progress(LastingConsole(stderr=True)) as progress:
         verdict = release.verify(

@@ -208,12 +208,19 @@ class Needs(Section):
     disk: ByteSize = ByteSize(0)
 
 
+class RunnerGroup(Section):
+    """GitHub's `runs-on`, as a mapping."""
+
+    group: Name | None = None
+    labels: Names = []
+
+
 class Case(Training, Policy):
     """One model, trained one way."""
 
     timeout: Duration = 1800
     stall: Duration = 600
-    runs_on: Names = []
+    runs_on: RunnerGroup | Names = []
     needs: Needs = Needs()
     exclusive: bool = False
 
@@ -256,6 +263,7 @@ class Publish(Section):
     allow_local_versions: bool = False
     allow_linux_tags: bool = False
     allow_direct_urls: bool = False
+    allow_any_metadata: bool = False
     untested: Names = []
     generated: Names = ["_version.py", "version.py", "__version__.py", "*_pb2.py", "*_pb2_grpc.py"]
 

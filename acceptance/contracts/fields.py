@@ -18,11 +18,12 @@ from pydantic import (
 )
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+def unknown_name(kind: str, name: str, known: Iterable[str], *, or_all: bool = True) -> str:
     """A sentence that names the nearest known word, or else all of them."""
     choices = list(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    otherwise = f"Choose from: {', '.join(choices)}." if or_all else "The installed version has none like it."
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else otherwise
     return f"unknown {kind} {name!r}. {hint}"
 
 

@@ -13,3 +13,5 @@ class SharedLock(Record):
     format: FormatVersion
     environments: dict[str, list[Pin]]
     """By a digest of the config's `environment` section."""
+    python: str | None = None
+    """What it was resolved for, where the config sets none."""

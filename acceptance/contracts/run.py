@@ -34,6 +34,8 @@ class Candidate(Record):
     """For an sdist: by each wheel of its project, the files in which the two differ."""
     problems: list[str] = []
     """Where the archive, its name, METADATA and RECORD disagree."""
+    refusals: list[str] = []
+    """What PyPI would refuse in its metadata."""
 
 
 class LockedPackage(Record):
@@ -121,6 +123,14 @@ class RunRecord(Record):
     def wheels_of(self, environment: str) -> list[Candidate]:
         record = self.environments.get(environment)
         return [wheel for wheel in self.candidates if record and wheel.filename in record.wheels]
+
+    def pins_of(self, case: str) -> list[str]:
+        """The released versions that were installed for a case, beside the candidates."""
+        records = (self.environments.get(plan.environment) for plan in self.cases if plan.name == case)
+        lock = next((one.installation.lock for one in records if one and one.installation), [])
+        own = {file.name for file in self.candidates}
+        released = (one for one in lock if one.name not in own and (one.filename or one.inherited))
+        return [f"{package.name}=={package.version}" for package in released]
 
     def identity_of(self, plan: CasePlan) -> str:
         """The training identity: a hash of all that decides what a case trains."""

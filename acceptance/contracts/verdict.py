@@ -18,6 +18,8 @@ class CheckResult(Record):
     limit: Number | str | None = None
     ranks: list[int] = []
     log_tail: list[str] = []
+    log_of: str | None = None
+    """Whose output `log_tail` is: the rank and the phase, say."""
     baseline: CheckStatus | None = None
     """For a failure: how the last release did on this check, if the case has a baseline."""
 

@@ -9,8 +9,8 @@ import re
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from email.message import Message
 from email.parser import BytesParser
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -26,6 +26,7 @@ from packaging.utils import (
 )
 
 from acceptance.contracts.run import Candidate
+from acceptance.environment.metadata_rules import metadata_refusals
 from acceptance.errors import UsageError
 from acceptance.redaction import without_credentials
 from acceptance.storage import sha256_of
@@ -88,7 +89,9 @@ def _enforce_limits(filename: str, size: int, files: int) -> None:
         raise UsageError(f"{filename} unpacks to more than the limit of {limits}.", "Split it or trim it.")
 
 
-def _read_metadata(candidate: Candidate, metadata: Message, source: str) -> None:
+def _read_metadata(candidate: Candidate, text: bytes, source: str, licences: Collection[str]) -> None:
+    metadata = BytesParser().parsebytes(text)
+    candidate.refusals = without_credentials(metadata_refusals(text, licences)[:_LISTED])
     name, version = str(metadata.get("Name", "")), str(metadata.get("Version", ""))
     if (canonicalize_name(name), canonicalize_version(version)) != (
         candidate.name,
@@ -137,6 +140,10 @@ def _verify_record(archive: zipfile.ZipFile, info: str, candidate: Candidate) ->
     return {path: record[path] for path in members if record.get(path)}
 
 
+def _licences(paths: Collection[str], info: str) -> set[str]:
+    return {path.removeprefix(f"{info}/licenses/") for path in paths if path.startswith(f"{info}/licenses/")}
+
+
 def _read_wheel(archive: zipfile.ZipFile, sealed: Sealed) -> None:
     candidate = sealed.candidate
     sizes = {member.filename: member.file_size for member in archive.infolist()}
@@ -152,7 +159,7 @@ def _read_wheel(archive: zipfile.ZipFile, sealed: Sealed) -> None:
             return
     if canonicalize_name(info.removesuffix(".dist-info").rpartition("-")[0]) != candidate.name:
         candidate.problems.append(f"{info} belongs to another project")
-    _read_metadata(candidate, BytesParser().parsebytes(archive.read(f"{info}/METADATA")), "METADATA")
+    _read_metadata(candidate, archive.read(f"{info}/METADATA"), "METADATA", _licences(sizes, info))
     lines = BytesParser().parsebytes(archive.read(f"{info}/WHEEL")).get_all("Tag", [])
     named = {(tag.interpreter, tag.abi) for tag in parse_wheel_filename(candidate.filename)[3]}
     # Platforms are not compared: renaming linux_x86_64 to manylinux is common, and installs correctly.
@@ -188,13 +195,13 @@ def _read_sdist(sealed: Sealed) -> None:
                 continue
             path = member.name.removeprefix("./").partition("/")[2]
             if path == "PKG-INFO":
-                metadata = BytesParser().parsebytes(file.read(_MAX_METADATA_BYTES))
+                metadata = file.read(_MAX_METADATA_BYTES)
             else:
                 sealed.files[path] = record_hash(file)
     if metadata is None:
         candidate.problems.append("it has no PKG-INFO")
     else:
-        _read_metadata(candidate, metadata, "PKG-INFO")
+        _read_metadata(candidate, metadata, "PKG-INFO", sealed.files)
 
 
 def read_archive(path: Path) -> Sealed:
@@ -221,3 +228,13 @@ def read_archive(path: Path) -> Sealed:
     if len(candidate.problems) > _LISTED:
         candidate.problems[_LISTED:] = [f"and {len(candidate.problems) - _LISTED} more"]
     return sealed
+
+
+def refusals_of(path: Path) -> list[str]:
+    """Of a file that has been found whole. A wheel's other members are not read."""
+    if path.suffix != ".whl":
+        return read_archive(path).candidate.refusals
+    with zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        found = metadata_refusals(archive.read(name), _licences(archive.namelist(), name.partition("/")[0]))
+    return list(without_credentials(found[:_LISTED]))

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,13 +79,14 @@ class Base(BaseModel):
         return {package.name: package for package in reversed(self.packages)}
 
     def write_stubs(self, folder: Path) -> str:
-        """Returns a lock of them, which uv takes as the versions to prefer."""
+        """Returns their versions, for uv to prefer."""
         folder.mkdir(exist_ok=True)
-        lock = 'lock-version = "1.0"\ncreated-by = "train-acceptance"\n'
-        for package in (package for package in self.installed.values() if package.normal_version):
-            package.write_stub(folder)
-            lock += f'[[packages]]\nname = "{package.name}"\nversion = "{package.normal_version}"\n'
-        return lock
+        versions = {}
+        for package in self.installed.values():
+            if package.normal_version:
+                package.write_stub(folder)
+                versions[package.name] = package.normal_version
+        return as_preferences(versions)
 
     def attach(self, prefix: Path, inherited: Collection[str]) -> None:
         """Lets the environment at `prefix` use these of its packages, and none of the others."""
@@ -105,3 +106,11 @@ class Base(BaseModel):
                     _LAUNCHER.format(python=python, module=module, function=function), encoding="utf-8"
                 )
                 path.chmod(0o755)
+
+
+def as_preferences(versions: Mapping[str, str]) -> str:
+    """A lock, which uv takes as the versions to prefer."""
+    entries = (
+        f'[[packages]]\nname = "{name}"\nversion = "{version}"\n' for name, version in versions.items()
+    )
+    return "".join(['lock-version = "1.0"\ncreated-by = "train-acceptance"\n', *entries])

@@ -3,7 +3,7 @@
 import glob
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -65,6 +65,12 @@ def python_of(environment: Environment) -> str:
     return environment.python or f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
+def proven_python() -> str:
+    """For a new config: this one if the training libraries work on it. datasets 4.0 crashes on 3.14."""
+    own = python_of(Environment())
+    return own if own in ("3.11", "3.12", "3.13") else "3.12"
+
+
 @cache
 def _ranking(python: str) -> dict[tags.Tag, int]:
     version = tuple(int(part) for part in python.split(".")[:2])
@@ -95,6 +101,11 @@ def wanted_extras(environment: Environment) -> dict[str, set[str]] | None:
     for requirement in map(Requirement, environment.install):
         wanted.setdefault(canonicalize_name(requirement.name), set()).update(requirement.extras)
     return wanted
+
+
+def extras_of(environment: Environment, pins: Mapping[str, Requirement]) -> dict[str, set[str]]:
+    wanted = wanted_extras(environment) or {}
+    return wanted | {name: pin.extras | wanted.get(name, set()) for name, pin in pins.items()}
 
 
 def choose_wheels(case: str, environment: Environment, sealed: list[Sealed]) -> list[Sealed]:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from uv import find_uv_bin
 
 from acceptance.contracts.config import Environment
 from acceptance.contracts.run import LockedPackage
-from acceptance.environment.base import SCRIPTS, Base
+from acceptance.environment.base import SCRIPTS, Base, as_preferences
 from acceptance.environment.candidates import best_fit, python_of
 from acceptance.environment.container import image_cache
 from acceptance.environment.sandbox import Access, Sandbox, readable, writable
@@ -136,8 +136,8 @@ class Installer:
                 self.variables[name] = separator.join(urls)
         if offline:
             self.variables["UV_OFFLINE"] = "1"
-        if environment.torch_backend:
-            self.variables["UV_TORCH_BACKEND"] = environment.torch_backend
+        if backend := environment.torch_backend or os.environ.get("TRAIN_ACCEPTANCE_TORCH_BACKEND"):
+            self.variables["UV_TORCH_BACKEND"] = backend
         folder.mkdir(parents=True, exist_ok=True)
         self._writes = {folder}
         self._uv_binary = Path(find_uv_bin())
@@ -266,10 +266,12 @@ class Installer:
         *,
         constraints: Sequence[str] = (),
         deps: bool = True,
+        preferred: Mapping[str, str] | None = None,
     ) -> list[Locked]:
         if deps and self.base:
             return self._resolve_on(self.base, requirements, excluded, constraints)
-        return self._compile(requirements, excluded, constraints, *(() if deps else ("--no-deps",)))
+        options, lock = () if deps else ("--no-deps",), as_preferences(preferred) if preferred else None
+        return self._compile(requirements, excluded, constraints, *options, preferred=lock)
 
     def _resolve_on(
         self, base: Base, requirements: Sequence[str], excluded: Sequence[str], constraints: Sequence[str]

@@ -66,7 +66,7 @@ class Preparation:
 
     def pins(self) -> list[str]:
         """The versions that `install` would choose now. It installs nothing."""
-        return pins_of(self.resolver.for_recipes()[0])
+        return self.resolver.versions()
 
     def _put_in_place(self, locked: list[Locked], *, build: bool = True) -> Path:
         dependencies = [e for e in locked if not (self._is_candidate(e) or e.package.inherited)]
@@ -166,10 +166,13 @@ class Preparation:
         self.import_as_user(lease)
         return fit
 
-    def finish(self) -> None:
-        """After the jobs."""
-        if self.record.before:
+    def audit_again(self) -> None:
+        """After the jobs, also those of a cancelled run: the cases that ended can then be kept."""
+        if self.record.before and not self.record.after:
             self.record.after = audit(self.prefix, self.wheels)
+
+    def finish(self) -> None:
+        self.audit_again()
         with suppress(RunnerError):
             self.give_back(tidy=True)
 

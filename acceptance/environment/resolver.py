@@ -1,7 +1,7 @@
 """Chooses the versions that one environment gets."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from acceptance.contracts.config import Environment, Recipe
 from acceptance.environment.archives import Sealed
@@ -25,6 +25,9 @@ class Resolver:
     pins: Sequence[str] = ()
     soft: bool = False
     """Whether the pins give way where they do not fit."""
+    bounds: Sequence[str] = ()
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    """Versions that are taken wherever they will do."""
 
     @property
     def last(self) -> LastResolution:
@@ -45,7 +48,7 @@ class Resolver:
         ]
         replaced = list(self.environment.replaces)
         if not self.pins:
-            return self.installer.resolve(lines, replaced)
+            return self.installer.resolve(lines, replaced, constraints=self.bounds, preferred=self.preferred)
         try:
             return self.installer.resolve(lines, replaced, constraints=self.pins)
         except InstallError as error:
@@ -66,3 +69,7 @@ class Resolver:
         doubtful = [need for need in lacking if any(need in name.split("-") for name in names)]
         added = [need for need in lacking if need not in doubtful]
         return self.resolve(added) if added else locked, added, doubtful
+
+    def versions(self) -> list[str]:
+        """Those that an install would choose now."""
+        return pins_of(self.for_recipes()[0])

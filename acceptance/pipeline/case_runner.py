@@ -17,6 +17,7 @@ from acceptance.pipeline.head_start import HeadStart
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.request import Request
+from acceptance.pipeline.resuming import Resumption
 from acceptance.pipeline.workspace import remove
 from acceptance.scheduling.leases import Applicant, Lease, lease
 from acceptance.scheduling.needs import Want, ensure_disk
@@ -33,6 +34,7 @@ class CaseRunner:
     applicant: Applicant
     baselines: Baselines
     adapters: Path
+    resumed: Resumption | None = None
 
     @contextmanager
     def lease(self, subject: str, want: Want) -> Iterator[Lease]:
@@ -53,6 +55,19 @@ class CaseRunner:
         if self.request.fail_fast and self._verdict(plan).status == "rejected":
             halt(f"Stopped by --fail-fast, since case {plan.name} was rejected.")
 
+    def _is_served(self, plan: CasePlan) -> bool:
+        return any(
+            one.serve and one.serve.adapter == plan.name for one in self.request.config.config.cases.values()
+        )
+
+    def _is_kept(self, plan: CasePlan) -> bool:
+        """A baseline and an adapter that is to be served are not in a case's evidence."""
+        if not self.resumed or plan.settings.baseline or self._is_served(plan):
+            return False
+        if kept := self.resumed.keep(plan, self.journal.record.identity_of(plan)):
+            self.journal.record.notes.append(f"Case {plan.name} had passed already, and was not run again.")
+        return kept
+
     def _train(self, case: CaseRun, baseline: CaseRun | None, head_start: HeadStart | None) -> None:
         """`baseline` is the same case on the last release."""
         both = [case, *([baseline] if baseline else [])]
@@ -61,8 +76,7 @@ class CaseRunner:
             return
         if trained:
             case.deepen()
-            serves = (other.serve for other in self.request.config.config.cases.values() if other.serve)
-            if any(serve.adapter == case.plan.name for serve in serves):
+            if self._is_served(case.plan):
                 case.copy_adapter(self.adapters / case.plan.name)
         if baseline:
             baseline.train()
@@ -91,6 +105,8 @@ class CaseRunner:
         plan, journal = ready.plan, self.journal
         with journal.attempt(plan):
             checkpoint()
+            if self._is_kept(plan):
+                return
             ensure_disk(ready.planned.case.needs.disk, ready.folder)
             adapter = self._adapter_for(ready)
             case, baseline = CaseRun(ready, preparation, journal), self.baselines.run_of(ready)

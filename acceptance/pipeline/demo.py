@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from acceptance.environment.candidates import proven_python
 from acceptance.environment.from_index import fetch_pins, parse_pins
 from acceptance.environment.installer import Installer
 from acceptance.errors import UsageError
@@ -20,6 +21,7 @@ def set_up_demo(folder: Path, redact: Callable[[str], str]) -> tuple[Path, Path,
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty, and was left as it is.", "Give --output a new folder.")
     config = load_config(_CONFIG)
+    config.config.environment.python = proven_python()
     with workspace(secrets.token_hex(8)) as scratch:
         installer = Installer(
             config.config.environment, config, cache_folder(), scratch, redact, offline=False
@@ -27,4 +29,6 @@ def set_up_demo(folder: Path, redact: Callable[[str], str]) -> tuple[Path, Path,
         (wheel,) = fetch_pins(installer, parse_pins([_WHEEL]).values(), cache_folder())
     (folder / "dist").mkdir(parents=True)
     shutil.copy(wheel, folder / "dist")
-    return Path(shutil.copy(_CONFIG, folder / "acceptance.yml")), folder / "dist", folder / "evidence"
+    text = _CONFIG.read_text(encoding="utf-8").replace('"3.12"', f'"{proven_python()}"')
+    (folder / "acceptance.yml").write_text(text, encoding="utf-8")
+    return folder / "acceptance.yml", folder / "dist", folder / "evidence"

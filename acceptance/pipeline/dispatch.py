@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from threading import Thread
 
+from acceptance.environment.names import doubtful, misspelt
 from acceptance.environment.preparation import Preparation
-from acceptance.errors import RunnerError
+from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.case_runner import CaseRunner
 from acceptance.pipeline.head_start import HeadStart, is_worth_it
 from acceptance.pipeline.jobs import ReadyCase
@@ -24,14 +25,21 @@ def _ensure_modules(ready: ReadyCase, preparation: Preparation) -> None:
         raise RunnerError(f"The case needs {module}, and it is not installed.", "Add it to 'requirements'.")
 
 
+def _ensure_arguments(ready: ReadyCase, preparation: Preparation) -> None:
+    for vocabulary in ready.planned.vocabularies:
+        for problem in misspelt(vocabulary, preparation.runtime, preparation.import_timeout):
+            raise UsageError(f"cases.{ready.plan.name}.{problem}")
+
+
 class Dispatcher(CaseRunner):
     def _start_early(
-        self, subject: str, preparation: Preparation, first: ReadyCase, tasks: TaskGroup
+        self, subject: str, preparation: Preparation, cases: list[ReadyCase], tasks: TaskGroup
     ) -> bool:
         """True if the environment is fit, and its first case is done."""
         with self.journal.span(subject, "install", "installing"):
             installed = preparation.install_as_last_time()
-        if installed:
+        first, words = cases[0], (one for ready in cases for one in ready.planned.vocabularies)
+        if installed and not any(doubtful(one, preparation.runtime) for one in words):
             head_start = HeadStart(subject, preparation, self.journal, tasks)
             (folder := first.folder / "early").mkdir()
             self.run_case(replace(first, folder=folder), preparation, head_start)
@@ -52,15 +60,15 @@ class Dispatcher(CaseRunner):
         for ready in cases:
             with self.journal.attempt(ready.plan):
                 _ensure_modules(ready, preparation)
+                _ensure_arguments(ready, preparation)
+        if ordered := [ready for ready in cases if ready.order]:
+            with self.journal.span(subject, "model", "building tiny models"):
+                build_tiny_models(ordered, preparation.runtime, preparation.import_timeout, self.journal)
         on_gpus = [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]
         want = Want(1, min(case.needs.gpu_memory for case in on_gpus)) if on_gpus else Want(0)
         with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
             self.baselines.check_imports(preparation, granted)
-            fit = preparation.check_imports(granted)
-        if fit and (ordered := [ready for ready in cases if ready.order]):
-            with self.journal.span(subject, "model", "building tiny models"):
-                build_tiny_models(ordered, preparation.runtime, preparation.import_timeout, self.journal)
-        return fit
+            return preparation.check_imports(granted)
 
     def _finish(self, preparation: Preparation, tasks: TaskGroup, jobs: list[Thread]) -> None:
         tasks.wait(jobs)
@@ -80,7 +88,11 @@ class Dispatcher(CaseRunner):
             _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
         )
         with self.journal.attempt(preparation.record):
-            if is_worth_it(cases) and self._start_early(subject, preparation, cases[0], tasks):
+            if (
+                not self.resumed
+                and is_worth_it(cases)
+                and self._start_early(subject, preparation, cases, tasks)
+            ):
                 fit, waiting = True, cases[1:]
             else:
                 fit = self._prepare(subject, preparation, cases)
@@ -106,4 +118,5 @@ class Dispatcher(CaseRunner):
             for key, preparation in preparations.items():
                 if own := [ready for ready in cases if ready.plan.environment == key]:
                     borrowed.callback(preparation.give_back)
+                    borrowed.callback(preparation.audit_again)
                     self._run_environment(key, preparation, own, tasks)

@@ -9,7 +9,7 @@ from acceptance.contracts.lock import SharedLock
 from acceptance.contracts.run import RunRecord
 from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.redaction import without_credentials
+from acceptance.redaction import for_the_record
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Request:
     lock: SharedLock | None = None
     earlier: list[RunRecord] = field(default_factory=list)
     """The runs whose dependencies this one's are compared with."""
+    resume: bool = False
 
     def __post_init__(self) -> None:
         if bool(self.wheels) == bool(self.pins):
@@ -39,6 +40,6 @@ class Request:
         words = ["train-acceptance", "run", *(self.config.quick_start or ("--config", str(self.config.path)))]
         words += [word for wheel in self.wheels for word in ("--wheel", wheel)]
         words += [word for pin in self.pins for word in ("--from-index", pin)]
-        words += ["--index-url", without_credentials(self.index_url)] if self.index_url else []
+        words += for_the_record(["--index-url", self.index_url]) if self.index_url else []
         words += ["--case", case, "--output", f"{self.output.name}-{case}", *["--offline"] * self.offline]
         return shlex.join(words)

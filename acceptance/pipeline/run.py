@@ -15,7 +15,7 @@ from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord, RunRecord
 from acceptance.contracts.verdict import Verdict
 from acceptance.environment.archives import Sealed
-from acceptance.environment.candidates import choose_wheels, find_files, python_of, wanted_extras
+from acceptance.environment.candidates import choose_wheels, extras_of, find_files, python_of
 from acceptance.environment.container import ContainerSandbox
 from acceptance.environment.engine import Engine, find_engine
 from acceptance.environment.from_index import parse_pins
@@ -28,8 +28,9 @@ from acceptance.pipeline.baselines import Baselines
 from acceptance.pipeline.dispatch import Dispatcher
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
-from acceptance.pipeline.locking import shared_pins
+from acceptance.pipeline.locking import other_python, shared_pins
 from acceptance.pipeline.request import Request
+from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dead_containers, workspace
 from acceptance.planning.cases import plan_case
@@ -60,9 +61,10 @@ class Run:
         self._files, self._pins = find_files(request.wheels), parse_pins(request.pins)
         self._environments: dict[str, Environment] = {}
         self._serial = itertools.count(1)
+        self._resumed = resumption(request.output.absolute(), current_origin()) if request.resume else None
         self._record = RunRecord(
             format=EVIDENCE_FORMAT,
-            run_id=secrets.token_hex(8),
+            run_id=self._resumed.run_id if self._resumed else secrets.token_hex(8),
             tool_version=__version__,
             probe_sha256=probe_digest(),
             started=datetime.now(timezone.utc),
@@ -76,7 +78,9 @@ class Run:
         self._shared_pins = {
             key: shared_pins(request.lock, key, entry) for key, entry in self._environments.items()
         }
-        self._journal = Journal(self._record, Output(request.output), redact, progress)
+        self._journal = Journal(
+            self._record, Output(request.output, resumed=bool(self._resumed)), redact, progress
+        )
 
     def _waits(self, name: str) -> bool:
         serve = self._planned[name].case.serve
@@ -151,8 +155,7 @@ class Run:
             record = self._record.environments[key] = EnvironmentRecord(
                 python=python_of(environment), wheels=names
             )
-            wanted = wanted_extras(environment) or {}
-            extras = wanted | {name: pin.extras | wanted.get(name, set()) for name, pin in self._pins.items()}
+            extras = extras_of(environment, self._pins)
             with self._journal.attempt(record):
                 installer = self._installer(environment)
                 preparation = Preparation(
@@ -160,6 +163,12 @@ class Run:
                 )
                 preparation.mounts, preparation.links = self._mounts[key]
                 preparation.shared_pins = self._shared_pins[key]
+                if other := other_python(self._request.lock, environment):
+                    preparation.soft_pins = True
+                    self._record.notes.append(
+                        f"The shared lock is for Python {other}, and case {key} has {record.python}, so its "
+                        "versions hold only if they fit. Set 'python' under 'environment'."
+                    )
                 preparations[key] = preparation
         return preparations
 
@@ -195,7 +204,9 @@ class Run:
             self._installer,
             partial(self._installer, for_releases=True),
         )
-        dispatcher = Dispatcher(request, self._journal, applicant, baselines, self._scratch / "adapters")
+        dispatcher = Dispatcher(
+            request, self._journal, applicant, baselines, self._scratch / "adapters", self._resumed
+        )
         dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
         self._record.notes += differences_from(request.earlier, self._record)
 
@@ -207,13 +218,17 @@ class Run:
         """The verdict, which is written on every ending but a usage error, and the exit code."""
         cancelled, output = None, self._journal.output
         with ExitStack() as cleanup:
+            if self._resumed:
+                self._resumed.set_aside()
             output.claim()
             try:
                 self._scratch = cleanup.enter_context(workspace(self._record.run_id))
                 self._stages()
-            except UsageError:
-                output.abandon()
-                raise
+            except UsageError as error:
+                if not (output.folder / "cases").exists():
+                    output.abandon()
+                    raise
+                self._record.trouble = self._journal.redact(str(error))  # Other cases have left evidence.
             except (Cancelled, Exception) as error:
                 self._journal.note_trouble(self._record, error)
                 cancelled = error if isinstance(error, Cancelled) else None

@@ -48,10 +48,11 @@ class Sealer:
 
     def build_sdists(self, environments: list[Environment], on_stage: Callable[[str], None]) -> None:
         """An sdist with no wheel beside it is tested through the wheel that an installer would build."""
-        with_wheels = {entry.candidate.name for entry in self.sealed if entry.candidate.kind == "wheel"}
+        given = (entry.candidate for entry in self.sealed if not entry.candidate.built_from)
+        with_wheels = {file.name for file in given if file.kind == "wheel"}
         for sdist in self.sealed:
             candidate = sdist.candidate
-            if candidate.name in with_wheels or candidate.problems:
+            if candidate.name in with_wheels or candidate.built_from or candidate.problems:
                 continue
             for environment in {python_of(environment): environment for environment in environments}.values():
                 on_stage(f"building {candidate.filename}")

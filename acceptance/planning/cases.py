@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,17 @@ from acceptance.planning.named_files import command_of, with_files_read
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
-from acceptance.redaction import without_credentials
+from acceptance.recipes._recipe import Vocabulary
+from acceptance.redaction import for_the_record, without_credentials
 
 _BUILTIN = ("builtin", "builtin:unmasked")
 # A tiny model has a token for each byte, and 2,048 positions. The rest is for the template.
 _TINY_ROW_BYTES = 1800
+
+
+def recorded(settings: Settings) -> Settings:
+    """As today's evidence holds them. That of earlier releases had more values in the clear."""
+    return Settings.model_validate(for_the_record(settings.model_dump(mode="json")))
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,16 @@ class PlannedCase:
     """The case's `script`, with the full path of each file that it names."""
     named_files: list[Path] = field(default_factory=list)
 
+    def is_stated_by(self, ran: Settings) -> bool:
+        return recorded(ran) == self.settings
+
     @property
     def optional_modules(self) -> list[str]:
         return recipe_named(self.case.recipe).optional_modules(self.case)
+
+    @property
+    def vocabularies(self) -> list[Vocabulary]:
+        return recipe_named(self.case.recipe).vocabularies(self.case)
 
     @property
     def has_pairs(self) -> bool:
@@ -72,7 +85,7 @@ class PlannedCase:
 
     def plan(self, environment: str, rerun: str) -> CasePlan:
         known: dict[str, Any] = {
-            "args": without_credentials(self.args),
+            "args": for_the_record(self.args),
             "lora": self.lora,
             "data": self.data_facts(),
         }
@@ -144,7 +157,7 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
     return _own_rows(case, config.locate(case.data))
 
 
-def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
+def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     case = with_files_read(name, case, config)
     args, accelerate = (
         trainer_arguments(name, case),
@@ -168,7 +181,7 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         key: digest_of(read_text(path, "script", MAX_BYTES).splitlines()) for key, path in named.items()
     }
     if case.serve and (trainer := case.serve.adapter):
-        settings = plan_case(trainer, config.config.cases[trainer], config).settings
+        settings = _planned(trainer, config.config.cases[trainer], config).settings
         files["adapter"] = digest_of(settings.model_dump(mode="json", exclude_defaults=True))
     stated = case.model_dump(mode="json", include=set(Training.model_fields))
     settings = Settings.model_validate(without_credentials(stated) | {"files": files})
@@ -188,3 +201,8 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         command,
         list(named.values()),
     )
+
+
+def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
+    planned = _planned(name, case, config)
+    return replace(planned, settings=recorded(planned.settings))

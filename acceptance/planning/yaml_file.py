@@ -1,6 +1,7 @@
 """Reads YAML the way its author meant it."""
 
 import codecs
+import copy
 import re
 import zlib
 from collections.abc import Callable
@@ -57,7 +58,14 @@ def _retag(root: yaml.Node, path: Path) -> None:
         if not pending:
             return
         node, name = pending.pop()
-        if _TEXT_KEY.fullmatch(name) or node.tag == _TAG + "timestamp":
+        # An alias is the very node of its anchor. Each place gets its own, to read in its own way.
+        if isinstance(node, yaml.SequenceNode):
+            node.value = [copy.copy(item) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            node.value = [(copy.copy(key), copy.copy(value)) for key, value in node.value]
+        if isinstance(node, yaml.SequenceNode) and any(isinstance(i, yaml.MappingNode) for i in node.value):
+            pending += [(item, name if isinstance(item, yaml.MappingNode) else "") for item in node.value]
+        elif _TEXT_KEY.fullmatch(name) or node.tag == _TAG + "timestamp":
             _keep_as_text(node)
         elif isinstance(node, yaml.ScalarNode) and not node.style:
             if re.fullmatch(r"[-+]?\.(inf|nan)", node.value, re.IGNORECASE):
@@ -79,7 +87,8 @@ def _retag(root: yaml.Node, path: Path) -> None:
                         "Remove one of the two.",
                     )
                 lines[text] = line
-                pending.append((value, "env" if name == "env" else "" if name == "cases" else text))
+                inherits = name == "env" or key.tag == _TAG + "merge"
+                pending.append((value, name if inherits else "" if name == "cases" else text))
     raise UsageError(f"{path} expands to more than {MAX_VALUES:,} values.", "Use fewer aliases.")
 
 

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from acceptance.contracts.config import Case
+from acceptance.contracts.config import Case, RunnerGroup
 from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
 
 _ON_GPUS = ["self-hosted", "gpu"]
 _LAUNCHES = {"smoke": 2, "standard": 2, "full": 6}
 _SETUP_SECONDS = 3600
-_MOST_MINUTES = 5 * 24 * 60
+HOSTED_MINUTES, _MOST_MINUTES = 6 * 60, 5 * 24 * 60
 _MOST_JOBS = 256
 
 
@@ -24,30 +24,31 @@ def _seconds(case: Case, gpu_wait: float) -> float:
     )
 
 
+def _runner(name: str, cases: list[Case]) -> list[str] | dict[str, Any]:
+    asked = [case.runs_on or _ON_GPUS * (case.device == "cuda") for case in cases]
+    every = (label for one in asked for label in (one.labels if isinstance(one, RunnerGroup) else one))
+    labels = list(dict.fromkeys(every))
+    groups = {one.group for one in asked if isinstance(one, RunnerGroup) and one.group}
+    if len(groups) > 1:
+        raise UsageError(f"cases.{name}: it and its adapter's case name two runner groups.", "Name the same.")
+    if groups:
+        return {"group": groups.pop()} | ({"labels": labels} if labels else {})
+    return labels or ["ubuntu-latest"]
+
+
 def job_matrix(config: ConfigFile, names: tuple[str, ...], gpu_wait: float) -> dict[str, Any]:
     cases = config.select(names)
 
-    def labels(name: str) -> list[str]:
+    def entry(name: str) -> dict[str, Any]:
         """A server's job also trains its adapter."""
-        own = config.with_adapters((name,)).values()
-        asked = (label for case in own for label in case.runs_on or _ON_GPUS * (case.device == "cuda"))
-        return list(dict.fromkeys(asked)) or ["ubuntu-latest"]
-
-    def minutes(name: str) -> int:
-        seconds = sum(_seconds(case, gpu_wait) for case in config.with_adapters((name,)).values())
-        return min(math.ceil(seconds / 60), _MOST_MINUTES)
+        own = list(config.with_adapters((name,)).values())
+        runner, seconds = _runner(name, own), sum(_seconds(case, gpu_wait) for case in own)
+        is_hosted = isinstance(runner, list) and all(label.startswith("ubuntu-") for label in runner)
+        minutes = min(math.ceil(seconds / 60), HOSTED_MINUTES if is_hosted else _MOST_MINUTES)
+        return {"case": name, "runs-on": runner, "timeout-minutes": minutes}
 
     if len(cases) > _MOST_JOBS:
         raise UsageError(
             f"A matrix holds {_MOST_JOBS} jobs, and there are {len(cases)} cases.", "Choose some with --case."
         )
-    return {
-        "include": [
-            {
-                "case": name,
-                "runs-on": labels(name),
-                "timeout-minutes": minutes(name),
-            }
-            for name in cases
-        ]
-    }
+    return {"include": [entry(name) for name in cases]}

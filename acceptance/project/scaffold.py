@@ -9,14 +9,25 @@ import tomli
 from packaging.utils import canonicalize_name
 
 from acceptance.contracts.host import GpuLimits
+from acceptance.environment.candidates import proven_python
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import DEFAULT_PATH
 from acceptance.planning.yaml_file import MAX_BYTES, read_text
+from acceptance.project.matrix import HOSTED_MINUTES
 from acceptance.scheduling.inventory import driver, inventory
 from acceptance.storage import write_atomically
 
 _WORKFLOW = Path(".github/workflows/acceptance.yml")
 _RUN_BY_TRAINER = ("peft", "transformers", "accelerate", "torch", "safetensors", "tokenizers")
+_OF_KT = ("ktransformers", "kt-kernel", "transformers-kt", "accelerate-kt", "llamafactory-kt")
+_NEED_PINS = ("ktransformers",)
+_SCRIPT = Path("acceptance_train.py")
+_PLACEHOLDER = "org/train-acceptance@v1"
+_ACTION = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)@(?P<ref>\w[\w./-]*)", re.ASCII)
+_UPLOADS = re.compile(
+    r"gh-action-pypi-publish|twine\s+upload|\b(uv|poetry|hatch|flit|pdm|maturin)\s+(publish|upload)"
+)
+_GATES = re.compile(r"/gate@|train-acceptance\s+gate")
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _NAMED_IN = {
     "PKG-INFO": rf"(?m)^Name: ({_NAME})",
@@ -64,29 +75,57 @@ def _filled(template: str, values: dict[str, object]) -> str:
     return re.sub(r"<(\w+)>", lambda match: str(values[match[1]]), text)
 
 
-def scaffold(folder: Path, device: Literal["cuda", "cpu"] | None) -> Iterator[str]:
+def _starter(project: str) -> str:
+    if project in _OF_KT:
+        return "ktransformers"
+    if project.replace("-", "") == "llamafactory":
+        return "llamafactory"
+    return "trainer" if project in _RUN_BY_TRAINER else "trl" if project == "trl" else "script"
+
+
+def _ungated(folder: Path) -> Iterator[Path]:
+    """The workflows that upload with no gate before it."""
+    for path in sorted((folder / _WORKFLOW.parent).glob("*.y*ml")):
+        text = re.sub(r"(?m)(^|\s)#.*", "", read_text(path, "workflow", MAX_BYTES))
+        if _UPLOADS.search(text) and not _GATES.search(text):
+            yield path.relative_to(folder)
+
+
+def scaffold(folder: Path, device: Literal["cuda", "cpu"] | None, action: str | None = None) -> Iterator[str]:
     """Says what it did, and what is left to do."""
-    project, gpus = _project(folder), _gpus()
-    if taken := [str(path) for path in (DEFAULT_PATH, _WORKFLOW) if (folder / path).exists()]:
+    if not (source := _ACTION.fullmatch(action or _PLACEHOLDER)):
+        raise UsageError(f"--action {action} names no action.", "Write it like OWNER/train-acceptance@v1.")
+    project, gpus, ungated = _project(folder), _gpus(), list(_ungated(folder))
+    starter = _starter(project)
+    files = {DEFAULT_PATH: ["config.template", f"starters/{starter}.yml"], _WORKFLOW: ["workflow.template"]}
+    files |= {_SCRIPT: ["starters/script.template"]} if starter == "script" else {}
+    if taken := [str(path) for path in files if (folder / path).exists()]:
         raise UsageError(
             f"{' and '.join(taken)}: already there, and left as it is.", "Move it away to start anew."
         )
-    device = device or ("cuda" if gpus else "cpu")
-    factory = "llamafactory" in project.replace("-", "")
-    values: dict[str, object] = {
-        "recipe": "llamafactory" if factory else "trainer",
+    if starter == "ktransformers" and device == "cpu":
+        raise UsageError("KTransformers trains on a GPU alone.", "Leave --device out.")
+    device = device or ("cuda" if gpus or starter == "ktransformers" else "cpu")
+    values: dict[str, object] = source.groupdict() | {
+        "python": "3.11" if starter == "ktransformers" else proven_python(),
+        "as_user": str(starter not in _NEED_PINS).lower(),
         "device": device,
+        "on_cpu": str(device == "cpu").lower(),
         "ranks": 1 if device == "cuda" and gpus < 2 else 2,
         "runner": "[self-hosted, gpu]" if device == "cuda" else "ubuntu-latest",
+        "minutes": 480 if device == "cuda" else HOSTED_MINUTES,
     }
-    for path, template in ((DEFAULT_PATH, "config.template"), (_WORKFLOW, "workflow.template")):
-        write_atomically(folder / path, _filled(template, values))
+    for path, templates in files.items():
+        write_atomically(folder / path, "".join(_filled(template, values) for template in templates))
         yield f"Wrote {path}."
-    if not factory and project not in _RUN_BY_TRAINER:
+    if starter == "script":
         yield (
-            "The case trains with transformers and peft. "
-            f"If that runs no code of {project or 'your project'}, "
-            "candidate.exercised will fail: give the case 'recipe: script' and a script that trains with it."
+            f"init does not know how {project or 'this project'} trains, so the case has 'recipe: script'. "
+            f"Fill in {_SCRIPT}: until it runs code of yours, candidate.exercised fails."
         )
+    if not action:
+        yield f"In {_WORKFLOW}, {_PLACEHOLDER} is a placeholder. Replace it, or give init --action."
+    for path in ungated:
+        yield f"warning: {path} uploads past the gate. Remove that step, or put the gate before it."
     yield "Try it: python -m build && train-acceptance run --wheel dist"
     yield f"To publish on a tag, add {_WORKFLOW.name} and the environment 'pypi' as a trusted publisher."

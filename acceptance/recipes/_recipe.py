@@ -36,6 +36,18 @@ class Stated:
         return next((Unknown(f"'{n}' {consequence}.") for n in names.split() if self.args.get(n)), True)
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """Names that a case hands to dataclasses of the trainer."""
+
+    key: str
+    given: tuple[str, ...]
+    classes: tuple[str, ...]
+    """Each as module:name."""
+    sources: tuple[str, ...]
+    """Patterns of the installed files that declare them."""
+
+
 class Recipe:
     needs: tuple[str, ...] = ()
     """Each is both a distribution and the module that it installs."""
@@ -61,6 +73,9 @@ class Recipe:
     def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
         """For the names under `args` and `lora` that some check holds the trainer to: that check."""
         return {}
+
+    def vocabularies(self, case: Training) -> list[Vocabulary]:
+        return []
 
     def takes_pairs(self, case: Training) -> bool | None:
         """Whether its rows are preference pairs. None if they may be."""

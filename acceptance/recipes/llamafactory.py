@@ -10,7 +10,7 @@ from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes._hugging_face import CUSTOM, OnTrainer, asked_dtype
 from acceptance.recipes._methods import OF_PREFERENCE, names_in, objective_of, on_pairs, preference_of
 from acceptance.recipes._peft import STARTED, adapter_of
-from acceptance.recipes._recipe import Arguments, Stated
+from acceptance.recipes._recipe import Arguments, Stated, Vocabulary
 
 _CUSTOM_LOSS = ("use_asft_loss", "use_dft_loss", "use_eaft_loss")
 _OTHER_OPTIMIZERS = ("use_adam_mini", "use_badam", "use_muon", "use_galore", "use_apollo")
@@ -126,6 +126,14 @@ class LlamaFactory(OnTrainer):
             raise UsageError(
                 f"{place}.trains: LLaMA-Factory takes no patterns.", "Use 'finetuning_type: freeze'."
             )
+
+    def vocabularies(self, case: Training) -> list[Vocabulary]:
+        if "ALLOW_EXTRA_ARGS" in (*case.environment.env, *case.environment.pass_env):
+            return []
+        kinds = ("Model", "Data", "Training", "Finetuning", "Generating")
+        classes = tuple(f"llamafactory.hparams:{kind}Arguments" for kind in kinds)
+        sources = ("llamafactory/hparams/*.py", "transformers/training_args*.py")
+        return [Vocabulary("args", tuple(case.args), classes, sources)]
 
     def takes_pairs(self, case: Training) -> bool | None:
         return bool(objective_of(self.arguments(case)))

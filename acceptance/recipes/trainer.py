@@ -8,7 +8,7 @@ from acceptance.errors import UsageError
 from acceptance.recipes._hugging_face import OnTrainer
 from acceptance.recipes._methods import weights_of
 from acceptance.recipes._peft import REWRITES, STARTED, adapter_of, kind_of, with_defaults
-from acceptance.recipes._recipe import Arguments, Stated
+from acceptance.recipes._recipe import Arguments, Stated, Vocabulary
 
 
 class Trainer(OnTrainer):
@@ -23,6 +23,18 @@ class Trainer(OnTrainer):
 
     def lora(self, case: Training) -> Arguments:
         return {} if weights_of(case.trains, case.args) else with_defaults(case.lora)
+
+    def vocabularies(self, case: Training) -> list[Vocabulary]:
+        handed = tuple(name for name in case.args if name not in ("trust_remote_code", "quantization_bit"))
+        of_lora = tuple(case.lora) if kind_of(case.lora) == "LORA" else ()
+        return [
+            Vocabulary(
+                "args", handed, ("transformers:TrainingArguments",), ("transformers/training_args.py",)
+            ),
+            Vocabulary(
+                "lora", of_lora, ("peft:LoraConfig",), ("peft/config.py", "peft/tuners/lora/config.py")
+            ),
+        ]
 
     def expect(self, stated: Stated) -> Expected:
         known, start = super().expect(stated), stated.lora.get("init_lora_weights", True)

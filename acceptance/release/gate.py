@@ -16,14 +16,16 @@ from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import Settings
 from acceptance.contracts.run import Candidate, Origin, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
+from acceptance.environment.archives import refusals_of
 from acceptance.environment.candidates import wanted_extras
 from acceptance.errors import RunnerError
-from acceptance.planning.cases import PlannedCase, plan_case
+from acceptance.planning.cases import PlannedCase, plan_case, recorded
 from acceptance.planning.config_file import ConfigFile
 from acceptance.release.dist import Dist, judge_dist, let_through, read_dist
-from acceptance.storage import UnreadableError, find_runs, read_evidence
+from acceptance.storage import UnreadableError, find_runs, read_evidence, sha256_of
 
 if TYPE_CHECKING:
+    from acceptance.release.attempts import Rejection
     from acceptance.release.index import Index
 
 _DECISIVE_FIRST = ("rejected", "passed", "inconclusive")
@@ -111,7 +113,7 @@ def _difference(ran: Settings, configured: Settings) -> str:
     return "; ".join(differences) or "a key is set to null in one and absent from the other"
 
 
-def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> list[Attempt] | str:
+def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist, model: Path) -> list[Attempt] | str:
     """The attempts that decide the case, or why there are none.
 
     A case may have passed more than once with different wheels: one for each Python or platform.
@@ -119,12 +121,17 @@ def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist) -> list[Atte
     tries = [(run, plan) for run in runs for plan in run.run.cases if plan.name == planned.name]
     if not tries:
         return f"there is no evidence of case {planned.name}"
+    if not (alike := [(run, plan) for run, plan in tries if planned.is_stated_by(plan.settings)]):
+        difference = _difference(recorded(tries[-1][1].settings), planned.settings)
+        return f"case {planned.name} ran with other settings: {difference}"
+    now = sha256_of(model / "config.json") if (model / "config.json").is_file() else None
     facts = [
-        case_facts(run, plan, planned.policy) for run, plan in tries if plan.settings == planned.settings
+        case_facts(run, plan, planned.policy)
+        for run, plan in alike
+        if not (now and plan.model) or plan.model.config_sha256 == now
     ]
     if not facts:
-        difference = _difference(tries[-1][1].settings, planned.settings)
-        return f"case {planned.name} ran with other settings: {difference}"
+        return f"case {planned.name} ran with another {model / 'config.json'} than is there now"
     attempts = [Attempt(case, judge_case(case)) for case in facts]
     # With no attempt at these bytes, the latest is shown, and gate.dist names the files that differ.
     attempts.sort(key=lambda attempt: attempt.facts.run.started, reverse=True)
@@ -171,9 +178,13 @@ def _evidence_check(
 
 
 def _publishable(
-    files: list[Candidate], limits: Publish, index: "Index | None"
+    dist: Dist, files: list[Candidate], limits: Publish, index: "Index | None"
 ) -> tuple[CheckResult, set[str]]:
-    """With the names of the files that the index has already."""
+    """With the names of the files that the index has already. The metadata is held to today's rules."""
+    files = [
+        file if file.problems else file.model_copy(update={"refusals": refusals_of(dist.path_of(file))})
+        for file in files
+    ]
     problems, uploaded = unpublishable(files, limits), set[str]()
     try:
         if index and not problems:
@@ -198,11 +209,18 @@ def gate(
     dist_folder: Path,
     index: "Index | None" = None,
     origin: Origin | None = None,
+    rejections: "Iterable[Rejection]" = (),
 ) -> Decision:
     planned = [plan_case(name, case, config) for name, case in config.select().items()]
     dist, limits = read_dist(dist_folder), config.config.publish
     runs, problems, unreadable = _read_all(evidence, origin)
-    decisions = {case.name: _decide(case, runs, dist) for case in planned}
+    present, digests = {run.run.run_id for run in runs}, {digest for _, digest in dist.files}
+    problems += [
+        f"attempt {lost.attempt} of this workflow run rejected these very wheels, in run {lost.run_id}"
+        for lost in rejections
+        if lost.run_id not in present and lost.digests and lost.digests <= digests
+    ]
+    decisions = {case.name: _decide(case, runs, dist, config.locate(case.case.model)) for case in planned}
     attempts = [
         attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
     ]
@@ -221,7 +239,7 @@ def gate(
     untested = let_through(dist, tested, sealed, limits)
     released, uploaded = [*(file for file in tested if dist.holds(file)), *untested], set[str]()
     if tested and check.status != "not-run":
-        publishable, uploaded = _publishable(released, limits, index)
+        publishable, uploaded = _publishable(dist, released, limits, index)
         checks += [
             named("gate.dist", judge_dist(dist, tested, untested, sealed, limits)),
             named("wheel.valid", wheel_valid([*tested, *untested])),
@@ -240,6 +258,7 @@ def gate(
     )
     verdict.untested = [SealedFile(filename=file.filename, sha256=file.sha256) for file in untested]
     verdict.notes = [f"{name} is on the index already, with the same bytes." for name in sorted(uploaded)]
+    verdict.notes += [f"{name} is new to the index." for name in sorted(index.new_projects if index else ())]
     verdict.notes += [f"Left aside: {problem}." for problem in unreadable]
     verdict.notes += dict.fromkeys(lacking_checks([attempt.facts for attempt in attempts]))
     pending = {dist.path_of(file): file for file in released if file.filename not in uploaded}

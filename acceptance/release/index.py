@@ -15,16 +15,26 @@ from pypi_simple import (
     PYPI_SIMPLE_ENDPOINT,
     DistributionPackage,
     NoSuchProjectError,
+    ProjectPage,
+    ProjectStatus,
     PyPISimple,
     UnsupportedContentTypeError,
     UnsupportedRepoVersionError,
 )
+from requests.adapters import HTTPAdapter, Retry
 
 from acceptance.contracts.config import Publish
 from acceptance.contracts.run import Candidate
 from acceptance.errors import RunnerError, UsageError
 
 _TIMEOUT_SECONDS = 30
+_RETRY = Retry(
+    total=3,
+    connect=0,
+    backoff_factor=0.5,
+    status_forcelist=(429, 500, 502, 503, 504),
+    respect_retry_after_header=False,
+)
 _UNUSABLE = (requests.RequestException, UnsupportedContentTypeError, UnsupportedRepoVersionError, ValueError)
 
 
@@ -55,6 +65,10 @@ def _beyond_limits(
         yield f"{new[0].name} would grow beyond max-project-size"
 
 
+def _by_name(page: ProjectPage | None) -> dict[str, DistributionPackage]:
+    return {package.filename: package for package in page.packages} if page else {}
+
+
 class Index:
     def __init__(self, url: str | None) -> None:
         if url and not url.startswith(("https://", "http://")):
@@ -65,15 +79,32 @@ class Index:
         self._client = PyPISimple(url or PYPI_SIMPLE_ENDPOINT)
         self._client.s.verify = os.environ.get("SSL_CERT_FILE") or True
         self._client.s.headers["Cache-Control"] = "max-age=0"
+        self._client.s.mount(f"{self._url.scheme}://", HTTPAdapter(max_retries=_RETRY))
+        self.new_projects: set[str] = set()
 
-    def files(self, project: str, *, html: bool = False) -> dict[str, DistributionPackage]:
+    def _page(self, project: str, *, html: bool = False) -> ProjectPage | None:
         accept = ACCEPT_HTML_PREFERRED if html else ACCEPT_JSON_PREFERRED
         try:
             with _asking(project):
-                page = self._client.get_project_page(project, timeout=_TIMEOUT_SECONDS, accept=accept)
+                return self._client.get_project_page(project, timeout=_TIMEOUT_SECONDS, accept=accept)
         except NoSuchProjectError:
-            return {}
-        return {package.filename: package for package in page.packages}
+            return None
+
+    def files(self, project: str, *, html: bool = False) -> dict[str, DistributionPackage]:
+        return _by_name(self._page(project, html=html))
+
+    def _ensure_it_is_one(self, project: str) -> None:
+        """A wrong URL answers for a project as a right one does for a new project."""
+        with (
+            _asking(project),
+            self._client.s.get(self._client.endpoint, stream=True, timeout=_TIMEOUT_SECONDS) as root,
+        ):
+            if root.status_code == requests.codes.not_found:
+                raise RunnerError(
+                    f"The index has no page for {project}, and none at its root, so its URL may be wrong.",
+                    "It usually ends in /simple/. "
+                    "For a first upload to an index that has no root page, use --offline.",
+                )
 
     def download_digest(self, package: DistributionPackage) -> str:
         digest, session = hashlib.sha256(), self._client.s
@@ -101,7 +132,10 @@ class Index:
         """Why it would refuse them, and the names of those that it has already."""
         problems, uploaded = [], set()
         for project in sorted({file.name for file in files}):
-            published, own = self.files(project), [file for file in files if file.name == project]
+            if (page := self._page(project)) is None:
+                self._ensure_it_is_one(project)
+                self.new_projects.add(project)
+            published, own = _by_name(page), [file for file in files if file.name == project]
             for file in (file for file in own if file.filename in published):
                 package = published[file.filename]
                 if (package.digests.get("sha256") or self.download_digest(package)).lower() != file.sha256:
@@ -116,5 +150,7 @@ class Index:
                 else:
                     uploaded.add(file.filename)
             new = [file for file in own if file.filename not in published]
+            if new and page and page.status in (ProjectStatus.ARCHIVED, ProjectStatus.QUARANTINED):
+                problems.append(f"{project} is {page.status} there, and takes no uploads")
             problems += _beyond_limits(new, list(published.values()), limits)
         return problems, uploaded

@@ -10,7 +10,7 @@ from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN
 from acceptance.contracts.rank import RankEvidence
 
 Point = tuple[float, float]
-LEFT, RIGHT, TOP, BOTTOM = 46, 332, 10, 160
+LEFT, RIGHT, TOP, BOTTOM = 58, 332, 10, 160
 _MOST_POINTS = 200
 _COLOURS = ("#2f6fdb", "#e07b12", "#1a9a6c", "#a04fc9", "#c2407a", "#0f93a8", "#8a7a1e", "#6b7280")
 
@@ -31,6 +31,7 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    quantity: str = "loss"
 
     @property
     def legend(self) -> list[Line]:
@@ -41,7 +42,7 @@ def _colour(at: int, count: int) -> str:
     return _COLOURS[at] if count <= len(_COLOURS) else f"hsl({220 - 190 * at // (count - 1)} 70% 48%)"
 
 
-def _chart(title: str, lines: list[Line]) -> Chart | None:
+def _chart(title: str, lines: list[Line], quantity: str = "loss") -> Chart | None:
     lines = [line for line in lines if line.points]
     steps = sorted({x for line in lines for x, _ in line.points})
     if not steps:
@@ -66,7 +67,9 @@ def _chart(title: str, lines: list[Line]) -> Chart | None:
         )
     levels = [low + (high - low) * share / 3 for share in range(4)]
     marked = steps[:: math.ceil(len(steps) / 8)]
-    return Chart(title, lines, [(x_of(x), f"{x:g}") for x in marked], [(y_of(y), f"{y:.3g}") for y in levels])
+    return Chart(
+        title, lines, [(x_of(x), f"{x:g}") for x in marked], [(y_of(y), f"{y:.3g}") for y in levels], quantity
+    )
 
 
 def _losses(facts: RankEvidence) -> list[Point]:
@@ -96,7 +99,11 @@ def case_charts(phases: dict[str, Phase]) -> list[Chart]:
     ]
     charts = [
         _chart("Loss per rank", ranks),
-        _chart("Gradient norm per layer", [Line(layer, points) for layer, points in layers.items()]),
+        _chart(
+            "Gradient norm per layer",
+            [Line(layer, points) for layer, points in layers.items()],
+            "gradient norm",
+        ),
         _chart("Resumed loss", [Line("uninterrupted", _mean_losses(train)), *resumed] if resumed else []),
     ]
     return [chart for chart in charts if chart]

@@ -12,6 +12,7 @@ from acceptance.reporting.text import annotation
 
 # The runner shows this many of each level for a step, and drops the rest.
 _MOST_ANNOTATIONS = 10
+REJECTION_MARK = "train-acceptance rejected these wheels"
 
 
 def _append(variable: str, text: str) -> None:
@@ -31,6 +32,8 @@ def annotations(verdict: Verdict) -> Iterator[str]:
         (at, case, c) for case, checks in verdict.groups for at, c in enumerate(wording.failures(checks))
     ]
     # Each case's first failure goes before any case's second.
+    cause = wording.cause(verdict)
+    failed.sort(key=lambda failure: not (cause and failure[2] is cause.check))
     errors = [
         (wording.place(case, check), "\n".join(filter(None, [check.message, wording.measurement(check)])))
         for _, case, check in sorted(failed, key=lambda failure: failure[0])
@@ -45,6 +48,12 @@ def annotations(verdict: Verdict) -> Iterator[str]:
     notices = [("train-acceptance", line) for line in wording.remarks(verdict)]
     for level, entries in (("error", errors), ("warning", waived), ("notice", notices)):
         yield from (annotation(level, title, message) for title, message in entries[:_MOST_ANNOTATIONS])
+
+
+def rejection_mark(verdict: Verdict) -> str:
+    """For the gate of a later attempt. It must be printed before the step's other notices."""
+    wheels = [file.sha256 for file in verdict.candidates if file.filename.endswith(".whl")]
+    return annotation("notice", REJECTION_MARK, " ".join([*verdict.run_ids, *wheels]))
 
 
 def tell_github(verdict: Verdict, echo: Callable[[str], None]) -> None:

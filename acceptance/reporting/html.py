@@ -8,6 +8,12 @@ import jinja2
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.verdict import Verdict
 from acceptance.reporting import charts, wording
+from acceptance.reporting.text import printable
+
+
+def _shown(value: object) -> object:
+    """What a macro has rendered is a subclass of str, and its parts have been here already."""
+    return printable(value) if type(value) is str else value
 
 
 def as_html(verdict: Verdict, runs: Sequence[Evidence]) -> str:
@@ -16,7 +22,11 @@ def as_html(verdict: Verdict, runs: Sequence[Evidence]) -> str:
     phases = {case: own for evidence in in_order for case, own in evidence.cases.items() if own}
     bars, seconds = charts.timeline(runs)
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         verdict=verdict,

@@ -33,7 +33,8 @@ def as_junit(verdict: Verdict) -> str:
         for check in checks:
             test = ElementTree.SubElement(suite, "testcase", classname=_text(case), name=check.id)
             if tag := _TAGS.get(check.status):
-                lines = [wording.place(case, check), wording.measurement(check), *check.log_tail]
+                lines = [wording.place(case, check), wording.measurement(check)]
+                lines += [f"{wording.log_title([check])}:", *check.log_tail] if check.log_tail else []
                 outcome = ElementTree.SubElement(test, tag, message=_text(check.message), type=check.status)
                 outcome.text = _text("\n".join(filter(None, lines)))
     ElementTree.indent(root)

@@ -28,16 +28,19 @@ def _table(head: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     return "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines])
 
 
-def _failure(case: str | None, check: CheckResult) -> str:
+def _failure(place: str, check: CheckResult) -> str:
     measured = f" ({_text(figures)})" if (figures := wording.measurement(check)) else ""
-    return f"- **{_text(wording.place(case, check))}:** {_text(check.message)}{measured}"
+    return f"- **{_text(place)}:** {_text(check.message)}{measured}"
 
 
 def _blocks(verdict: Verdict) -> Iterator[str]:
     yield f"## {_text(wording.headline(verdict))}"
-    yield from (
-        _failure(case, check) for case, checks in verdict.groups for check in wording.failures(checks)
-    )
+    if cause := wording.cause(verdict):
+        yield f"{_failure(cause.place, cause.check)} {cause.rest}".rstrip()
+        if cause.rerun:
+            yield f"Reproduce it:\n\n{_code([cause.rerun])}"
+        failed = ((case, check) for case, checks in verdict.groups for check in wording.failures(checks))
+        yield from (_failure(wording.place(*one), one[1]) for one in failed if one[1] is not cause.check)
     # A line of its own that began with the user's text could be read as a heading or a list.
     yield from (
         f"- **Note:** {_text(line)}" for line in (*wording.open_questions(verdict), *wording.remarks(verdict))
@@ -52,7 +55,8 @@ def _blocks(verdict: Verdict) -> Iterator[str]:
     for case, checks in verdict.groups:
         rerun = reruns.get(case or "")
         if lines := [*wording.telling_log(checks), *([f"$ {rerun}"] if rerun else [])]:
-            yield f"### Log of {_text(case or 'the run')}\n\n{_code(lines)}"
+            title = f"{wording.log_title(checks)}:" if wording.telling_log(checks) else ""
+            yield f"### {_text(case or 'The run')}\n\n{_text(title)}\n\n{_code(lines)}"
     yield _table(("File", "SHA-256"), ((file.filename, file.sha256) for file in verdict.candidates))
     for case, checks in (group for group in verdict.groups if group[1]):
         table = _table(("Check", "Status", "Result"), ((c.id, c.status, c.message) for c in checks))

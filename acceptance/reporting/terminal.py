@@ -1,6 +1,6 @@
-"""A verdict in the terminal: one table, then each failure in full, then the headline."""
+"""A verdict in the terminal: the likely cause, a table, each failure in full, then the headline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich import box
 from rich.console import Console
@@ -32,20 +32,30 @@ def _details(case: str | None, checks: list[CheckResult]) -> Iterator[tuple[str,
     for check in wording.failures(checks):
         yield f"FAILED {wording.place(case, check)}", "bold red"
         yield from ((f"  {line}", "") for line in (check.message, wording.measurement(check)) if line)
-    yield from ((f"  | {line}", "dim") for line in wording.telling_log(checks))
+    if log := wording.telling_log(checks):
+        yield f"  {wording.log_title(checks)}:", "dim"
+        yield from ((f"  | {line}", "dim") for line in log)
     for check in checks:
         if check.status == "waived":
             yield f"{check.id} in {case}: {check.message}", "yellow"
-        elif check.status == "not-applicable":
-            yield f"{check.id} does not apply to {case or 'the run'}: {check.message}", "dim"
+
+
+def _opening(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    if cause := wording.cause(verdict):
+        yield f"Start with {cause.place}: {cause.check.message} {cause.rest}".rstrip(), "bold red"
+        if cause.rerun:
+            yield f"Reproduce it: {cause.rerun}", ""
 
 
 def show_verdict(console: Console, verdict: Verdict, redact: Callable[[str], str]) -> None:
+    def show(lines: Iterable[tuple[str, str]]) -> None:
+        for line, style in lines:
+            console.print(Text(inert(redact(line)), style), soft_wrap=True)
+
+    show(_opening(verdict))
     console.print(_table(verdict))
-    lines = [line for case, checks in verdict.groups for line in _details(case, checks)]
-    lines += [(line, "yellow") for line in (*wording.open_questions(verdict), *wording.remarks(verdict))]
-    lines += [
-        (f"Rerun: {case.rerun}", "") for case in verdict.cases if case.status != "passed" and case.rerun
-    ]
-    for line, style in [*lines, (wording.headline(verdict), _STYLES[verdict.status])]:
-        console.print(Text(inert(redact(line)), style), soft_wrap=True)
+    show(line for case, checks in verdict.groups for line in _details(case, checks))
+    questions = wording.open_questions(verdict, explained_too=True)
+    show((line, "yellow") for line in (*questions, *wording.remarks(verdict)))
+    show((f"Rerun: {case.rerun}", "") for case in verdict.cases if case.status != "passed" and case.rerun)
+    show([(wording.headline(verdict), _STYLES[verdict.status])])

@@ -2,15 +2,20 @@
 
 import re
 
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # GitHub finds mentions, emoji and bare links after it has read the escapes. A comment splits them.
 _AUTOLINKED = re.compile(r"@|://|(?<=www)\.|:(?=[\w+-]+:)")
 
 
+def printable(text: str) -> str:
+    """Without terminal escapes and control characters."""
+    return _CONTROLS.sub(" ", _ESCAPES.sub("", text)).encode(errors="replace").decode()
+
+
 def inert(text: str) -> str:
     """No terminal escape survives, and nothing that GitHub would take for a workflow command."""
-    text = _CONTROLS.sub(" ", _ESCAPES.sub("", text)).encode(errors="replace").decode()
+    text = printable(text)
     # Wrapping can bring any word to the start of a line, where "::" opens a command.
     return re.sub(r"(?<!\S):{2,}", lambda colons: " ".join(colons[0]), text).replace("##[", "## [")
 

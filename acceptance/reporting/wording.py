@@ -1,9 +1,20 @@
 """The words that every rendering of a verdict shares."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from acceptance.contracts.verdict import CheckResult, Verdict
+
+# From the files, through what a step is given and computes, to what is saved. A fault shows in all after it.
+_UPSTREAM_FIRST = (
+    *("wheel.", "gate.", "env.", "ranks.complete", "loss.finite", "grad.finite", "ranks.devices"),
+    *("steps.", "setup.", "base.", "data.labels", "ranks.in-sync", "model.causal", "model.layers"),
+    *("grad.coverage", "grad.layers", "loss.replay", "grad.", "data.", "adapter.moved", "loss."),
+    *("model.", "adapter.", "resume.", "eval.", "perf.", "baseline.", "serve.", "job.", "candidate."),
+)
+_OTHERS = _UPSTREAM_FIRST.index("serve.")
+_OF_THE_GATE = ("gate.", "wheel.publishable")
 
 
 def value(figure: float | str | None) -> str:
@@ -20,11 +31,14 @@ def place(case: str | None, check: CheckResult) -> str:
     return f"{check.id} in {case or 'the run'}{ranks}"
 
 
-def failures(checks: list[CheckResult]) -> list[CheckResult]:
-    """job.exit comes last: beside another failure it is usually the consequence."""
-    return sorted(
-        (check for check in checks if check.status == "failed"), key=lambda check: check.id == "job.exit"
+def _depth(check: CheckResult) -> int:
+    return next(
+        at for at, start in (*enumerate(_UPSTREAM_FIRST), (_OTHERS, "")) if check.id.startswith(start)
     )
+
+
+def failures(checks: list[CheckResult]) -> list[CheckResult]:
+    return sorted((check for check in checks if check.status == "failed"), key=_depth)
 
 
 def telling_log(checks: list[CheckResult]) -> list[str]:
@@ -32,21 +46,59 @@ def telling_log(checks: list[CheckResult]) -> list[str]:
     return max((check.log_tail for check in failures(checks)), key=len, default=[])
 
 
+def log_title(checks: list[CheckResult]) -> str:
+    source = max(failures(checks), key=lambda check: len(check.log_tail), default=None)
+    return f"The end of the log of {source.log_of}" if source and source.log_of else "The end of the log"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The failure that the others are most likely to follow from."""
+
+    place: str
+    check: CheckResult
+    rerun: str | None
+    others: int
+
+    @property
+    def rest(self) -> str:
+        return f"{self.others} other failure(s) may follow from it." if self.others else ""
+
+
+def cause(verdict: Verdict) -> Cause | None:
+    failed = [(case, check) for case, checks in verdict.groups for check in failures(checks)]
+    if not failed:
+        return None
+    name, check = min(failed, key=lambda failure: _depth(failure[1]))
+    concerned = (case for case in verdict.cases if case.status != "passed" and name in (case.name, None))
+    rerun = None if check.id.startswith(_OF_THE_GATE) else next((case.rerun for case in concerned), None)
+    return Cause(place(name, check), check, rerun, len(failed) - 1)
+
+
 def tally(checks: list[CheckResult]) -> str:
     counts = Counter(check.status for check in checks)
     return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
-def open_questions(verdict: Verdict) -> Iterator[str]:
-    """Why checks did not run, once for each reason, unless a failure explains it."""
-    groups = [verdict.checks] if verdict.status == "inconclusive" else []
-    groups += [case.checks for case in verdict.cases if case.status == "inconclusive"]
-    reasons: dict[str, list[str]] = {verdict.trouble: []} if verdict.trouble else {}
-    for check in (check for checks in groups for check in checks if check.status == "not-run"):
-        reasons.setdefault(check.message, []).append(check.id)
-    for reason, names in reasons.items():
-        which = ", ".join(dict.fromkeys(names)) if 0 < len(set(names)) <= 3 else "checks"
-        yield f"NOT RUN {which}: {reason}"
+def not_run(groups: Iterable[tuple[str | None, list[CheckResult]]]) -> Iterator[str]:
+    """Each check that did not run, once for each reason."""
+    reasons: dict[str, dict[str | None, list[str]]] = {}
+    for case, checks in groups:
+        for check in (check for check in checks if check.status == "not-run"):
+            reasons.setdefault(check.message, {}).setdefault(case, []).append(check.id)
+    for reason, cases in reasons.items():
+        names = dict.fromkeys(name for own in cases.values() for name in own)
+        places = ", ".join(case or "the run" for case in cases)
+        yield f"NOT RUN in {places}: {reason} ({', '.join(names)})"
+
+
+def open_questions(verdict: Verdict, *, explained_too: bool = False) -> Iterator[str]:
+    """Why the run ended early, and the checks that did not run though no failure explains it."""
+    statuses = {None: verdict.status} | {case.name: case.status for case in verdict.cases}
+    lines = list(not_run(g for g in verdict.groups if explained_too or statuses[g[0]] == "inconclusive"))
+    if verdict.trouble and not any(verdict.trouble in line for line in lines):
+        yield f"NOT RUN: {verdict.trouble}"
+    yield from lines
 
 
 def remarks(verdict: Verdict) -> list[str]:

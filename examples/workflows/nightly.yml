@@ -1,4 +1,5 @@
-# A release can break while it stands still, when a dependency moves. This trains with the latest one.
+# A release can break while it stands still, when a dependency moves. This trains the latest one with the newest
+# dependencies. If it fails, the summary names the dependency, found by bisecting against the last night that passed.
 name: nightly
 on:
   schedule:
@@ -7,22 +8,46 @@ on:
 permissions: {}
 
 jobs:
+  look-up:
+    runs-on: ubuntu-latest
+    permissions:
+      actions: read
+    outputs:
+      pin: ${{ steps.find.outputs.pin }}
+      passed: ${{ steps.find.outputs.passed }}
+    steps:
+      - id: find
+        env:
+          PROJECT: your-project
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          version=$(python3 -m pip index versions "$PROJECT" | sed -n '1s/.*(\(.*\))/\1/p')
+          passed=$(gh run list --repo "$GITHUB_REPOSITORY" --workflow "$GITHUB_WORKFLOW" --status success \
+            --limit 1 --json databaseId --jq '.[].databaseId')
+          printf 'pin=%s==%s\npassed=%s\n' "$PROJECT" "$version" "$passed" >> "$GITHUB_OUTPUT"
+
   accept:
+    needs: look-up
     runs-on: [self-hosted, gpu]
     timeout-minutes: 720
     permissions:
+      actions: read
       contents: read
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - id: latest
-        env:
-          PROJECT: your-project
-        run: |
-          version=$(python3 -m pip index versions "$PROJECT" | sed -n '1s/.*(\(.*\))/\1/p')
-          echo "pin=$PROJECT==$version" >> "$GITHUB_OUTPUT"
+      - if: needs.look-up.outputs.passed != ''
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        continue-on-error: true # Artifacts expire.
+        with:
+          pattern: acceptance-index-*
+          path: last-pass
+          run-id: ${{ needs.look-up.outputs.passed }}
+          github-token: ${{ github.token }}
       - uses: org/train-acceptance@v1
         with:
-          from-index: ${{ steps.latest.outputs.pin }}
+          from-index: ${{ needs.look-up.outputs.pin }}
           gpu-wait: 4h
+          compare-with: ${{ hashFiles('last-pass/**/run.json') && 'last-pass' || '' }}
+          blame: true

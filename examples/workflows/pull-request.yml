@@ -21,6 +21,8 @@ jobs:
           "$RUNNER_TEMP/build/bin/pip" install --quiet build
           "$RUNNER_TEMP/build/bin/python" -m build
       - uses: org/train-acceptance@v1
+        env:
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: cpu # A hosted runner has no room for the CUDA build.
         with:
           wheels: dist
           model: tiny:llama

@@ -62,6 +62,8 @@ jobs:
     runs-on: ubuntu-latest
     environment: pypi
     permissions:
+      actions: read # These two let the gate see a rejection in an earlier attempt.
+      checks: read
       contents: read
       id-token: write # Trusted publishing. The candidate never runs in this job.
     outputs:

@@ -1,0 +1,13 @@
+cases:
+  sft:
+    recipe: script
+    script: >-
+      -m trl.scripts.sft --model_name_or_path {model} --output_dir {output}
+      --dataset_name {data_folder} --use_peft --logging_steps 1 --report_to none {args}
+    offers: [model, data, peft, shuffle, resume, chat, template]
+    args: {use_cpu: <on_cpu>, bf16: false}
+    supervise: all # TRL's default for conversations
+    model: tiny:qwen3 # or a hub id, or a folder
+    ranks: <ranks>
+    device: <device>
+    depth: full

@@ -1,0 +1,65 @@
+"""No credential reaches the evidence, whatever it is called."""
+
+from acceptance.planning.cases import plan_case
+from acceptance.planning.config_file import load_config
+from acceptance.redaction import Redactor, for_the_record, without_credentials
+from benchmarks.stacks.cases import write_config
+from benchmarks.stacks.wheels import small_wheel
+from tests.index_server import serving
+
+STACK = ("torch", "transformers", "peft", "accelerate")
+NAMES = ("HF_TOKEN_READ", "my_token", "GH_PASS", "CI_JOB_JWT", "ANYTHING")
+SECRETS = {name: f"hush-{name.lower()[::-1]}" for name in (*NAMES, "bearer", "flag", "inline", "passed")}
+ENV = {name: SECRETS[name] for name in NAMES}
+ENV |= {
+    "OTEL_EXPORTER_OTLP_HEADERS": f"a=b,Authorization=Bearer {SECRETS['bearer']}",
+    "NCCL_DEBUG": "WARNING",
+}
+SCRIPT = [
+    "env",
+    f"OTHER={SECRETS['inline']}",
+    "train",
+    "--wandb_token",
+    SECRETS["flag"],
+    "--eos_token",
+    "<|end|>",
+]
+
+
+def test_none_is_in_the_output_of_a_run_whose_wheel_prints_them_all(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FROM_OUTSIDE", SECRETS["passed"])
+    code = "import os\nraise ImportError(sorted(v for v in os.environ.values() if 'hush' in v))"
+    small_wheel(tmp_path / "dist", "lib", {"llamafactory/__init__.py": code})
+    with serving() as address:
+        index = f"http://{address}/hush4path7token/simple"
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://{address}/simple")
+        environment = {"env": ENV, "pass-env": ["FROM_*"], "indexes": [index]}
+        chosen = {"a": {"recipe": "llamafactory"}, "b": {"recipe": "script", "script": SCRIPT}}
+        write_config(tmp_path, environment | {"replaces": dict.fromkeys(STACK, "lib")}, chosen)
+        result = cli("run", "--wheel", "dist", "--index-url", index, "--output", "out")
+    written = result.text + "".join(path.read_text() for path in (tmp_path / "out").rglob("*.*"))
+    assert (result.code, "ImportError: ['***'" in written) == (1, True), result.text
+    assert "hush" not in written
+    assert ("WARNING" in written, "<|end|>" in written) == (True, True)
+
+
+def test_a_changed_value_still_shows_and_earlier_evidence_still_matches():
+    stated = {"env": ENV, "script": SCRIPT, "indexes": ["https://me:pw@host/abcd1234efgh/simple"]}
+    recorded = for_the_record(stated)
+    assert recorded == for_the_record(recorded) == for_the_record(without_credentials(stated))
+    assert recorded != for_the_record(stated | {"env": ENV | {"ANYTHING": "other value"}})
+
+
+def test_evidence_that_holds_a_variable_in_the_clear_is_of_the_same_case(tmp_path):
+    config = load_config(write_config(tmp_path, {"env": {"MODE": "careful"}}, {"a": {}}))
+    planned = plan_case("a", config.config.cases["a"], config)
+    earlier = planned.settings.model_copy(update={"environment": config.config.environment})
+    assert (earlier == planned.settings, planned.is_stated_by(earlier)) == (False, True)
+
+
+def test_ordinary_text_is_left_alone():
+    redact = Redactor({"PWD": "/home/me/work", "PIP_INDEX_URL": "https://host/ktransformers/simple"})
+    redact.learn({"env": {"PYTHONPATH": "some/where", "CACHE": "/tmp"}, "args": {"eos_token": "<|im_end|>"}})
+    text = "/home/me/work some/where /tmp <|im_end|> ktransformers 0.7"
+    assert redact(text) == text
