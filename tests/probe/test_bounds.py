@@ -6,6 +6,8 @@ from peft import PeftModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from acceptance.probe.analyses import head, replay
+from acceptance.probe.analyses import replayer as replayer_module
+from acceptance.probe.analyses.slope import measure_slopes
 from acceptance.probe.observers import history
 from acceptance.probe.reference.streaming import Streamed
 from acceptance.probe.reference.weights import Files
@@ -79,3 +81,32 @@ def test_a_model_that_is_read_layer_by_layer_reloads_and_merges(tmp_path, kind, 
         assert relative_error(reloaded(ids).logits, trained(ids).logits) < 1e-4
     held = [p for name, p in reloaded.named_parameters() if ".layers." in name and "lora" not in name]
     assert max(p.untyped_storage().nbytes() for p in held) <= 64 * 4
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}], ids=["frozen", "trained"])
+def test_pieces_give_torchs_loss_and_gradient(tmp_path, monkeypatch, smoothing, lora):
+    folder = family("llama", tmp_path / "model", vocab_size=WORDS)
+    replayer, found = train(load(folder, **lora), folder, tmp_path, smoothing=smoothing), []
+    for most in (2**30, 16 * WORDS):
+        monkeypatch.setattr(head, "MOST_LOGITS", most)
+        vars(replayer).pop("head", None)
+        replayer.parameters.clear_gradients()
+        loss, _ = replayer.summed(replayer.snapshots[0].batches[0], (0.3, 0.0))
+        found.append((loss, torch.cat([g.flatten() for _, g in replayer.parameters.gradients()])))
+    assert found[1][0] == pytest.approx(found[0][0], rel=1e-7)
+    assert relative_error(found[1][1], found[0][1]) < 1e-5
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.5], ids=["healthy", "wrong-backward"])
+def test_a_costly_model_is_replayed_at_a_sample_of_steps(tmp_path, monkeypatch, factor):
+    def spoil(_module, _args, output):
+        return output * factor - output.detach() * (factor - 1)
+
+    monkeypatch.setattr(replayer_module, "MOST_WORK", 0)
+    model = load(folder := tiny("llama", tmp_path / "model"))
+    model.base_model.model.model.norm.register_forward_hook(spoil)
+    replayer = train(model, folder, tmp_path, steps=5)
+    assert [step.step for step in replay.replay_steps(replayer)] == [1, 5]
+    errors = [min(map(abs, slope.errors)) for slope in measure_slopes(replayer)]
+    assert [error > 0.1 for error in errors] == [factor != 1] * 2

@@ -38,6 +38,44 @@ def _entropies(
     return exact, entropy(logits.float(), targets)
 
 
+class _PieceEntropies(torch.autograd.Function):  # type: ignore[misc]
+    """The same for a piece of a large head's logits, with one exponential for the value and the gradient."""
+
+    @staticmethod
+    def forward(
+        context: torch.autograd.function.FunctionCtx,
+        logits: torch.Tensor,
+        targets: torch.Tensor,
+        smoothing: float,
+    ) -> torch.Tensor:
+        shifted = logits.to(torch.float32, copy=True)
+        shifted -= shifted.amax(dim=1, keepdim=True)
+        aimed = (1 - smoothing) * shifted.gather(1, targets[:, None])[:, 0].double()
+        aimed += smoothing and smoothing * shifted.mean(dim=1).double()
+        sums = shifted.exp_().sum(dim=1)
+        context.smoothing, context.dtype = smoothing, logits.dtype
+        context.save_for_backward(shifted, sums, targets)
+        return sums.double().log() - aimed
+
+    @staticmethod
+    def backward(
+        context: torch.autograd.function.FunctionCtx, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, None, None]:
+        (powers, sums, targets), weights = context.saved_tensors, weights.float()[:, None]
+        gradient = powers * (weights / sums[:, None])
+        if context.smoothing:
+            gradient -= weights * context.smoothing / gradient.shape[1]
+        gradient.scatter_add_(1, targets[:, None], (context.smoothing - 1) * weights)
+        return gradient.to(context.dtype), None, None
+
+
+def _in_one_pass(losses_of: Finish, rows: torch.Tensor) -> torch.Tensor:
+    """Through a frozen head, a token's loss has a gradient at its own row alone. That is kept, not logits."""
+    losses = losses_of(own := rows.detach().requires_grad_())
+    (slopes,) = torch.autograd.grad(losses.sum(), own)
+    return losses.detach() + ((rows - rows.detach()).float() * slopes).sum(dim=1)
+
+
 def _at(hidden: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """Prompt tuning puts tokens of its own first."""
     return hidden[:, -places.shape[1] :][places.to(hidden.device)]
@@ -72,6 +110,7 @@ class Head:
         owner = next((module for module in model.modules() if hasattr(module, "get_output_embeddings")), None)
         self._module: torch.nn.Module = owner.get_output_embeddings() if owner is not None else None
         self._finish: Finish | None = None
+        self._is_frozen = self._in_fp16 = False
         weight = getattr(self._module, "weight", None)
         self._words = 0 if weight is None else shape_of(weight)[0]
         if tokens * self._words > MOST_LOGITS:
@@ -100,6 +139,8 @@ class Head:
         drops = any(isinstance(m, torch.nn.Dropout) and m.p for m in self._module.modules())
         if drops or [output.shape for output in raw] != [logits.shape]:
             return None
+        self._is_frozen = not any(parameter.requires_grad for parameter in self._module.parameters())
+        self._in_fp16 = raw[0].dtype == torch.float16
         text = config.get_text_config() if hasattr(config, "get_text_config") else config
         cap, times, over = (
             getattr(text, key, None) or 1
@@ -137,12 +178,17 @@ class Head:
             return joined.new_zeros(targets.shape).masked_scatter(chosen.to(joined.device), joined)
 
         def in_pieces(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
-            def piece(number: int, rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-                exacts[number], losses = _entropies(finish(forward(rows[None]))[0], wanted, smoothing)
-                return losses
+            def piece(number: int, wanted: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+                logits = finish(forward(rows[None]))[0]
+                exact = _PieceEntropies.apply(logits, wanted.to(logits.device), smoothing)
+                exacts[number] = exact.detach().cpu()
+                return exact.float()
 
-            pieces = zip(_at(hidden, chosen).split(step), targets[chosen].split(step), strict=True)
-            losses = [checkpoint(piece, at, *both, use_reentrant=False) for at, both in enumerate(pieces)]
+            # In fp16 a gradient that is not scaled yet would underflow.
+            at_once = hidden.requires_grad and self._is_frozen and not self._in_fp16
+            run_piece = _in_one_pass if at_once else partial(checkpoint, use_reentrant=False)
+            pieces = zip(targets[chosen].split(step), _at(hidden, chosen).split(step), strict=True)
+            losses = [run_piece(partial(piece, at, own), rows) for at, (own, rows) in enumerate(pieces)]
             return _Carry.apply(combine(placed(losses)), hidden.new_zeros(1, 1, self._words), weight)
 
         weight: list[torch.Tensor] = []

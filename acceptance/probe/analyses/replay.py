@@ -130,4 +130,4 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
 @analysis("replay")
 def replay_steps(replayer: Replayer) -> list[wire.Replay]:
     replayer.set_mode(training=True)
-    return [_replay(replayer, snapshot) for snapshot in replayer.snapshots if snapshot.batches]
+    return [_replay(replayer, snapshot) for snapshot in replayer.replayed]

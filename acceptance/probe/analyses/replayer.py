@@ -16,17 +16,20 @@ from .. import routing
 from ..encoding import load_tokenizer
 from ..job import Job
 from ..observers.batches import Batch
+from ..observers.history import Snapshot
 from ..observers.trainer import SETTINGS
 from ..observers.training import Training
 from ..outputs import Outputs, call, classifier_in
 from ..peers import Peers
 from ..recorder import Recorder
 from ..tasks import Task
-from ..tensors import Tensors, digest, map_tensors
+from ..tensors import Tensors, digest, map_tensors, shape_of
 from .head import SHORT, Head
 
 # With any of these a model may take a fused path and return no logits, or only some.
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
+MOST_WORK = 5 * 10**10
+"""Parameters times tokens."""
 
 
 class Clipping(NamedTuple):
@@ -70,6 +73,25 @@ class Replayer:
         tokens = max(self.peers.gather(max(ids.numel() for ids in inputs)))
         with routing.unobserved():
             return Head(self.parameters.model, tokens, partial(self.call, input_ids=inputs[0][:1, :SHORT]))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(shape_of(tensor).numel() for tensor in self.parameters.model.parameters())
+
+    @cached_property
+    def is_costly(self) -> bool:
+        tokens = sum(batch.ids.numel() for snapshot in self.snapshots for batch in snapshot.batches)
+        return any(self.peers.gather(self.size * tokens > MOST_WORK))
+
+    @cached_property
+    def replayed(self) -> list[Snapshot]:
+        """If all would be costly: the first step, and the latest with each pattern of micro-batches."""
+        every = [snapshot for snapshot in self.snapshots if snapshot.batches]
+        if not self.is_costly:
+            return every
+        patterns = self.peers.gather([tuple(snapshot.facts.batch_sizes) for snapshot in every])
+        latest = {pattern: at for at, pattern in enumerate(zip(*patterns, strict=False))}
+        return [snapshot for at, snapshot in enumerate(every) if at in (0, *latest.values())]
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from .. import routing, wire
 from ..observers.history import Snapshot
-from ..tensors import Values, layer_of, norm, shape_of, spread, squared
+from ..tensors import Values, layer_of, norm, spread, squared
 from .registry import analysis
 from .replayer import Replayer
 
@@ -106,21 +106,34 @@ class _Slopes:
         return [error for error in found.values() if error is not None]
 
 
+def _step(replayer: Replayer) -> Snapshot | None:
+    """A late one, when B is no longer zero. A full window takes in the accumulation.
+
+    The replay vouches for that too, unless tensors are external, so a costly model gets the smallest.
+    """
+    steps = {at: one for at, one in enumerate(replayer.replayed) if one.gradients}
+    if not all(replayer.peers.gather(bool(steps))):
+        return None
+    external = any(replayer.peers.gather(any(entry.external for entry in replayer.adapter.values())))
+    if replayer.is_costly and not external:
+        chosen = min(steps, key=lambda at: (at == 0, len(steps[at].tokens)))
+    else:
+        chosen = max(steps, key=lambda at: (len(steps[at].batches), at))
+    return replayer.replayed[int(replayer.peers.gather(chosen)[0])]
+
+
 @analysis("slope")
 def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
-    # A late step, when B is no longer zero, and a full window, which takes in the accumulation.
-    replayed = [at for at, one in enumerate(replayer.snapshots) if one.batches and one.gradients]
-    if not all(replayer.peers.gather(bool(replayed))):
+    if (snapshot := _step(replayer)) is None:
         return []
-    fullest = max(replayed, key=lambda at: (len(replayer.snapshots[at].batches), at))
-    slopes = _Slopes(replayer, replayer.snapshots[replayer.peers.gather(fullest)[0]])
+    slopes = _Slopes(replayer, snapshot)
     layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
     for name in slopes.observed:
         layers[replayer.adapter[name].external, layer_of(name)].append(name)
     every = list(dict.fromkeys(key for keys in replayer.peers.gather(list(layers)) for key in keys))
     chosen = spread([key for key in every if not key[0]], _LAYERS)
     chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
-    small = sum(shape_of(tensor).numel() for tensor in replayer.parameters.model.parameters()) <= _SMALL_MODEL
+    small = replayer.size <= _SMALL_MODEL and not replayer.is_costly
     thorough = all(replayer.peers.gather(small)) and slopes.ladder is _FINE
     kinds: tuple[Any, ...] = ("gradient", "balanced", "random") if thorough else ("gradient",)
     return [
