@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [--rounds 3] [controller | pip uv bare smoke standard full]
+"""python -m benchmarks.speed [--rounds 3] [controller | real [SHAPE ...] | pip uv bare smoke standard full]
 
 With no names, runs each of the six ways. Leave the machine idle. Exits with 1 if a target is missed.
 """
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from acceptance.pipeline.workspace import cache_folder
-from benchmarks.speed import controller, verdicts
+from benchmarks.speed import controller, real, verdicts
 
 
 def main() -> int:
@@ -22,6 +22,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         if options.names == ["controller"]:
             return not controller.measure(Path(folder))
+        if options.names[:1] == ["real"]:
+            return not real.measure(Path(folder), options.rounds, options.names[1:])
         return not verdicts.measure(Path(folder), options.rounds, options.names)
 
 

@@ -25,7 +25,7 @@ from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import LLAMAFACTORY, LLAMAFACTORY_STACK, append, plant, released
 
 CASE = {"recipe": "llamafactory", "model": "tiny:qwen3", "ranks": 2, "device": "cpu"}
-TARGETS = {"smoke": 1.25, "standard": 1.5, "full": 5}
+TARGETS = {"smoke": 1.25, "standard": 1.5, "full": 3.2}
 
 
 class Ways:

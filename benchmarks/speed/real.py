@@ -1,0 +1,148 @@
+"""The gate beside the bare job, on a model with a real vocabulary, long rows and a large adapter."""
+
+import json
+import random
+import shutil
+import statistics
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from acceptance.contracts.config import Case
+from acceptance.contracts.plan import LAYERS
+from acceptance.pipeline.workspace import cache_folder
+from acceptance.planning.arguments import lora_arguments, trainer_arguments
+from acceptance.planning.data_file import as_json_lines
+from acceptance.planning.tiny import build_tiny_model
+from acceptance.storage import read_evidence
+from benchmarks.speed.gauge import Cost, gauged
+from benchmarks.stacks import cases
+from benchmarks.stacks.bare import BareStack
+from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, append, plant, released
+
+HERE = Path(__file__).parent
+TARGETS = {"smoke": 1.25, "standard": 1.5, "full": 3}
+MOST_MEMORY, MOST_GROWTH = 1.1, 12
+SIZES = {
+    "vocab_size": 151_936,
+    "hidden_size": 256,
+    "head_dim": 64,
+    "intermediate_size": 768,
+    "moe_intermediate_size": 256,
+    "max_position_embeddings": 8192,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: str = "qwen3"
+    tokens: int = 300
+    rows: int = 10
+    rank: int = 64
+    depths: tuple[str, ...] = tuple(TARGETS)
+
+
+_ONCE = Shape(depths=("standard",))
+SHAPES = {
+    "dense": Shape(),
+    "moe": Shape("qwen3-moe"),
+    "tokens-x10": replace(_ONCE, tokens=3000),
+    "rows-x10": replace(_ONCE, rows=100),
+    "adapter-x10": replace(_ONCE, rank=640),
+}
+
+
+def _rows(shape: Shape) -> list[dict]:
+    """A byte is a token. A third of each row is its prompt."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("etaoinshrdlu", k=4)) for _ in range(200)]
+
+    def turn(role: str, tokens: int) -> dict[str, str]:
+        return {"role": role, "content": " ".join(draw.choices(words, k=tokens // 5))}
+
+    lengths = {"user": shape.tokens // 3, "assistant": 2 * shape.tokens // 3}
+    return [{"messages": [turn(*one) for one in lengths.items()]} for _ in range(shape.rows)]
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._scratch, self._stack = folder, folder / "scratch", BareStack(folder / "bare")
+
+    def case(self, shape: Shape, depth: str) -> dict:
+        if not (model := self._folder / shape.family).exists():
+            build_tiny_model(shape.family, model)
+            self._stack.run(HERE.parent / "memory/make_model.py", model, json.dumps(SIZES))
+        (data := self._folder / "rows.jsonl").write_text(as_json_lines(_rows(shape)))
+        lora = {"r": shape.rank, "lora_alpha": shape.rank}
+        return {"model": str(model), "data": str(data), "device": "cpu", "depth": depth, "lora": lora}
+
+    def _empty_scratch(self) -> Path:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+        return self._scratch
+
+    def bare(self, keys: dict) -> Cost:
+        case, scratch = Case.model_validate(keys), self._empty_scratch()
+        job = {key: keys[key] for key in ("model", "data", "device")}
+        job |= {"stamp": {"world_size": 1}, "recipe": "trainer", "script": []}
+        job |= {"args": trainer_arguments("bare", case), "lora": lora_arguments(case)}
+        job |= dict.fromkeys(("holdout", "output", "folder", "kept"), str(scratch))
+        (scratch / "job.json").write_text(json.dumps(job))
+        words, variables = (
+            (HERE / "bare_trainer.py", scratch / "job.json"),
+            {"PYTHONPATH": str(HERE.parents[1])},
+        )
+        return gauged(lambda: self._stack.run(*words, ranks=1, variables=variables), scratch)
+
+    def gate(self, keys: dict) -> Cost:
+        scratch = self._empty_scratch()
+        wheel = plant(released(PEFT), {"peft/__init__.py": append(f"BUILD = {time.time_ns()}")}, scratch)
+        cases.write_config(scratch, {"requirements": TRAINER_STACK}, {"a": keys})
+
+        def run() -> None:
+            code = cases.run(scratch, ["--wheel", wheel], {"PYTHONDONTWRITEBYTECODE": ""})
+            assert not code, (scratch / "run.log").read_text()
+
+        cost = gauged(run, cache_folder() / "runs")
+        launches = {
+            name: one.launch.seconds for name, one in read_evidence(scratch / "out").cases["a"].items()
+        }
+        print(f"{keys['depth']}: {cost.seconds:.1f} s, {launches}", file=sys.stderr)
+        return replace(cost, held=sum(seconds for name, seconds in launches.items() if name != LAYERS))
+
+
+def _median(costs: list[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*(vars(cost).values() for cost in costs), strict=True)))
+
+
+def measure(folder: Path, rounds: int, names: list[str]) -> bool:
+    """One run of each kind warms the caches, and is not counted."""
+    bench, met, added = Bench(folder), True, {}
+    for way in (bench.bare, bench.gate):
+        way(bench.case(SHAPES["dense"], "smoke"))
+    print("| Shape | Depth | Bare job | Gate | Times | Devices held | Peak memory, times | Scratch |")
+    print("|---|---|---|---|---|---|---|---|")
+    for name in names or SHAPES:
+        bares: dict[bool, Cost] = {}
+        for depth in SHAPES[name].depths:
+            keys, is_smoke = bench.case(SHAPES[name], depth), depth == "smoke"
+            bare = bares[is_smoke] = bares.get(is_smoke) or _median([bench.bare(keys) for _ in range(rounds)])
+            gate = _median([bench.gate(keys) for _ in range(rounds)])
+            times, memory, added[name, depth] = (
+                gate.seconds / bare.seconds,
+                gate.peak / bare.peak,
+                gate.seconds - bare.seconds,
+            )
+            met &= times <= TARGETS[depth] and memory <= MOST_MEMORY
+            print(
+                f"| {name} | {depth} | {bare.seconds:.1f} s | {gate.seconds:.1f} s | {times:.2f} | "
+                f"{gate.held:.1f} s | {gate.peak / 2**20:.0f} MiB, {memory:.2f} | "
+                f"{gate.scratch / 2**20:.0f} MiB |",
+                flush=True,
+            )
+    for (name, depth), seconds in added.items():
+        if name.endswith("x10") and (base := added.get(("dense", depth))):
+            print(f"{name}: the gate adds {seconds / base:.1f} times what it adds to dense.")
+            met &= seconds <= MOST_GROWTH * base
+    return met
