@@ -114,7 +114,8 @@ def test_the_probe_is_asked_for_what_applicable_checks_read(tmp_path):
     observed = {"setup", "steps", "trainer", "unstepped_batches"}
     assert asked(depth="smoke") == observed | {"saved", "coverage", "layers_recorded"}
     assert asked(ranks=2) - asked() == {"sync"}
-    assert asked() - asked(objective="custom") == {"replay", "slope", "rows", "falls", "crossing"}
+    of_the_rows = {"rows", "falls", "crossing", "final_distance"}
+    assert asked() - asked(objective="custom") == {"replay", "slope", *of_the_rows}
     assert asked() - asked(lora={"lora_dropout": 0.1}) == {"randomness"}
 
 

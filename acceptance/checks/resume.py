@@ -14,7 +14,8 @@ from acceptance.checks.tolerances import (
     RESUMED_LOSS_MARGIN,
     RESUMED_LOSS_SHARE,
 )
-from acceptance.contracts.plan import INTERRUPT, RESUMES, resume_stops
+from acceptance.contracts.evidence import Phase
+from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN, resume_stops
 from acceptance.contracts.rank import Step, TrainingState
 from acceptance.contracts.verdict import CheckResult
 
@@ -29,13 +30,22 @@ _GOES_ON = "checkpoints resumes resumes_data"
 _ALWAYS_DIGESTED = {"adapter", "learning rate", "scheduler"}
 
 
+class NoControlError(NotRunError):
+    """The runs differ, and it takes a second start to tell whether any two would."""
+
+
 @dataclass(frozen=True)
 class Leg:
-    """A launch that was stopped after a step, and the one that took over."""
+    """A launch that saved after a step, and the one that took over."""
 
     stop: int
     stopped: str
     resumed: str
+
+
+def first_saver(train: Phase, stops: list[int]) -> str:
+    """The uninterrupted run, if its checkpoint is still there and a later launch will get the SIGTERM."""
+    return TRAIN if train.launch and train.launch.checkpoint and len(stops) > 1 else INTERRUPT
 
 
 def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
@@ -48,11 +58,15 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
             "failed", "Training made one step, which leaves nothing to compare. Give it more data."
         )
     legs: list[Leg] = []
-    for stop, stopped, resumed in zip(stops, (INTERRUPT, *RESUMES), RESUMES, strict=False):
+    if INTERRUPT in case.phases and (problem := launch_problem(case.phase(INTERRUPT))):
+        return problem.model_copy(update={"message": f"In the {INTERRUPT} launch: {problem.message}"})
+    for stop, stopped, resumed in zip(
+        stops, (first_saver(case.phase(), stops), *RESUMES), RESUMES, strict=False
+    ):
         phase = case.phase(stopped)
         if problem := launch_problem(phase):
             return problem.model_copy(update={"message": f"In the {stopped} launch: {problem.message}"})
-        if phase.launch and phase.launch.ending != "interrupted":
+        if phase.launch and phase.launch.ending != "interrupted" and stopped != TRAIN:
             # A resumed run that ends before its next stop is judged by the steps that it lacks.
             return legs or finding("failed", f"A second run ended by step {stop}, unlike the first.")
         if phase.launch and (phase.launch.checkpoint_problem or not phase.launch.checkpoint):
@@ -95,6 +109,11 @@ def _pairs(case: CaseFacts, phases: list[str], rank: int) -> list[tuple[Step, St
     return [(step, expected.get(step.number)) for phase in phases for step in case.ranks(phase)[rank].steps]
 
 
+def _control(case: CaseFacts) -> list[str]:
+    """The launch that started afresh a second time, if there was one."""
+    return [INTERRUPT] if INTERRUPT in case.phases else []
+
+
 def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
     for rank, facts in case.ranks(legs[-1].resumed).items():
         expected = len(case.ranks()[rank].steps)
@@ -117,7 +136,7 @@ def resume_data(case: CaseFacts) -> CheckResult:
     for rank in case.ranks():
         if any(
             other is None or step.batches_digest != other.batches_digest
-            for step, other in _pairs(case, [INTERRUPT], rank)
+            for step, other in _pairs(case, _control(case), rank)
         ):
             return finding(
                 "failed", "Two runs saw different rows before any stop. Seed the shuffle.", ranks=[rank]
@@ -210,7 +229,8 @@ def _draws_anew(case: CaseFacts, legs: list[Leg]) -> bool:
 
 def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
     """Whether all that was computed twice came out bit-equal. The gradient after a stop is the first of A."""
-    for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, INTERRUPT).items():
+    states = case.each("saved_state", lambda facts: facts.saved_state, INTERRUPT) if _control(case) else {}
+    for rank, saved in states.items():
         again, first = case.ranks(INTERRUPT)[rank].steps, case.ranks()[rank].steps
         gradients = [*(step.grad_digest for step in again), saved.next_gradient]
         if gradients != [step.grad_digest for step in first[: len(gradients)]]:
@@ -228,14 +248,21 @@ def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
     )
 
 
+def _strays(case: CaseFacts, failure: CheckResult) -> CheckResult:
+    """Without a control the limits are at their tightest, so a pass stands, and a failure does not."""
+    if not _control(case):
+        raise NoControlError(f"The resumed run differs, and the {INTERRUPT} launch did not take place.")
+    return failure
+
+
 @check("resume.continuity", "full", *_READS, "final_distance", applies=_GOES_ON, adjustable=True)
 def resume_continuity(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)
     if problem := _ends_elsewhere(case, legs) or _lost_state(case, legs):
         return problem
-    before, after = _loss_gaps(case, [INTERRUPT]), _loss_gaps(case, [leg.resumed for leg in legs])
-    if not before or not after:
+    before, after = _loss_gaps(case, _control(case)), _loss_gaps(case, [leg.resumed for leg in legs])
+    if not after or (_control(case) and not before):
         return finding("failed", "There were no losses to compare.", observed=0, limit="above 0")
     repeatable, margin = _is_repeatable(case, legs) and not _draws_anew(case, legs), RESUMED_LOSS_MARGIN
     if not repeatable:
@@ -243,16 +270,27 @@ def resume_continuity(case: CaseFacts) -> CheckResult:
             abs(sum(step.backward_losses)) for facts in case.ranks().values() for step in facts.steps
         )
         margin = max(margin, RESUMED_LOSS_SHARE * largest)
-    limit = 2 * max(before)[0] + case.policy.tolerances.get("resume.continuity", margin)
+    limit = 2 * max(before, default=[0.0])[0] + case.policy.tolerances.get("resume.continuity", margin)
     gap, rank, number = max(after, key=lambda entry: severity(entry[0]))
     if exceeds(gap, limit):
         message = f"After resuming, the loss at step {number} strays from that of the uninterrupted run."
-        return finding("failed", message, observed=gap, limit=limit, ranks=[rank])
+        return _strays(case, finding("failed", message, observed=gap, limit=limit, ranks=[rank]))
     distances = case.each("final_distance", lambda facts: facts.final_distance, legs[-1].resumed)
     distance, allowed = max(distances.values(), key=severity), RESUMED_DISTANCE[case.precision]
     if repeatable and exceeds(distance, allowed):
         message = "The two runs were identical before the stop, and their final B matrices are not."
-        return finding("failed", message, observed=distance, limit=allowed, ranks=distances)
+        return _strays(case, finding("failed", message, observed=distance, limit=allowed, ranks=distances))
     aside = "" if repeatable else ", not enforced since the runs are not bit-equal"
     message = f"Losses follow the uninterrupted run's; the final B matrices differ by {distance:.2g}{aside}."
     return finding("passed", message, observed=gap, limit=limit)
+
+
+def needs_control(case: CaseFacts) -> bool:
+    """Whether a second start could explain how the resumed run differs."""
+    if _control(case) or not case.applies("resume.continuity"):
+        return False
+    try:
+        resume_continuity(case)
+        return not isinstance(_legs(case), CheckResult) and resume_data(case).status == "failed"
+    except NotRunError as error:
+        return isinstance(error, NoControlError)

@@ -146,20 +146,23 @@ class Preparation:
         return try_imports(python, list(dict.fromkeys(modules)), home, timeout, self.redact)
 
     def import_for_jobs(self, lease: Lease) -> bool:
-        """True if jobs can run. A native module may open a GPU as it is imported, hence the lease."""
+        """True if jobs can run."""
         installation, files = self.record.installation, self.record.before
         if not (installation and files):
             return False
         installation.imports = self._import(self.prefix, lease, only_present=False)
         return not (files.differing or files.overlays or any(result.error for result in installation.imports))
 
-    def import_as_user(self, lease: Lease) -> None:
+    def import_as_user(self, lease: Lease) -> bool:
+        """False if an import fails that another lease could change."""
         as_user, pinned = self.record.as_user, self.record.installation
         if as_user and pinned and self._user_prefix and not as_user.error:
             same = self._user_prefix == self.prefix
             as_user.imports = (
                 pinned.imports if same else self._import(self._user_prefix, lease, only_present=True)
             )
+            return same or not any(result.error for result in as_user.imports or ())
+        return True
 
     def check_imports(self, lease: Lease) -> bool:
         fit = self.import_for_jobs(lease)

@@ -128,11 +128,14 @@ class Baselines:
     def _beside(self, candidates: Preparation) -> dict[str, Preparation]:
         return {key: release for key, (own, release) in list(self._installed.items()) if own is candidates}
 
-    def check_imports(self, candidates: Preparation, lease: Lease) -> None:
-        for key, release in self._beside(candidates).items():
-            with self._journal.attempt(release.record):
-                if release.check_imports(lease):
+    def check_imports(self, candidates: Preparation, lease: Lease) -> bool:
+        """False if one that was installed does not import."""
+        due = {key: one for key, one in self._beside(candidates).items() if one.record.before}
+        for key in due.keys() - self._fit:
+            with self._journal.attempt(due[key].record):
+                if due[key].check_imports(lease):
                     self._fit.add(key)
+        return due.keys() <= self._fit
 
     def run_of(self, ready: ReadyCase) -> CaseRun | None:
         for plan in self._journal.record.cases:

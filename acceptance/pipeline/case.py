@@ -7,6 +7,7 @@ from typing import Any
 
 from acceptance.checks.applicability import wanted
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.resume import first_saver, needs_control
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
     INTERRUPT,
@@ -33,21 +34,30 @@ _NO_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY
 class CaseRun(Jobs):
     _trained: Phase | None = None
 
+    def _stop(self, phase: str, step: int, **start: Any) -> bool:
+        """Whether the launch got its SIGTERM, and left a checkpoint to resume."""
+        record = self.launch(phase, save_step=step, stop=True, analyses=[], **start).launch
+        return bool(record and record.ending == "interrupted" and not record.checkpoint_problem)
+
     def _interrupt_and_resume(self, train: Phase) -> None:
         first = train.ranks[0]
         stops = resume_stops(
             len(first.steps), first.trainer.epochs if first.trainer else self.expected.epochs
         )
-        start: dict[str, Any] = {}
-        for phase, stop in zip((INTERRUPT, *RESUMES), (*stops, None) if stops else (), strict=False):
-            analyses = [] if stop else list({"final_distance"} & set(wanted(self.plan, TRAIN)))
-            record = self.launch(phase, save_step=stop, stop=bool(stop), analyses=analyses, **start).launch
-            if not record or record.ending != "interrupted" or record.checkpoint_problem:
-                return
-            start = {
-                "resume_step": stop,
-                "resume_from": str(self.folder / "saved" / phase / f"checkpoint-{stop}"),
+        if not stops or (first_saver(train, stops) == INTERRUPT and not self._stop(INTERRUPT, stops[0])):
+            return
+        savers = (first_saver(train, stops), *RESUMES)
+        for saver, phase, step, stop in zip(savers, RESUMES, stops, (*stops[1:], None), strict=False):
+            start: dict[str, Any] = {
+                "resume_step": step,
+                "resume_from": str(self.folder / f"saved/{saver}/checkpoint-{step}"),
             }
+            if not stop:
+                self.launch(phase, analyses=list({"final_distance"} & set(wanted(self.plan, TRAIN))), **start)
+            elif not self._stop(phase, stop, **start):
+                break
+        if needs_control(self._journal.facts_of(self.plan)):
+            self._stop(INTERRUPT, stops[0])
 
     def _overfit(self) -> None:
         """Every step sees the same rows: the shortest ones, as many as one micro-batch on each rank holds."""
@@ -87,16 +97,23 @@ class CaseRun(Jobs):
         """Whether there is a training run to build on."""
         # The main launch saves a checkpoint too: saving must not disturb the training that follows.
         saves = self.plan.settings.depth != "smoke" and self.expected.checkpoints
-        train = self.launch(TRAIN, save_step=1 if saves else None)
+        train = self.launch(
+            TRAIN, save_step=1 if saves else None, hands_over=bool(saves and wanted(self.plan, INTERRUPT))
+        )
         if not launch_problem(train) and 0 in train.ranks and train.ranks[0].steps:
             self._trained = train
         return self._trained is not None
 
-    def deepen(self) -> None:
+    def rebuild_layers(self) -> None:
+        """It takes no GPU, and can run beside the other launches."""
+        if self._trained and all(facts.layers_recorded for facts in self._trained.ranks.values()):
+            self.launch(LAYERS)
+
+    def deepen(self, *, layers: bool = True) -> None:
         if not self._trained:
             return
-        if all(facts.layers_recorded for facts in self._trained.ranks.values()):
-            self.launch(LAYERS)
+        if layers:
+            self.rebuild_layers()
         if self._trained.ranks[0].logits_kept:
             self.launch(RELOAD)
         if wanted(self.plan, INTERRUPT):

@@ -1,12 +1,13 @@
 """Takes one case from its lease to its last launch, beside its baseline."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from acceptance.checks.judge import case_facts, judge_case
+from acceptance.checks.judge import judge_case
 from acceptance.contracts.plan import AGAIN, UNCACHED, CasePlan
 from acceptance.contracts.verdict import CaseVerdict
 from acceptance.environment.preparation import Preparation
@@ -21,10 +22,24 @@ from acceptance.pipeline.resuming import Resumption
 from acceptance.pipeline.workspace import remove
 from acceptance.scheduling.leases import Applicant, Lease, lease
 from acceptance.scheduling.needs import Want, ensure_disk
-from acceptance.scheduling.signals import checkpoint, halt
-from acceptance.storage import read_evidence
+from acceptance.scheduling.signals import checkpoint, halt, shielded
 
 _TIMED = {"perf.throughput", "baseline.drift"}
+
+
+def _ensure_standing(head_start: HeadStart | None, *, wait: bool = False) -> None:
+    if head_start and (not head_start.stands() if wait else head_start.has_fallen):
+        raise RunnerError("The environment did not pass its checks.")
+
+
+@contextmanager
+def _one_thread() -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(1)
+    try:
+        yield pool
+    finally:
+        with shielded():  # It notices a cancellation by itself, and must be left to clean up.
+            pool.shutdown()
 
 
 @dataclass(frozen=True)
@@ -37,16 +52,18 @@ class CaseRunner:
     resumed: Resumption | None = None
 
     @contextmanager
-    def lease(self, subject: str, want: Want) -> Iterator[Lease]:
-        on_wait = partial(self.journal.progress.stage, subject)
+    def lease(self, subject: str, want: Want, watch: Callable[[], None] = lambda: None) -> Iterator[Lease]:
+        def on_wait(stage: str) -> None:
+            watch()
+            self.journal.progress.stage(subject, stage)
+
         with ExitStack() as held:
             with self.journal.span(subject, "wait"):
                 granted = held.enter_context(lease(self.applicant, subject, want, on_wait))
             yield granted
 
     def _verdict(self, plan: CasePlan) -> CaseVerdict:
-        record = self.journal.record.model_copy(update={"cases": [plan]})
-        return judge_case(case_facts(read_evidence(self.journal.output.folder, record), plan, plan.policy))
+        return judge_case(self.journal.facts_of(plan))
 
     def _failed(self, plan: CasePlan) -> set[str]:
         return {check.id for check in self._verdict(plan).checks if check.status == "failed"}
@@ -68,20 +85,26 @@ class CaseRunner:
             self.journal.record.notes.append(f"Case {plan.name} had passed already, and was not run again.")
         return kept
 
-    def _train(self, case: CaseRun, baseline: CaseRun | None, head_start: HeadStart | None) -> None:
-        """`baseline` is the same case on the last release."""
-        both = [case, *([baseline] if baseline else [])]
+    def _train(
+        self, case: CaseRun, baseline: CaseRun | None, head_start: HeadStart | None, beside: Executor
+    ) -> Future[None]:
+        """`baseline` is the same case on the last release. The layers may still be under way at the end."""
         trained = case.train()
-        if head_start and not head_start.stands():
-            return
+        _ensure_standing(head_start, wait=True)
+        layers = beside.submit(case.rebuild_layers)
         if trained:
-            case.deepen()
+            case.deepen(layers=False)
             if self._is_served(case.plan):
                 case.copy_adapter(self.adapters / case.plan.name)
         if baseline:
             baseline.train()
-        if not (trained and case.plan.settings.perf):
-            return
+        if trained and case.plan.settings.perf:
+            layers.result()
+            self._measure(case, baseline)
+        return layers
+
+    def _measure(self, case: CaseRun, baseline: CaseRun | None) -> None:
+        both = [case, *([baseline] if baseline else [])]
         for each in both:
             each.measure()
         # Someone else's load can slow one launch. A slow wheel is slow twice.
@@ -110,13 +133,22 @@ class CaseRunner:
             ensure_disk(ready.planned.case.needs.disk, ready.folder)
             adapter = self._adapter_for(ready)
             case, baseline = CaseRun(ready, preparation, journal), self.baselines.run_of(ready)
-            with self.lease(plan.name, Want.of(ready.planned.case)) as granted:
+            watch, layers = partial(_ensure_standing, head_start), None
+            with (
+                _one_thread() as beside,
+                self.lease(plan.name, Want.of(ready.planned.case), watch) as granted,
+            ):
                 for each in filter(None, (case, baseline)):
-                    each.use(granted)
-                case.serve(adapter) if plan.settings.serve else self._train(case, baseline, head_start)
-                if head_start and not head_start.stands():
-                    return
+                    each.use(granted, watch)
+                if plan.settings.serve:
+                    case.serve(adapter)
+                else:
+                    layers = self._train(case, baseline, head_start, beside)
+                watch(wait=True)
                 self.stop_if_rejected(plan)  # Before the next case can take these GPUs.
+            if layers:
+                layers.result()
+                self.stop_if_rejected(plan)
             if self.request.keep_checkpoints:
                 case.keep_checkpoints()
         journal.progress.done(plan.name)

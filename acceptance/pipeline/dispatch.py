@@ -1,5 +1,6 @@
 """Decides what runs when: environments one after another, and their GPU cases side by side."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -32,24 +33,31 @@ def _ensure_arguments(ready: ReadyCase, preparation: Preparation) -> None:
 
 
 class Dispatcher(CaseRunner):
-    def _start_early(
-        self, subject: str, preparation: Preparation, cases: list[ReadyCase], tasks: TaskGroup
-    ) -> bool:
-        """True if the environment is fit, and its first case is done."""
+    def _recall(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
+        """Installs without asking the index, where that is possible."""
+        if self.resumed or not is_worth_it(cases):
+            return False
         with self.journal.span(subject, "install", "installing"):
             installed = preparation.install_as_last_time()
-        first, words = cases[0], (one for ready in cases for one in ready.planned.vocabularies)
+        words = (one for ready in cases for one in ready.planned.vocabularies)
         if installed and not any(doubtful(one, preparation.runtime) for one in words):
-            head_start = HeadStart(subject, preparation, self.journal, tasks)
-            (folder := first.folder / "early").mkdir()
-            self.run_case(replace(first, folder=folder), preparation, head_start)
-            if head_start.stands():
-                preparation.import_as_user(Lease())
-                return True
-        remove(self.journal.output.case(first.plan.name))
-        first.plan.identity = first.plan.trouble = None
+            return True
         preparation.start_over()
         return False
+
+    def _imports(
+        self, subject: str, cases: list[ReadyCase], check: Callable[[Lease], bool], *, tried: bool = False
+    ) -> bool:
+        """With no GPU. Only if that fails, with one: a native module may open it as it is imported."""
+        if not tried:
+            with self.journal.span(subject, "import", "importing"):
+                if check(Lease()):
+                    return True
+        if not (on_gpus := [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]):
+            return False
+        want = Want(1, min(case.needs.gpu_memory for case in on_gpus))
+        with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
+            return check(granted)
 
     def _prepare(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
         with self.journal.span(subject, "install", "installing"):
@@ -64,11 +72,48 @@ class Dispatcher(CaseRunner):
         if ordered := [ready for ready in cases if ready.order]:
             with self.journal.span(subject, "model", "building tiny models"):
                 build_tiny_models(ordered, preparation.runtime, preparation.import_timeout, self.journal)
-        on_gpus = [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]
-        want = Want(1, min(case.needs.gpu_memory for case in on_gpus)) if on_gpus else Want(0)
-        with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
-            self.baselines.check_imports(preparation, granted)
-            return preparation.check_imports(granted)
+        if any(ready.plan.settings.baseline for ready in cases):
+            self._imports(subject, cases, partial(self.baselines.check_imports, preparation))
+        return True
+
+    def _start(
+        self, ready: ReadyCase, preparation: Preparation, tasks: TaskGroup, early: HeadStart | None = None
+    ) -> list[Thread]:
+        """The case's thread, if it is still under way."""
+        if ready.plan.trouble:
+            return []
+        if ready.planned.case.exclusive:
+            tasks.wait()
+        # CPU cases take turns, since nothing keeps them off each other's cores.
+        if ready.planned.case.exclusive or ready.planned.case.device == "cpu":
+            self.run_case(ready, preparation, early)
+            return []
+        return [tasks.start(partial(self.run_case, ready, preparation, early))]
+
+    def _begin(
+        self, subject: str, preparation: Preparation, cases: list[ReadyCase], tasks: TaskGroup
+    ) -> tuple[list[Thread], list[ReadyCase]] | None:
+        """Checks the environment beside its first case. What is under way and what waits, if it is fit."""
+        recalled = self._recall(subject, preparation, cases)
+        if not (recalled or self._prepare(subject, preparation, cases)):
+            return None
+        head_start = HeadStart(subject, preparation, self.journal, tasks, recalled=recalled)
+        first, trouble = cases[0], cases[0].plan.trouble
+        (folder := first.folder / "early").mkdir()
+        jobs = self._start(replace(first, folder=folder), preparation, tasks, head_start)
+        if head_start.stands():
+            return jobs, cases[1:]
+        tasks.wait(jobs)
+        remove(self.journal.output.case(first.plan.name))
+        first.plan.identity, first.plan.trouble = None, trouble
+        if outdated := not head_start.passed.get("install"):
+            preparation.start_over()
+            if not self._prepare(subject, preparation, cases):
+                return None
+        tried = not outdated and head_start.passed.get("import") is False
+        return (
+            ([], cases) if self._imports(subject, cases, preparation.import_for_jobs, tried=tried) else None
+        )
 
     def _finish(self, preparation: Preparation, tasks: TaskGroup, jobs: list[Thread]) -> None:
         tasks.wait(jobs)
@@ -79,34 +124,22 @@ class Dispatcher(CaseRunner):
     def _run_environment(
         self, key: str, preparation: Preparation, cases: list[ReadyCase], tasks: TaskGroup
     ) -> None:
-        fit, jobs = False, []
+        subject, begun = f"environment of {key}", None
         if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
             tasks.wait()
-        subject, waiting = f"environment of {key}", cases
         preparation.recipes = [ready.plan.settings.recipe for ready in cases]
         preparation.import_timeout = max(
             _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
         )
         with self.journal.attempt(preparation.record):
-            if (
-                not self.resumed
-                and is_worth_it(cases)
-                and self._start_early(subject, preparation, cases, tasks)
-            ):
-                fit, waiting = True, cases[1:]
-            else:
-                fit = self._prepare(subject, preparation, cases)
-        if not fit:
+            begun = self._begin(subject, preparation, cases, tasks)
+            if preparation.record.as_user:
+                self._imports(subject, cases, preparation.import_as_user)
+        if not begun:
             self.stop_if_rejected(cases[0].plan)
-        for ready in (ready for ready in waiting if fit and not ready.plan.trouble):
-            case = ready.planned.case
-            if case.exclusive:
-                tasks.wait()
-            # CPU cases take turns, since nothing keeps them off each other's cores.
-            if case.exclusive or case.device == "cpu":
-                self.run_case(ready, preparation)
-            else:
-                jobs.append(tasks.start(partial(self.run_case, ready, preparation)))
+        jobs, waiting = begun or ([], [])
+        for ready in waiting:
+            jobs += self._start(ready, preparation, tasks)
         if jobs:
             tasks.start(partial(self._finish, preparation, tasks, jobs))
         else:

@@ -1,7 +1,7 @@
-"""Lets a small job start while its environment is still being checked.
+"""Lets jobs start while their environment is still being checked.
 
-Resolving and importing take as long as a tiny model's whole launch. If either turns out otherwise than
-assumed, that launch is thrown away, and the environment is prepared in the ordinary order.
+A job begins with the same imports as the check, and the index mostly resolves as it did last time. If either
+turns out otherwise, the launches are ended at once and thrown away.
 """
 
 from collections.abc import Callable
@@ -18,27 +18,39 @@ from acceptance.scheduling.leases import Lease
 
 
 def is_worth_it(cases: list[ReadyCase]) -> bool:
-    """Only where little is lost by a false start. On GPUs, the import check needs a lease of its own."""
-    first, every = cases[0].planned, [ready.plan.settings for ready in cases]
-    plain = all(settings.device == "cpu" and not settings.baseline for settings in every)
-    plain = plain and not any(ready.order or ready.planned.optional_modules for ready in cases)
-    return plain and first.settings.tiny and not (first.case.exclusive or first.case.serve)
+    """Whether to begin on the last resolution. Not if something is made from its versions beforehand."""
+    return not any(one.order or one.planned.optional_modules or one.plan.settings.baseline for one in cases)
 
 
 class HeadStart:
-    def __init__(self, subject: str, preparation: Preparation, journal: Journal, tasks: TaskGroup) -> None:
-        self._preparation, self._tasks = preparation, tasks
-        self._passed: list[bool] = []
+    def __init__(
+        self,
+        subject: str,
+        preparation: Preparation,
+        journal: Journal,
+        tasks: TaskGroup,
+        *,
+        recalled: bool = True,
+    ) -> None:
+        """`recalled` says that the versions are those of last time."""
+        self._tasks = tasks
+        self.passed: dict[Activity, bool | None] = {} if recalled else {"install": True}
+        """None for a check that the runner could not make."""
 
         def check(subject: str, activity: Activity, test: Callable[[], bool]) -> None:
+            result = None
             with suppress(RunnerError), journal.span(subject, activity):
-                self._passed.append(test())
+                result = test()
+            self.passed[activity] = result
 
-        self._threads = [
-            tasks.start(partial(check, f"{subject}, resolved again", "install", preparation.confirm)),
-            tasks.start(partial(check, subject, "import", partial(preparation.import_for_jobs, Lease()))),
-        ]
+        checks = [partial(check, subject, "import", partial(preparation.import_for_jobs, Lease()))]
+        checks += [partial(check, f"{subject}, resolved again", "install", preparation.confirm)] * recalled
+        self._threads = [tasks.start(one) for one in checks]
+
+    @property
+    def has_fallen(self) -> bool:
+        return not all(list(self.passed.values()))
 
     def stands(self) -> bool:
         self._tasks.wait(self._threads)
-        return self._passed == [True, True]
+        return len(self.passed) == 2 and not self.has_fallen

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,7 @@ class Jobs:
     """Making one lays out the case's folder, so that the launch can follow the lease at once."""
 
     _site: Site
+    _watch: Callable[[], None]
 
     def __init__(self, ready: ReadyCase, preparation: Preparation, journal: Journal) -> None:
         self.planned, self.model, self.preparation, self._journal = (
@@ -85,11 +86,22 @@ class Jobs:
         for target, source in preparation.links.items():
             (folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
             (folder / "cwd" / target).symlink_to(source)
+        self._rows = self.data("train", self.planned.rows)
+        self._held_out = self.data("holdout", self.planned.evaluation_rows)
 
-    def use(self, lease: Lease) -> None:
+    def use(self, lease: Lease, watch: Callable[[], None] = lambda: None) -> None:
+        """`watch` is called while a launch runs, and ends it by raising."""
+        self._watch = watch
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
         cuda = self.preparation.runtime.torch_cuda
         self._site = Site(lease, holds, case.timeout, case.stall, self._evidence, self._journal.redact, cuda)
+
+    def _site_of(self, phase: str) -> Site:
+        return (
+            replace(self._site, lease=Lease(), holds=self.preparation.holds)
+            if phase == LAYERS
+            else self._site
+        )
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
@@ -108,12 +120,12 @@ class Jobs:
             **planned.for_the_probe,
             device=settings.device,
             model=str(self.model),
-            data=self.data("train", planned.rows),
-            holdout=self.data("holdout", planned.evaluation_rows),
+            data=self._rows,
+            holdout=self._held_out,
             output=str(self.folder / "saved" / (TRAIN if phase == RELOAD else phase)),
             folder=str(self.folder / phase),
             kept=str(self.folder / "kept"),
-            holds=[str(path) for path in self._site.lease.files],
+            holds=[str(path) for path in self._site_of(phase).lease.files],
             analyses=wanted(self.plan, phase),
             trained_ranks=settings.ranks,
             **asked_of_the_probe(self.expected),
@@ -137,7 +149,10 @@ class Jobs:
 
     def _access(self, phase: str) -> Access:
         """A job can write inside its folders, and cannot put a link in the place of one."""
-        lease, scripts = self._site.lease, dict.fromkeys(path.parent for path in self.planned.named_files)
+        lease, scripts = (
+            self._site_of(phase).lease,
+            dict.fromkeys(path.parent for path in self.planned.named_files),
+        )
         blobs = _link_hops(self.model)
         reads = [*scripts, self.folder, self.model, *sorted(blobs), *lease.files]
         writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
@@ -161,7 +176,11 @@ class Jobs:
         )
         folder.mkdir()
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        ranks, accelerate, lease = job["stamp"]["world_size"], self.planned.accelerate, self._site.lease
+        ranks, accelerate, lease = (
+            job["stamp"]["world_size"],
+            self.planned.accelerate,
+            self._site_of(phase).lease,
+        )
         launcher: Launcher = Torchrun() if accelerate is None else Accelerate(accelerate)
         launcher, runtime = (
             Direct() if phase in _ALONE or self._starts_ranks else launcher,
@@ -170,9 +189,7 @@ class Jobs:
         start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
         variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
         variables |= {"DS_ACCELERATOR": "cpu"} if job["zero_on_cpu"] else {}
-        variables |= runtime.variables(
-            self.folder / "home", Lease() if phase == LAYERS else lease, serves=phase == SERVE
-        )
+        variables |= runtime.variables(self.folder / "home", lease, serves=phase == SERVE)
         invocation = preparation.installer.sandbox.invocation(
             [*start, self._entry, folder / "job.json"],
             variables | dict(overrides or {}),
@@ -180,7 +197,16 @@ class Jobs:
             self._access(phase),
         )
         progress, subject = self._journal.progress, self._journal.subject(self.plan.name)
-        return launch(self._site, job, invocation, lambda stage: progress.stage(subject, f"{phase}: {stage}"))
+        subject += " (on the CPU)" * (phase == LAYERS)
+
+        def on_stage(stage: str) -> None:
+            self._watch()
+            progress.stage(subject, f"{phase}: {stage}")
+
+        try:
+            return launch(self._site_of(phase), job, invocation, on_stage)
+        finally:
+            progress.done(subject)
 
     def copy_adapter(self, target: Path) -> None:
         """What the main launch saved, without its checkpoints."""

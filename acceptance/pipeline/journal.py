@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.judge import case_facts
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Activity, EnvironmentRecord, RunRecord, Span
 from acceptance.errors import RunnerError, describe_os_error
 from acceptance.redaction import Redactor
 from acceptance.reporting.progress import Progress
-from acceptance.storage import Output
+from acceptance.storage import Output, read_evidence
 
 
 class Journal:
@@ -26,6 +28,11 @@ class Journal:
     def save(self) -> None:
         with self._saving:
             self.output.save_run(self.record)
+
+    def facts_of(self, plan: CasePlan) -> CaseFacts:
+        """What the case has left so far."""
+        record = self.record.model_copy(update={"cases": [plan]})
+        return case_facts(read_evidence(self.output.folder, record), plan, plan.policy)
 
     def note_trouble(self, subject: CasePlan | EnvironmentRecord | RunRecord, error: BaseException) -> None:
         if isinstance(error, OSError):

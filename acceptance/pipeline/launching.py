@@ -116,7 +116,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
         with running(invocation, log, site.holds) as tree:
             seen = supervisor.watch(tree, on_tick)
             monitor.look(now=True)
-            if seen == "interrupted":
+            if seen == "interrupted" or (seen == "exited" and job.get("hands_over")):
                 mark = mark_complete(saved, stamp["identity"], job["save_step"])
         unfit = why_not_resumable(saved, stamp["identity"]) if seen == "interrupted" else None
         ending = seen

@@ -43,6 +43,8 @@ class Job:
     save_step: int | None = None
     stop: bool = False
     """Whether to wait for SIGTERM once the checkpoint at `save_step` is written."""
+    hands_over: bool = False
+    """Whether that checkpoint is to be resumed, though this launch goes on."""
     resume_step: int = 0
     resume_from: str | None = None
     warm_up: int | None = None

@@ -73,9 +73,9 @@ def test_a_nan_is_traced_to_its_module_before_the_update(tmp_path, monkeypatch, 
 
 def test_both_sides_of_a_resume_are_digested_alike(tmp_path):
     case = Case(tmp_path, lora={"lora_dropout": 0.1})
-    case.launch(analyses=["final_distance"])
-    saved = case.launch("interrupt", save_step=1, stop=True).saved_state
-    checkpoint = str(tmp_path / "launches/interrupt/saved/checkpoint-1")
+    saved = case.launch(analyses=["final_distance"], save_step=1, hands_over=True).saved_state
+    assert saved == case.launch("interrupt", save_step=1, stop=True).saved_state
+    checkpoint = str(tmp_path / "saved/checkpoint-1")
     resumed = case.launch("resume-1", resume_step=1, resume_from=checkpoint, analyses=["final_distance"])
     assert saved == resumed.resumed_state
     assert saved.parts.keys() >= {"adapter", "optimizer exp_avg", "scheduler", "step counter"}

@@ -351,7 +351,8 @@ class Training:
     def _mind_checkpoint(self, values: Tensors, gradients: Tensors, gradient: str) -> None:
         """Both sides of a resume are digested at the same point: just before the following update."""
         resumed = self._job.resume_from is not None and not self._recorder.facts.resumed_state
-        saved = self._job.stop and self._number > (self._job.save_step or 0)
+        saved = (self._job.stop or self._job.hands_over) and not self._recorder.facts.saved_state
+        saved = saved and self._number > (self._job.save_step or 0)
         if not (resumed or saved):
             return
         parts = {"adapter": digest(values.values())} | self._optimizers.state_digests(
@@ -365,7 +366,9 @@ class Training:
         )
         if resumed:
             self._recorder.write(resumed_state=state)
-        if saved:
+        if saved and not self._job.stop:
+            self._recorder.write(saved_state=state)
+        elif saved:
             self._bring_checkpoint()
             self._recorder.write(saved_state=state, state="waiting", trainer=self._trainer.report)
             self._recorder.beat("waiting for SIGTERM")
