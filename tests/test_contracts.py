@@ -71,12 +71,14 @@ def test_every_check_is_implemented_and_documented():
 
 def test_the_documented_tolerances_are_the_real_ones():
     rows = re.findall(
-        r"^\| `([\w.]+)` \|[^|]*\| (\S+) \| (\S+) \| (\S+) \|$",
+        r"^\| (`[\w.`, ]+`) \|[^|]*\| (\S+) \| (\S+) \| (\S+) \|$",
         (ROOT / "docs/tolerances.md").read_text(),
         re.M,
     )
     documented = {
-        name: dict(zip(("fp32", "fp16", "bf16"), map(float, limits), strict=True)) for name, *limits in rows
+        name: dict(zip(("fp32", "fp16", "bf16"), map(float, limits), strict=True))
+        for names, *limits in rows
+        for name in re.findall(r"`(.+?)`", names)
     }
     assert {name: documented[name] for name in TOLERANCES} == TOLERANCES
 

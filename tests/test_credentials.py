@@ -29,7 +29,7 @@ SCRIPT = [
 def test_none_is_in_the_output_of_a_run_whose_wheel_prints_them_all(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("FROM_OUTSIDE", SECRETS["passed"])
-    code = "import os\nraise ImportError(sorted(v for v in os.environ.values() if 'hush' in v))"
+    code = "import os\nraise ImportError(sorted(v for v in os.environ.values() if 'HUSH' in v.upper()))"
     small_wheel(tmp_path / "dist", "lib", {"llamafactory/__init__.py": code})
     with serving() as address:
         index = f"http://{address}/hush4path7token/simple"

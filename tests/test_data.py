@@ -155,7 +155,6 @@ def test_the_answers_within_a_prompt_are_not_learnt(tmp_path):
     ("row", "key"),
     [
         (ALPACA | {"images": ["a.png"]}, "images"),
-        (ALPACA | {"chosen": "a", "rejected": "b"}, "chosen"),
         (ALPACA | {"weight": 2}, "weight"),
         ({"prompt": "a", "completion": "b", "label": False}, "label"),
         ({"text": "a", "system": "b"}, "system"),

@@ -35,7 +35,7 @@ def test_adding_a_choice_renames_and_changes_no_case(tmp_path):
 def test_the_example_is_planned_by_name_without_what_it_excludes(cli):
     names = set(load_config(EXAMPLE).config.cases)
     assert (len(names), "lf-mixtral-full-ddp" in names) == (16, False)
-    result = cli("plan", "--config", EXAMPLE, "--case", "lf-gemma2-dpo-zero2", "--json")
+    result = cli("plan", "--config", EXAMPLE, "--case", "lf-gemma2-dpo-zero2")
     assert (result.code, "lf-gemma2-dpo-zero2" in json.dumps(json.loads(result.text))) == (0, True)
 
 

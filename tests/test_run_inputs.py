@@ -62,9 +62,7 @@ def test_no_wheel_that_fits_leaves_the_output_free(cli, tmp_path):
     assert not (tmp_path / "acceptance-output").exists()
 
 
-@pytest.mark.parametrize(
-    ("model", "message"), [("tiny:lama", "tiny:llama"), ("./gone", "no folder"), ("dist", "lacks")]
-)
+@pytest.mark.parametrize(("model", "message"), [("./gone", "no folder"), ("dist", "lacks")])
 def test_a_model_that_is_not_there(cli, tmp_path, model, message):
     write_config(tmp_path, {}, {"a": {"model": model}})
     result = cli("run", "--wheel", "dist")

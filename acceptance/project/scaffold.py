@@ -71,7 +71,7 @@ def _gpus() -> int:
 
 
 def _filled(template: str, values: dict[str, object]) -> str:
-    text = Path(__file__).with_name(template).read_text(encoding="utf-8")
+    text = (Path(__file__).parent / template).read_text(encoding="utf-8")
     return re.sub(r"<(\w+)>", lambda match: str(values[match[1]]), text)
 
 
