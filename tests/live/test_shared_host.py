@@ -59,9 +59,8 @@ def test_cases_share_a_host_with_each_other_and_with_a_stranger(tmp_path):
         "fat": {"needs": {"disk": "1EiB"}},
     }
     with running(tmp_path, gpus, keys) as run:
-        logged(tmp_path, "environment of a: waiting for 1 GPU(s): GPU 0, 1: 40.0 GiB in use")
-        assert "installing" in (tmp_path / "log").read_text()
-        assert "importing" not in (tmp_path / "log").read_text()
+        logged(tmp_path, "a: waiting for 1 GPU(s): GPU 0, 1: 40.0 GiB in use")
+        logged(tmp_path, "b: waiting for 1 GPU(s)")  # So the install and the imports are done.
         gpus.set("ii")
         (pid_a, gpu_a), (pid_b, gpu_b) = started(tmp_path, "a"), started(tmp_path, "b")
         assert {gpu_a, gpu_b} == {0, 1}
