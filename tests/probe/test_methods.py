@@ -117,3 +117,7 @@ def test_a_tiny_model_keeps_what_marks_its_family(tmp_path, kind, kept):
 def test_a_tower_is_unreached_and_a_misspelt_family_is_named(tmp_path):
     assert any("vision_tower" in name for name in built("gemma3", tmp_path)["unreached"])
     assert "mixtral" in built("mixtrall", tmp_path)["nearest"]
+
+
+def test_a_module_that_runs_and_is_never_read_is_unreached(tmp_path):
+    assert built("big_bird", tmp_path)["unreached"] == ["bert.pooler"]

@@ -49,7 +49,7 @@ def _randomise(model: torch.nn.Module) -> None:
 
 
 def _tried(model: Any, words: int) -> dict[str, list[str]]:
-    """Finds the modules with weights that text does not pass through."""
+    """Finds the modules with weights that text does not pass through, or whose output nothing reads."""
     called: set[torch.nn.Module] = set()
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, _args: called.add(module))
@@ -59,9 +59,24 @@ def _tried(model: Any, words: int) -> dict[str, list[str]]:
     output.loss.backward()
     if not math.isfinite(float(output.loss.detach())):
         raise RefusedError("its loss is not finite with random weights")
-    # Not by gradients: a candidate that loses one must not be excused for it.
-    owners = ((name, one) for name, one in model.named_modules() if list(one.parameters(recurse=False)))
-    return {"unreached": [name for name, one in owners if one not in called and ".experts" not in name]}
+
+    def unread(module: torch.nn.Module) -> bool:
+        """Not by gradients alone: a candidate that loses one must not be excused for it."""
+        own = list(module.parameters(recurse=False))
+        if any(one.grad is not None or not one.is_floating_point() for one in own):
+            return False
+        kept = [one.data for one in own]
+        for one in own:
+            one.data = torch.full_like(one, math.nan)
+        with torch.no_grad():
+            loss = model(input_ids=ids, labels=ids, **inputs).loss
+        for one, values in zip(own, kept, strict=True):
+            one.data = values
+        return bool(loss == output.loss)
+
+    owners = {name: one for name, one in model.named_modules() if list(one.parameters(recurse=False))}
+    owners = {name: one for name, one in owners.items() if ".experts" not in name}
+    return {"unreached": [name for name, one in owners.items() if one not in called or unread(one)]}
 
 
 def _build(order: dict[str, Any]) -> dict[str, Any]:
