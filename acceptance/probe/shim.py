@@ -74,10 +74,11 @@ def main() -> None:
         threading.Thread(target=_dump_stacks_when_asked, args=(job,), daemon=True).start()
         run_rank(job)
         return
+    if job.starts_ranks:
+        os.environ.setdefault("NPROC_PER_NODE", str(job.world_size))
     if job.starts_ranks and job.world_size > 1 and not job.followed:
         from .recipes.script import launch
 
-        os.environ.setdefault("NPROC_PER_NODE", str(job.world_size))
         launch(job)
     os.environ[IN_RANK] = "1"
     _redirect_output(job)
