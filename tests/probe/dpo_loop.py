@@ -1,7 +1,8 @@
-"""DPO with a beta of 0.3, in a loop of its own, with the rejected answers first."""
+"""DPO with a beta of 0.3, in a loop of its own. Rejected answers come first, and arguments end each."""
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 MODEL, DATA = (os.environ[f"TRAIN_ACCEPTANCE_{name}"] for name in ("MODEL", "DATA"))
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+tokenizer.chat_template += "{% generation %}" + "".join(sys.argv[1:]) + "{% endgeneration %}"
 model = get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(MODEL), LoraConfig()).train()
 optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=1e-2)
 

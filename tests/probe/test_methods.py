@@ -57,13 +57,23 @@ def test_an_adapter_that_is_no_lora(tmp_path, kind):
     assert case.launch("reload").reload.reload_error < 1e-4
 
 
-@pytest.mark.parametrize("beta", [0.3, 0.1])
-def test_dpo_is_recomputed_with_the_cases_beta(tmp_path, beta):
-    script = [str(Path(__file__).with_name("dpo_loop.py"))]
-    case = Case(tmp_path, recipe="script", script=script, objective="dpo", args={"beta": beta})
+def dpo(folder, beta, *words):
+    script = [str(Path(__file__).with_name("dpo_loop.py")), *words]
+    case = Case(folder, recipe="script", script=script, objective="dpo", args={"beta": beta})
     rows = builtin_data.as_pairs(builtin_data.training_rows(2, 1, unmasked=False))
     Path(case.job.data).write_text("\n".join(map(json.dumps, rows)))
-    facts = case.launch(analyses=["rows", "replay"])
+    return case
+
+
+@pytest.mark.parametrize(("ends", "doubled"), [(1, 0), (2, 12)])
+def test_a_side_of_a_pair_may_be_ended_once_more_after_its_template(tmp_path, ends, doubled):
+    facts = dpo(tmp_path, 0.3, "<|im_end|>" * ends).launch(analyses=["rows"])
+    assert facts.rows.reading.found["doubled"].count == doubled
+
+
+@pytest.mark.parametrize("beta", [0.3, 0.1])
+def test_dpo_is_recomputed_with_the_cases_beta(tmp_path, beta):
+    facts = dpo(tmp_path, beta).launch(analyses=["rows", "replay"])
     assert (facts.errors, facts.rows.batches, facts.rows.reading.unpaired.count) == (
         {},
         [[0, 1], [2, 3], [4, 5]],

@@ -94,7 +94,9 @@ class RowReader(Corpus):
                     decoder.bos not in (decoder.eos, decoder.pad) or not one.offset
                 )
                 joins = decoder.bos == decoder.eos and len(matches) > 1
-                if starts or (other.supervised and not joins):
+                # Preference trainers end each side themselves, after the white space that ends a template.
+                closes = self.job.task == "pairs" and other is outside[-1] and other.place > one.place + 1
+                if starts or (other.supervised and not joins and not closes):
                     yield "doubled"
 
     def _of_tokens(self, sequence: Sequence, labels: tuple[int, ...]) -> Iterator[str]:
