@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 MARKS ?= not slow
 GPU_PYTHON ?= 3.12.3
+# The tests start the command hundreds of times, and each start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint schemas lock gpu-kit
 
