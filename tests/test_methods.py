@@ -193,3 +193,12 @@ def test_a_loss_that_only_the_trainer_was_told_of_is_not_held_against_it(recorde
 def test_evidence_without_its_pairing_is_inconclusive(recorded):
     (case := control(recorded, "beta-ignored")).rank().rows.reading.unpaired = None
     assert case.status == "inconclusive"
+
+
+def test_a_script_may_drop_the_odd_row_to_even_out_its_ranks_and_no_more(recorded):
+    case = Case(recorded / "healthy/swift-2")
+    assert "to even out the ranks: 1." in case.check("data.coverage").message
+    for rank in (0, 1):
+        batches = case.rank(rank).rows.batches
+        batches[:] = [[row for row in batch if row != 0] for batch in batches]
+    assert case.check("data.coverage").status == "failed"

@@ -59,9 +59,10 @@ def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
             )
             return finding("failed", message, observed="same order", limit="different orders", ranks=ranks)
     message = f"Each of {total} rows was seen once in each of {len(complete)} epoch(s)."
+    left = stream.kept - total
     asides = {
         "set aside": case.plan.data.rows - stream.kept,
-        "left out as too long": stream.kept - total,
+        f"left out {'to even out the ranks' if left == stream.odd else 'as too long'}": left,
         "seen, and not told from others": stream.seen[UNKNOWN],
     }
     aside = "".join(f" Rows {what}: {count}." for what, count in asides.items() if count)

@@ -39,6 +39,12 @@ class Stream:
         evaluated = {row for facts in self.rows.values() if facts.reading for row in facts.reading.evaluated}
         return rows - (stated or sum(self.copies.get(row, 1) for row in evaluated - self.seen.keys()))
 
+    @property
+    def odd(self) -> int:
+        """How many rows a sampler that is not known may drop, where others repeat some, to even out ranks."""
+        groups = len(self.rows) // self._case.plan.settings.sequence_parallel
+        return self.kept % groups if isinstance(self._case.expected.drops_last, Unknown) else 0
+
     def sizes(self) -> list[int]:
         """How many rows an epoch may have, since a trainer may cut or drop each row that is too long."""
         readings = [facts.reading for facts in self.rows.values() if facts.reading]
@@ -48,7 +54,8 @@ class Stream:
         known = sum(self.copies.get(row, 1) for row in self.seen if row != UNKNOWN)
         passes = max(round((self.seen.total() - self.seen[UNKNOWN]) / max(known, 1)), 1)
         likely, least = known + self.seen[UNKNOWN] // passes, max(self.kept - unseen, 1)
-        return list(dict.fromkeys([self.kept, min(max(likely, least), self.kept), least]))
+        evened = max(self.kept - self.odd, 1)
+        return list(dict.fromkeys([self.kept, min(max(likely, least), self.kept), least, evened]))
 
     def epochs(self, size: int) -> list[Epoch]:
         """One ends where every row has been seen, or where a full last batch no longer fits."""
