@@ -96,9 +96,8 @@ def write_config(
     folder.mkdir(parents=True, exist_ok=True)
     complete = {name: {"model": "tiny:llama", "device": "cpu"} | dict(case) for name, case in cases.items()}
     for name, case in complete.items():
-        if case.get("script", [""])[0].endswith(
-            ".py"
-        ):  # A copy beside the config keeps the evidence free of the checkout's path.
+        # A copy beside the config keeps the evidence free of the checkout's path.
+        if str(case.get("script", [""])[0]).endswith(".py"):
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
         if isinstance(case.get("data"), list):

@@ -87,9 +87,8 @@ def _build(order: dict[str, Any]) -> dict[str, Any]:
             return {"nearest": difflib.get_close_matches(order["kind"], known, 3, 0.5)}
         order["kind"] = spelt
     config = _config(order)
-    if (
-        config.model_type in _NOT_CAUSAL
-    ):  # By name: a candidate that breaks causality must be rejected for it.
+    # By name: a candidate that breaks causality must be rejected for it.
+    if config.model_type in _NOT_CAUSAL:
         raise RefusedError("by its design, it does not predict each token from the ones before it alone")
     options = {"trust_remote_code": order["remote"]}
     with torch.device("meta"):
