@@ -21,7 +21,8 @@ _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PAT)$")
 _ASSIGNMENT = re.compile(r"[A-Z][A-Z0-9_]*=(?!=)")
 _SHORTEST, _SHORTEST_IN_A_PATH = 6, 8
 _DOUBTFUL_NAME = re.compile(
-    r"(?i)(^|_)(pass|(?<=_)pwd|jwt|auth|authorization|bearer|cookie|dsn|headers?|webhook)(_|$)|token$|^HF_TOKEN"
+    r"(?i)(^|_)(pass(?!_env$)|(?<=_)pwd|jwt|auth|authorization|bearer|cookie|dsn|headers?|webhook)(_|$)"
+    r"|token$|^HF_TOKEN"
 )
 _OF_A_TOKENIZER = re.compile(
     r"(?i)(^|_)([be]o[a-z]|pad|unk|sep|cls|mask|stop|start|end|first|last|per|special|placeholder|image|video|audio)_token$"

@@ -63,3 +63,11 @@ def test_ordinary_text_is_left_alone():
     redact.learn({"env": {"PYTHONPATH": "some/where", "CACHE": "/tmp"}, "args": {"eos_token": "<|im_end|>"}})
     text = "/home/me/work some/where /tmp <|im_end|> ktransformers 0.7"
     assert redact(text) == text
+
+
+def test_the_names_of_passed_variables_are_no_secret():
+    environment = {"pass-env": ["SHOWN_TOKEN"]}
+    redactor = Redactor({"SHOWN_TOKEN": "hush-hush"})
+    redactor.learn(environment)
+    assert redactor("SHOWN_TOKEN=hush-hush") == "SHOWN_TOKEN=***"
+    assert for_the_record(environment) == environment

@@ -100,8 +100,7 @@ def make_lock(
             if environment.torch_backend == "auto" or environment.inherit:
                 continue
             own = [case for case in cases.values() if _key(case.environment) == key]
-            with suppress(
-                InstallError, UsageError
-            ):  # The latter if its wheels are broken, or for another platform.
+            # A UsageError if its wheels are broken, or for another platform.
+            with suppress(InstallError, UsageError):
                 lock.environments[key] = resolver(name, own).versions()
     return lock

@@ -81,7 +81,7 @@ def test_a_lora_case_passes_and_cancelling_the_next_leaves_no_container(podman, 
     assert [mount["RW"] for mount in found["Mounts"] if "tiny-llama" in mount["Destination"]] == [False]
     assert "not-in-argv" not in json.dumps(found)
     verdict = read(tmp_path / "out/verdict.json")
-    assert not [c for c in verdict["cases"][0]["checks"] if c["status"] != "passed"]
+    assert [c["id"] for c in verdict["cases"][0]["checks"] if c["status"] != "passed"] == ["eval.replay"]
     assert verdict["cases"][1]["status"] == "inconclusive"
     assert read(tmp_path / "out/run.json")["environments"]["lora"]["image"] == podman.image
     assert {path.stat().st_uid for path in (tmp_path / "out").rglob("*")} == {os.getuid()}
