@@ -70,6 +70,16 @@ def test_variants_of_lora(tmp_path, lora):
     assert not {"layers.0", "layers.1"} & declined(healthy).keys()
 
 
+@pytest.mark.parametrize(("start", "alpha"), [("olora", 128), ("olora", 16), ("pissa", 16)])
+def test_a_rewritten_base_and_its_adapter_cancel_in_bf16_and_that_is_noise(tmp_path, start, alpha):
+    folder = tiny("llama", tmp_path / "model")
+    model = load(folder, init_lora_weights=start, r=8, lora_alpha=alpha)
+    assert_right(layers_of(model, folder, tmp_path / "healthy", autocast=torch.bfloat16))
+    spoil(layer(model, 1).mlp, ERRORS["model.layers"])
+    found = wrong(layers_of(model, folder, tmp_path / "spoilt", autocast=torch.bfloat16))
+    assert ("model.layers", "layers.1", "mlp") in found
+
+
 def test_lora_on_fused_experts_under_autocast_and_checkpointing(tmp_path):
     folder = tiny("qwen3-moe", tmp_path / "model")
     model = load(

@@ -144,8 +144,8 @@ class Comparison:
             name for weight in filter(inside, used) for name in used[weight] if name in recorded.gradients
         ]
 
-    def _plain(self, recorded: Pass, dtype: torch.dtype, *, noisy: bool) -> tuple[Plain, Weights]:
-        weights = Weights(self._files, self._first.adapter, recorded.values, noisy=noisy)
+    def _plain(self, recorded: Pass, dtype: torch.dtype) -> tuple[Plain, Weights]:
+        weights = Weights(self._files, self._first.adapter, recorded.values, dtype)
         filler = Filler(weights, dtype, self._beat)
         return Plain(
             self._model(dtype), filler, recorded, self._first.vocabulary, len(self._recordings)
@@ -234,8 +234,8 @@ class Comparison:
 
     def _compare(self, recorded: Pass) -> None:
         first = self._first
-        plain, weights = self._plain(recorded, torch.float32, noisy=False)
-        rounded = None if first.dtype == torch.float32 else self._plain(recorded, first.dtype, noisy=True)[0]
+        plain, weights = self._plain(recorded, torch.float32)
+        rounded = None if first.dtype == torch.float32 else self._plain(recorded, first.dtype)[0]
         self._chain(plain)
         if rounded:
             rounded.chain()

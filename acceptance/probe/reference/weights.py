@@ -51,9 +51,12 @@ class Files:
 
 
 class Weights:
-    def __init__(self, files: Files, adapter: Adapter, values: Values, *, noisy: bool = False) -> None:
-        """With `noisy`, weights that the trainer rounds out of sight are rounded here too."""
-        self.files, self._adapter, self._noisy = files, adapter, noisy
+    def __init__(
+        self, files: Files, adapter: Adapter, values: Values, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """In a 16-bit `dtype`, what the trainer rounds out of sight is rounded here too."""
+        self.files, self._adapter, self._dtype = files, adapter, dtype
+        self._noisy = dtype != torch.float32
         self.leaves = {name: value.float().clone().requires_grad_() for name, value in values.items()}
         self.requantised: dict[str, tuple[float, float]] = {}
         """How far each module that was quantised on loading is from its file, and how far rounding goes."""
@@ -89,6 +92,7 @@ class Weights:
 
     def _adapted(self, name: str, weight: torch.Tensor, expert: int | None = None) -> torch.Tensor:
         for lora in self._adapter.loras.get(name, ()):
+            factors = [self.leaves[lora.a], self.leaves[lora.b]]
             if lora.origin:
                 # PiSSA and its like take the first product out of the base. Other starts leave it alone.
                 a, b, loaded = lora.origin
@@ -96,7 +100,9 @@ class Weights:
                 weight = min(
                     weight, residual, key=lambda w: relative_error(w.flatten()[: len(loaded)], loaded)
                 )
-            weight = weight + self._product(lora, self.leaves[lora.a], self.leaves[lora.b], expert)
+                # The two terms cancel, and can each be far larger than their sum. Their rounding stays.
+                weight, *factors = (one.to(self._dtype).float() for one in (weight, *factors))
+            weight = weight + self._product(lora, factors[0], factors[1], expert)
             if lora.magnitude:  # DoRA, which takes the norm for a constant.
                 axis = 0 if lora.transposed else 1
                 lengths = weight.detach().norm(dim=axis, keepdim=True)
