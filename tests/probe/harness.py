@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from acceptance.checks.catalog import TOLERANCES
 from acceptance.checks.tolerances import NOISE_FACTOR
-from acceptance.planning.tiny import build_tiny_model
+from acceptance.planning.tiny import build_tiny_model, write_tokenizer
 from acceptance.probe.analyses.layers import record_layers
 from acceptance.probe.analyses.replayer import Replayer
 from acceptance.probe.job import Job
@@ -15,6 +15,7 @@ from acceptance.probe.patching import Imports
 from acceptance.probe.peers import Peers
 from acceptance.probe.recorder import Recorder
 from acceptance.probe.reference.layers import compare_layers
+from acceptance.probe.tiny.building import build
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -62,6 +63,11 @@ def family(kind, folder, bias=0.1, **settings):
             tensor.normal_(0, 0.1 if tensor.dim() > 1 else bias)
     model.save_pretrained(folder)
     return folder
+
+
+def built(kind, folder):
+    order = {"kind": kind, "folder": str(folder), "remote": False, "half": False}
+    return build(order | {"tokens": write_tokenizer([], folder)})
 
 
 def tiny(name, folder):

@@ -5,7 +5,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from benchmarks.stacks import quantised_model
-from tests.probe.harness import declined, family, layers_of, load, tiny, wrong
+from tests.probe.harness import built, declined, family, layers_of, load, tiny, wrong
 
 DTYPES = [torch.float32, torch.bfloat16]
 ERRORS = {
@@ -78,6 +78,16 @@ def test_a_rewritten_base_and_its_adapter_cancel_in_bf16_and_that_is_noise(tmp_p
     spoil(layer(model, 1).mlp, ERRORS["model.layers"])
     found = wrong(layers_of(model, folder, tmp_path / "spoilt", autocast=torch.bfloat16))
     assert ("model.layers", "layers.1", "mlp") in found
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "lm_head", "q_proj"]], ids=str)
+def test_tensors_that_also_feed_each_layer_are_not_judged_by_the_ends_alone(tmp_path, targets):
+    (folder := tmp_path / "model").mkdir()
+    built("gemma4_text", folder)
+    model = load(folder, target_modules=targets)
+    assert wrong(layers_of(model, folder, tmp_path / "healthy")) == set()
+    spoil(model.get_output_embeddings(), ERRORS["grad.layers"])
+    assert ("grad.layers", "the head", "") in wrong(layers_of(model, folder, tmp_path / "spoilt"))
 
 
 def test_lora_on_fused_experts_under_autocast_and_checkpointing(tmp_path):

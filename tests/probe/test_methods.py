@@ -9,12 +9,11 @@ import torch
 import transformers
 
 from acceptance.planning import builtin_data
-from acceptance.planning.tiny import write_tokenizer
 from acceptance.probe.observers import unsampled
 from acceptance.probe.observers.labels import widened
 from acceptance.probe.preference import LOSSES, Preference
 from acceptance.probe.tasks.pairs import _losses
-from acceptance.probe.tiny.building import build
+from tests.probe.harness import built
 from tests.probe.rank import Case
 from tests.probe.test_analyses import after
 
@@ -95,18 +94,6 @@ def test_shortened_labels_stand_at_their_places():
     assert widened(torch.tensor([[-100, 4, 5]]), ids, 3).tolist() == [[-100] * 4 + [4, 5]]
     kept = torch.tensor([False, True, False, True, False, True])
     assert widened(torch.tensor([[-100, 2, 4]]), ids, kept).tolist() == [[-100, -100, 2, -100, 4, -100]]
-
-
-def built(kind, folder):
-    return build(
-        {
-            "kind": kind,
-            "folder": str(folder),
-            "remote": False,
-            "half": False,
-            "tokens": write_tokenizer([], folder),
-        }
-    )
 
 
 @pytest.mark.parametrize(

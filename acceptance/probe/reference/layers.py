@@ -157,6 +157,7 @@ class Comparison:
     def _ends(self, recorded: Pass, plain: Plain, rounded: Plain | None) -> None:
         trained = self._trained(recorded, lambda weight: not weight.startswith(f"{plain.prefix}."))
         exact = plain.ends()
+        trained = [name for name in trained if name not in exact.bypassing]
         noisy = rounded.ends() if rounded else exact
         first, last, shape = recorded.traces[0], recorded.traces[len(plain.layers) - 1], self._shape(recorded)
         found = {ENTRY: first.values[ENTRY], LOGITS: recorded.logits}

@@ -39,6 +39,8 @@ class Result(Trace):
     scores: routing.Scores = ()
     trained: Values = field(default_factory=dict)
     """The gradients of the adapter, as a mean over ranks."""
+    bypassing: set[str] = field(default_factory=set)
+    """Trained tensors that reach the layers beside the hidden state, by a way that is not recorded."""
 
 
 def _cut(result: Result, trace: Trace, point: Point, tensor: torch.Tensor) -> torch.Tensor:
@@ -72,6 +74,7 @@ class Plain:
         self._vocabulary, self._ranks = vocabulary, ranks
         self.prefix, self.layers = find_layers(model)
         self._calls: dict[int, Call] = {}
+        self._side_inputs: list[torch.Tensor] = []
 
     def _collect(self, result: Result) -> Result:
         for name, leaf in self._filler.weights.leaves.items():
@@ -114,13 +117,26 @@ class Plain:
             if name and not name.startswith(f"{self.prefix}.") and list(module.parameters(recurse=False)):
                 held.callback(module.register_forward_pre_hook(fill).remove)
 
+    def _detached(self, hidden: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.requires_grad and tensor is not hidden:
+            self._side_inputs.append(tensor)
+        return tensor.detach()
+
+    def _bypassing(self) -> set[str]:
+        sides, leaves = [side.sum() for side in self._side_inputs], self._filler.weights.leaves
+        if not (sides and leaves):
+            return set()
+        found = torch.autograd.grad(sides, list(leaves.values()), retain_graph=True, allow_unused=True)
+        return {name for name, gradient in zip(leaves, found, strict=True) if gradient is not None}
+
     def _through_stubs(self, held: ExitStack, change: Callable[[int, Any], torch.Tensor]) -> torch.Tensor:
         """The logits. Layers compute nothing but `change`, and note how they are called."""
         traces = self._recorded.traces
 
         def stub(index: int, _forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._calls[index] = map_tensors((args, kwargs), torch.Tensor.detach)
-            hidden = change(index, hidden_state(args, kwargs))
+            hidden = hidden_state(args, kwargs)
+            self._calls[index] = map_tensors((args, kwargs), partial(self._detached, hidden))
+            hidden = change(index, hidden)
             outputs = traces.get(index, next(iter(traces.values()))).outputs
             return hidden if outputs is None else (hidden, *[None] * (outputs - 1))
 
@@ -163,7 +179,7 @@ class Plain:
             logits = self._through_stubs(held, cut)
             if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
                 raise CannotRebuildError("the plain model's embedding or logits have another shape")
-            result.values[LOGITS] = logits.detach().float()
+            result.values[LOGITS], result.bypassing = logits.detach().float(), self._bypassing()
             roots = [
                 (logits, self._recorded.logits_gradient.to(logits.dtype)),
                 (entered[0], torch.zeros_like(entered[0])),

@@ -93,13 +93,14 @@ def _build(order: dict[str, Any]) -> dict[str, Any]:
     options = {"trust_remote_code": order["remote"]}
     with torch.device("meta"):
         hollow = transformers.AutoModelForCausalLM.from_config(config, **options)
+        # Some causal models are only the text part of what their checkpoints hold.
+        part = type(hollow.config) is not type(config) and hasattr(config, "vision_config")
+        kind = transformers.AutoModelForImageTextToText if part else transformers.AutoModelForCausalLM
+        whole = kind.from_config(config, **options) if part else hollow
     words = hollow.get_input_embeddings().weight.shape[0]
-    if (size := sum(one.numel() for one in hollow.parameters() if words not in one.shape)) > _MOST_WEIGHTS:
+    if (size := sum(one.numel() for one in whole.parameters() if words not in one.shape)) > _MOST_WEIGHTS:
         raise RefusedError(f"some of its sizes are not known, and it would have {size:,} weights")
     torch.manual_seed(0)
-    # Some causal models are only the text part of what their checkpoints hold.
-    part = type(hollow.config) is not type(config) and hasattr(config, "vision_config")
-    kind = transformers.AutoModelForImageTextToText if part else transformers.AutoModelForCausalLM
     model = kind.from_config(config, **options)
     _randomise(model)
     model.to(torch.float16 if order["half"] else torch.float32).save_pretrained(order["folder"])
