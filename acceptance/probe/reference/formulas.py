@@ -195,19 +195,24 @@ class Gpt2Layer(_Module):
         return hidden + self.mlp(self.ln_2(hidden))
 
 
+def _embedding(rows: int, wide: int) -> nn.Module:
+    """Not initialised: drawing values on the meta device imports torch's compiler, which takes seconds."""
+    return nn.Embedding.from_pretrained(torch.empty(rows, wide))
+
+
 class Formulas(_Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         body, vocabulary = nn.Module(), config["vocab_size"]
         if config["model_type"] == "gpt2":
             wide, self.transformer = config["n_embd"], body
-            body.wte, body.wpe = nn.Embedding(vocabulary, wide), nn.Embedding(config["n_positions"], wide)
+            body.wte, body.wpe = _embedding(vocabulary, wide), _embedding(config["n_positions"], wide)
             body.h = nn.ModuleList(Gpt2Layer(config) for _ in range(config["n_layer"]))
             body.ln_f = nn.LayerNorm(wide, config.get("layer_norm_epsilon", 1e-5))
             self._parts = body.wte, body.wpe, body.h, body.ln_f
         else:
             wide, self.model = config["hidden_size"], body
-            body.embed_tokens, body.norm = nn.Embedding(vocabulary, wide), RmsNorm(config, wide)
+            body.embed_tokens, body.norm = _embedding(vocabulary, wide), RmsNorm(config, wide)
             body.layers = nn.ModuleList(LlamaLayer(config, at) for at in range(config["num_hidden_layers"]))
             self._parts = body.embed_tokens, None, body.layers, body.norm
         self.lm_head = nn.Linear(wide, vocabulary, bias=False)

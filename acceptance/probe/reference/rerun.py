@@ -180,11 +180,9 @@ class Plain:
             if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
                 raise CannotRebuildError("the plain model's embedding or logits have another shape")
             result.values[LOGITS], result.bypassing = logits.detach().float(), self._bypassing()
-            roots = [
-                (logits, self._recorded.logits_gradient.to(logits.dtype)),
-                (entered[0], torch.zeros_like(entered[0])),
-            ]
-            torch.autograd.backward(*zip(*(root for root in roots if root[0].requires_grad), strict=True))
+            # From a scalar, since a backward pass that is handed a gradient imports sympy.
+            weighted = logits * self._recorded.logits_gradient.to(logits.dtype)
+            (weighted.sum() + 0 * entered[0].sum()).backward()
         result.gradients.pop(ENTRY, None)
         return self._collect(result)
 
@@ -209,6 +207,6 @@ class Plain:
                 output = hidden_state(layer(*args, **kwargs))
             if output is None or EXIT not in result.values:
                 raise CannotRebuildError("the plain layer's output has another shape")
-            output.backward(torch.zeros_like(output))
+            (0 * output.sum()).backward()
         del result.values[ENTRY], result.gradients[EXIT]
         return self._collect(result)
