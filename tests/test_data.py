@@ -109,6 +109,12 @@ def test_every_kind_of_file_gives_the_same_rows(tmp_path, name, rows):
     assert read_rows(saved(tmp_path / name, rows)) == read_rows(saved(tmp_path / "plain.jsonl", rows))
 
 
+def test_blank_lines_of_a_table_are_no_rows(tmp_path):
+    (tmp_path / "blank.csv").write_text("instruction,output\n\n  \na,b\n , \n")
+    (tmp_path / "clean.csv").write_text("instruction,output\na,b\n")
+    assert read_rows(tmp_path / "blank.csv") == read_rows(tmp_path / "clean.csv")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -71,7 +71,7 @@ def _table(path: Path, text: str, dialect: str) -> Placed:
         for cells in reader:
             if None in cells:
                 raise csv.Error(f"it has more cells than the header, which names {reader.fieldnames}")
-            if any(cells.values()):
+            if any(cell and cell.strip() for cell in cells.values()):
                 yield f"line {reader.line_num}", {key.strip(): cell for key, cell in cells.items() if cell}
     except csv.Error as error:
         raise UsageError(
