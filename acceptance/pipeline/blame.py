@@ -124,11 +124,14 @@ class Blame:
             )
         names = moved(last, first)
         culprits = _leaders(names, found.output)
-        changes = {name: f"{name} {last[name]} -> {first[name]}" for name in names}
+        earlier = last | good
+        changes = {name: f"{name} {earlier[name]} -> {first[name]}" for name in names}
+        between = ", ".join(f"{name} {last[name]}" for name in culprits if last[name] != earlier[name])
         along = ", ".join(change for name, change in changes.items() if name not in culprits)
         return Finding(
             culprits,
             f"{' and '.join(changes[name] for name in culprits)} makes it fail {found.cause.check.id}. "
+            + (f"It still passes with {between}. " if between else "")
             + (f"That change brings these along, which could not be tried apart: {along}. " if along else "")
             + f"{found.cause.check.message} The evidence is in {found.output}.",
         )

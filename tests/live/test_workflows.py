@@ -16,7 +16,7 @@ from benchmarks.faults.catalog import FAULTS
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
 from tests.act import ROOT, Act, pypiserver
-from tests.conftest import failed, need, read
+from tests.conftest import checks_of, failed, need, read
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 
@@ -120,7 +120,9 @@ def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
     gate = cases.command(
         project, "gate", "--evidence", act.evidence()[0], "--dist", act.artifacts / "dist", "--offline"
     )
-    assert (gate.returncode, "0 not applicable" in gate.stdout) == (0, True), gate.stdout
+    assert gate.returncode == 0, gate.stdout
+    checks = checks_of(read(act.evidence()[0] / "verdict.json"))
+    assert [name for name, check in checks.items() if check["status"] != "passed"] == ["eval.replay"]
     assert "env.as-user" in (act.evidence()[0] / "junit.xml").read_text()
 
 
