@@ -124,7 +124,7 @@ class Blame:
             )
         names = moved(last, first)
         culprits = _leaders(names, found.output)
-        earlier = last | good
+        earlier = {**last, **good}
         changes = {name: f"{name} {earlier[name]} -> {first[name]}" for name in names}
         between = ", ".join(f"{name} {last[name]}" for name in culprits if last[name] != earlier[name])
         along = ", ".join(change for name, change in changes.items() if name not in culprits)
