@@ -5,8 +5,9 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
@@ -123,9 +124,17 @@ class ModelFiles:
         """Unless the config denies it, a head that the files lack is the embedding."""
         return json.loads((self._folder / "config.json").read_bytes()).get("tie_word_embeddings") is not False
 
-    def rename(self, renamed: Callable[[str], str]) -> None:
-        """Lets each tensor be found under a second name."""
-        self._renamed = {renamed(key): stored for key, stored in self._stored.items()}
+    def rename_for(self, model: torch.nn.Module) -> None:
+        """Lets each tensor be found under the name that transformers gives it in this model."""
+        with suppress(ImportError):  # Before version 5, names in memory were those of the files.
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import WeightRenaming
+
+            rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+            self._renamed = {
+                reduce(lambda name, rule: rule.rename_source_key(name)[0], rules, key): stored
+                for key, stored in self._stored.items()
+            }
 
     def lookup(self, name: str) -> Stored | None:
         keys = (
@@ -162,3 +171,12 @@ class ModelFiles:
             return None
         joined = (shape[0], plain[0].shape[0] * len(plain) // shape[0], plain[0].shape[1])
         return Stored(joined, partial(_read_joined, plain))
+
+
+def files_of(model: torch.nn.Module, folder: Path) -> ModelFiles:
+    """The candidate's rules of renaming may be wrong, so they are followed only where no name matches."""
+    files = ModelFiles(folder)
+    plain = next((one for one in model.modules() if hasattr(type(one), "base_model_prefix")), None)
+    if plain is not None and not any(files.lookup(base_name(name)) for name, _ in plain.named_parameters()):
+        files.rename_for(plain)
+    return files

@@ -90,6 +90,16 @@ def test_tensors_that_also_feed_each_layer_are_not_judged_by_the_ends_alone(tmp_
     assert ("grad.layers", "the head", "") in wrong(layers_of(model, folder, tmp_path / "spoilt"))
 
 
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "lm_head", "q_proj"]], ids=str)
+def test_an_embedding_may_have_more_rows_than_the_head(tmp_path, targets):
+    (folder := tmp_path / "model").mkdir()
+    built("moshi", folder)
+    model = load(folder, target_modules=targets)
+    assert_right(layers_of(model, folder, tmp_path / "healthy"))
+    spoil(model.get_output_embeddings(), ERRORS["grad.layers"])
+    assert ("grad.layers", "the head", "") in wrong(layers_of(model, folder, tmp_path / "spoilt"))
+
+
 def test_lora_on_fused_experts_under_autocast_and_checkpointing(tmp_path):
     folder = tiny("qwen3-moe", tmp_path / "model")
     model = load(

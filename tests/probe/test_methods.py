@@ -111,6 +111,26 @@ def test_a_tiny_model_keeps_what_marks_its_family(tmp_path, kind, kept):
     assert (tmp_path / "model.safetensors").stat().st_size < 2**22
 
 
+@pytest.mark.parametrize("kind", ["llama4_text", "phimoe", "hunyuan_v1_moe", "hrm_text", "inkling2_text"])
+def test_the_recipes_defaults_suit_an_unusual_family(tmp_path, kind):
+    (folder := tmp_path / kind).mkdir()
+    unreached = built(kind, folder)["unreached"]
+    facts = Case(tmp_path, args={"max_steps": 2}).launch(model=str(folder), unreached=unreached)
+    assert healthy(facts).base.compared
+
+
+def test_a_weight_that_was_not_loaded_is_found_under_another_name(tmp_path, monkeypatch):
+    def change(model, *_):
+        model.get_input_embeddings().weight.data[3] = 7
+        return model
+
+    (folder := tmp_path / "renamed").mkdir()
+    built("inkling2_text", folder)
+    after(monkeypatch, transformers.AutoModelForCausalLM, "from_pretrained", change)
+    facts = Case(tmp_path, args={"max_steps": 1}).launch(model=str(folder), analyses=["base"])
+    assert facts.base.different.first == ["base_model.model.model.embed_tokens.weight"]
+
+
 def test_a_tower_is_unreached_and_a_misspelt_family_is_named(tmp_path):
     assert any("vision_tower" in name for name in built("gemma3", tmp_path)["unreached"])
     assert "mixtral" in built("mixtrall", tmp_path)["nearest"]

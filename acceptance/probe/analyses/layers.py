@@ -134,12 +134,13 @@ class _Recorder:
         self._ends = tuple(
             f"{module_name(name)}." for name, m in self._model.named_modules() if m in (self._embedding, head)
         )
-        self._words = shape_of(self._embedding.weight)[0]
+        # An embedding may have rows, as for images, that the head lacks.
+        self._words = [shape_of(end.weight)[0] for end in (self._embedding, head) if end is not None]
         stored = replayer.training.files.lookup(f"{self._ends[0]}weight")
-        stored_words = stored.shape[0] if stored else self._words
-        self._ids = self._tokens(config, stored_words)
+        words = min([*self._words, *(stored.shape[:1] if stored else ())])
+        self._ids = self._tokens(config, words)
         if head is not None:
-            others = torch.linspace(0, min(self._words, stored_words) - 1, _WORDS)
+            others = torch.linspace(0, words - 1, _WORDS)
             recording.vocabulary = torch.cat(
                 [others.long(), *replayer.peers.gather(self._ids.flatten())]
             ).unique()
@@ -150,10 +151,10 @@ class _Recorder:
         recording.declined |= {self._scope(name): problem for name, problem in self._map.problems.items()}
         recording.dtype = self._dtype()
 
-    def _tokens(self, config: Any, stored_words: int) -> torch.Tensor:
+    def _tokens(self, config: Any, words: int) -> torch.Tensor:
         """This rank's own, but for padding, which has no gradient, and added tokens, which have no row."""
         tokens = self._replayer.snapshots[0].tokens
-        usual = (tokens != (getattr(config, "pad_token_id", None) or -1)) & (tokens < stored_words)
+        usual = (tokens != (getattr(config, "pad_token_id", None) or -1)) & (tokens < words)
         tokens, count = tokens[usual] if usual.any() else torch.arange(1, 9), _ROWS * _LENGTH
         return tokens.repeat(-(-count // len(tokens)))[:count].view(_ROWS, _LENGTH)
 
@@ -172,9 +173,10 @@ class _Recorder:
     def _shrink(self, module: str, tensor: torch.Tensor) -> torch.Tensor:
         """In the embedding and the head, to the sampled words."""
         vocabulary = self._recording.vocabulary
-        if vocabulary is None or not f"{module}.".startswith(self._ends) or self._words not in tensor.shape:
+        axes = [axis for axis, size in enumerate(tensor.shape) if size in self._words]
+        if vocabulary is None or not f"{module}.".startswith(self._ends) or not axes:
             return tensor
-        return tensor.index_select(list(tensor.shape).index(self._words), vocabulary)
+        return tensor.index_select(axes[0], vocabulary)
 
     def _set_unknown_aside(self) -> list[str]:
         """Tensors that the reference cannot apply. An adapter starts as no change, so they go back there."""

@@ -24,7 +24,7 @@ from ..peers import PeerError, Peers
 from ..recorder import Recorder, names
 from ..stash import Stash
 from ..tensors import Pairs, Tensors, can_move, digest, norm, ratio, sketch
-from ..weight_files import ModelFiles
+from ..weight_files import ModelFiles, files_of
 from .anomalies import Anomalies
 from .base import Base
 from .batches import Batches, Window
@@ -221,7 +221,7 @@ class Training:
         model = self.batches.model
         self._active = self._optimizers.beside(optimizer)
         self.modes = [(module, module.training) for module in model.modules()]
-        self.files = ModelFiles(Path(self._job.model))
+        self.files = files_of(model, Path(self._job.model))
         self.parameters = Parameters(layout_of(model, self._job), self._active, self.files)
         self.history = History(
             self.parameters,

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,12 +65,7 @@ def from_transformers(
         else partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=remote)
     )
     model = hollow(partial(build, config, **options))
-    with suppress(ImportError):  # Before version 5, names in memory were those of the files.
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-
-        rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-        files.index.rename(partial(reduce, lambda key, rule: rule.rename_source_key(key)[0], rules))
+    files.index.rename_for(model)
     return model
 
 

@@ -90,6 +90,12 @@ def _fitted(small: Config) -> Config:
     due |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads", "n_mamba_heads"), inner // _HEAD)
     due |= {"num_heads": inner // _HEAD} if "expand" in small and "num_heads" in small else {}
     due |= {"mrope_section": [2, 3, 3], "attention_types": [[["global", "local"], 1]]}
+    if small.get("num_experts") == small.get("moe_topk") == 1:  # The router would have nothing to learn.
+        due |= {"num_experts": 4, "moe_topk": 2}
+    if "L_bp_cycles" in small:  # Otherwise some cycles pass no gradient, which grad.slope would report.
+        due |= {"L_bp_cycles": [small["L_cycles"]] * small["H_cycles"]}
+    if "conv_L_cache" in small and not small.get("layer_types"):
+        small |= {"layer_types": ["conv", "full_attention"]}
     return small | {key: value for key, value in due.items() if small.get(key)}
 
 
