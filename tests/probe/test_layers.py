@@ -90,7 +90,7 @@ def test_tensors_that_also_feed_each_layer_are_not_judged_by_the_ends_alone(tmp_
     assert ("grad.layers", "the head", "") in wrong(layers_of(model, folder, tmp_path / "spoilt"))
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "lm_head", "q_proj"]], ids=str)
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "lm_head", "q_proj.linear"]], ids=str)
 def test_an_embedding_may_have_more_rows_than_the_head(tmp_path, targets):
     (folder := tmp_path / "model").mkdir()
     built("moshi", folder)
