@@ -24,7 +24,7 @@ _SIZES = {
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|num_selected_experts": 2,
     r"n_groups?|num_expert_groups?|topk_group|mamba_n_groups|o_groups|first_k_dense_replace|num_dense_layers"
     r"|moe_layer_start_index|attn_layer_offset|expert_layer_offset|num_hash_layers": 1,
-    r".*(_interval|_period|_pattern|every_n_layers)": 2,
+    r".*(_interval|_period|_pattern|every_n_layers)|num_layers_per_stack": 2,
     r"(mamba_)?chunk_size|sliding_window(_size)?|attention_(chunk|window)_size|window_size|index_topk": 32,
     r"num_nextn_predict_layers|num_mtp_layers|mtp_num_hidden_layers|num_kv_shared_layers": 0,
 }
