@@ -1,6 +1,8 @@
 """Which adapter tensors never had a gradient or never moved, and whether routing excuses them."""
 
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -29,20 +31,22 @@ def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
 
 def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
     """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
-    influence = noise = 0.0
     replayer.set_mode(training=True)
-    for snapshot in snapshots:
-        values = snapshot.values
-        weights = replayer.task.weights(snapshot.batches)[replayer.task.default_objective]
-        replayer.restore(values)
-        first, second = (replayer.loss(snapshot.batches, weights) for _ in range(2))
-        replayer.parameters.set_values(_disturbed(replayer, values, idle))
-        change = abs(replayer.loss(snapshot.batches, weights) - first)
-        influence, noise = (
-            max(influence, change if change == change else 1.0),
-            max(noise, abs(second - first)),
-        )
-    return influence, noise
+
+    def losses(*, disturbed: bool) -> Iterator[float]:
+        for snapshot in snapshots:
+            weights = replayer.task.weights(snapshot.batches)[replayer.task.default_objective]
+            replayer.restore(snapshot.values)
+            if disturbed:
+                replayer.parameters.set_values(_disturbed(replayer, snapshot.values, idle))
+            yield replayer.loss(snapshot.batches, weights)
+
+    first = list(losses(disturbed=False))
+    changes = [abs(one - other) for one, other in zip(first, losses(disturbed=True), strict=True)]
+    if not any(changes):  # Then there is nothing for noise to explain.
+        return 0.0, 0.0
+    noise = max(0.0, *(abs(one - other) for one, other in zip(first, losses(disturbed=False), strict=True)))
+    return max(1.0 if math.isnan(change) else change for change in changes), noise
 
 
 def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> wire.Idle:
