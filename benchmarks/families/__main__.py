@@ -1,13 +1,11 @@
-"""python -m benchmarks.families [--jobs N] [--forked] FOLDER [MODEL_TYPE ...]
+"""python -m benchmarks.families [--jobs N] FOLDER [MODEL_TYPE ...]
 
 Runs `tiny:MODEL_TYPE` at standard depth with the trainer recipe's defaults, and prints each one that does
 not pass. Those that already have evidence in FOLDER are judged again and not rerun. Exits with 1 if fewer
-than 80% pass, or if one is rejected that is not a known upstream fault. With --forked, launches
-share one import of the stack, and do without torchrun.
+than 80% pass, or if one is rejected that is not a known upstream fault.
 """
 
 import argparse
-import os
 import re
 import subprocess
 import sys
@@ -31,14 +29,12 @@ def every_family() -> list[str]:
     return re.findall(r'\(\s*"([\w-]+)",', mapping)
 
 
-def _run(folder: Path, kinds: list[str], forked: bool) -> None:
+def _run(folder: Path, kinds: list[str]) -> None:
     chosen = {kind: {"model": f"tiny:{kind}", "depth": "standard"} for kind in kinds}
     cases.write_config(folder, {"requirements": wheels.TRAINER_STACK}, chosen)
-    command = [sys.executable, "-m", "benchmarks.families.forked"] if forked else wheels.COMMAND
-    words = [*command, "run", "--wheel", wheels.released(wheels.PEFT), "--output", "out"]
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    words = [*wheels.COMMAND, "run", "--wheel", wheels.released(wheels.PEFT), "--output", "out"]
     with (folder / "run.log").open("w") as log:
-        subprocess.run(words, cwd=folder, env=variables, stdout=log, stderr=log, check=False)
+        subprocess.run(words, cwd=folder, stdout=log, stderr=log, check=False)
 
 
 def _verdicts(folder: Path) -> dict[str, CaseVerdict]:
@@ -59,13 +55,12 @@ def main() -> int:
     parser.add_argument("folder", type=lambda name: Path(name).absolute())
     parser.add_argument("kinds", nargs="*")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--forked", action="store_true")
     options = parser.parse_args()
     kinds = options.kinds or every_family()
     due = sorted(set(kinds) - _verdicts(options.folder).keys())
     groups = [due[at : at + _AT_ONCE] for at in range(0, len(due), _AT_ONCE)]
     with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda group: _run(options.folder / group[0], group, options.forked), groups))
+        list(pool.map(lambda group: _run(options.folder / group[0], group), groups))
     verdicts = _verdicts(options.folder)
     others = {kind: verdicts[kind] for kind in kinds if verdicts[kind].status != "passed"}
     for kind, verdict in others.items():
