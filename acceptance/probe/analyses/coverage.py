@@ -32,10 +32,10 @@ def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
 def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
     """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
     replayer.set_mode(training=True)
+    steps = [(one, replayer.task.weights(one.batches)[replayer.task.default_objective]) for one in snapshots]
 
     def losses(*, disturbed: bool) -> Iterator[float]:
-        for snapshot in snapshots:
-            weights = replayer.task.weights(snapshot.batches)[replayer.task.default_objective]
+        for snapshot, weights in steps:
             replayer.restore(snapshot.values)
             if disturbed:
                 replayer.parameters.set_values(_disturbed(replayer, snapshot.values, idle))
