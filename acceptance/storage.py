@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import stat
@@ -21,6 +22,7 @@ from acceptance.errors import RunnerError, UsageError
 
 BASELINE = "baseline"
 MAX_DOCUMENT_BYTES = 32 * 2**20
+_FIRST_COUNTED_FORMAT = 4
 _RESERVE_BYTES = 512 * 2**10
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -67,13 +69,33 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def count_fields(value: Any) -> int:
+    """The keys of a JSON value, at any depth."""
+    if isinstance(value, dict):
+        return len(value) + sum(map(count_fields, value.values()))
+    return sum(map(count_fields, value)) if isinstance(value, list) else 0
+
+
 def write_document(path: Path, document: BaseModel) -> None:
-    write_atomically(path, document.model_dump_json(indent=1) + "\n")
+    content = json.loads(document.model_dump_json())
+    if "field_count" in content:
+        content["field_count"] = count_fields(content)
+    write_atomically(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def _ensure_whole(path: Path, document: BaseModel, content: bytes) -> None:
+    """A default would take the place of a lost field, and a lost key of a mapping would leave no trace."""
+    if "field_count" not in type(document).model_fields or vars(document)["format"] < _FIRST_COUNTED_FORMAT:
+        return
+    stated, found = vars(document)["field_count"], count_fields(json.loads(content))
+    if stated is None or found < stated:
+        raise UnreadableError(f"{path.name} has lost some of its fields")
 
 
 def read_document(path: Path, model: type[Document]) -> Document:
     try:
-        return model.model_validate_json(read_regular(path))
+        content = read_regular(path)
+        document = model.model_validate_json(content)
     except FileNotFoundError:
         raise UnreadableError(f"{path.name} is missing") from None
     except OSError as error:
@@ -89,6 +111,8 @@ def read_document(path: Path, model: type[Document]) -> Document:
                 f"{path.name} has {place}, which a newer release may have added: upgrade train-acceptance"
             ) from None
         raise UnreadableError(f"{path.name} breaks its contract ({place}: {first['msg']})") from None
+    _ensure_whole(path, document, content)
+    return document
 
 
 def read_phase(folder: Path) -> Phase:

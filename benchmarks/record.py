@@ -1,7 +1,7 @@
 """python -m benchmarks.record FAULTS_FOLDER HEALTHY_FOLDER TROUBLES_FOLDER
 
-Packs the evidence of the three benchmarks into the archive that the judge's tests read. A finished run
-replaces the one of its name, and the archive keeps its other runs.
+Packs the evidence of the three benchmarks into the archive that the judge's tests read. All of it must be of
+the present probe.
 """
 
 import io
@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 from acceptance.contracts.base import EVIDENCE_FORMAT
+from benchmarks.running import is_finished, refuse_other_probes
 
 ARCHIVE = Path(__file__).parents[1] / f"tests/recorded/format-{EVIDENCE_FORMAT}.tar.xz"
 _SMALL_WHEEL_BYTES = 20_000
@@ -30,26 +31,16 @@ def _files(run: Path) -> dict[Path, bytes]:
     return files | {path: path.read_bytes() for path in wheels}
 
 
-def _kept(replaced: set[str]) -> dict[str, bytes]:
-    if not ARCHIVE.exists():
-        return {}
-    with tarfile.open(ARCHIVE) as archive:
-        members = (member for member in archive if "/".join(member.name.split("/")[:2]) not in replaced)
-        return {member.name: archive.extractfile(member).read() for member in members}
-
-
-def _is_finished(run: Path) -> bool:
-    return all((config.parent / "out/verdict.json").exists() for config in run.glob("**/acceptance.yml"))
-
-
 def main(*folders: Path) -> None:
     runs = {
         f"{kind}/{run.name}": run
         for kind, folder in zip(("faults", "healthy", "troubles"), map(Path.absolute, folders), strict=True)
         for run in folder.iterdir()
-        if _is_finished(run)
+        if is_finished(run)
     }
-    files = _kept(set(runs))
+    for folder in folders:
+        refuse_other_probes(folder)
+    files = {}
     for name, run in runs.items():
         files |= {f"{name}/{path.relative_to(run)}": content for path, content in _files(run).items()}
     with tarfile.open(ARCHIVE, "w:xz") as archive:

@@ -5,10 +5,12 @@ Prints what each run said. Exits with 1 unless all the troubled ones are inconcl
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from acceptance.checks.judge import judge_run
 from acceptance.storage import read_evidence
+from benchmarks.running import ensure_run, parse_options
 from benchmarks.stacks import cases
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import LLAMAFACTORY_STACK, TRAINER_STACK, small_wheel
@@ -16,8 +18,12 @@ from benchmarks.stacks.wheels import LLAMAFACTORY_STACK, TRAINER_STACK, small_wh
 GOOD = "good"
 TROUBLES = {
     "probe-out-of-memory": ("in the probe's own work", "can't allocate memory", "more free memory"),
-    "probe-killed": ("Rank 1 died of SIGKILL in the probe's own work", "more free memory"),
+    "probe-killed": ("Rank 1 died of SIGKILL in the probe's own work", "Run again"),
     "probe-fails-while-recording": ("in the probe's own work", "can't allocate memory", "Run again"),
+    "silent-load": ("still loading, and silent", "Raise 'stall'"),
+    "killed-while-loading": ("Rank 1 got SIGKILL while loading", "Run again"),
+    "model-too-large": ("ran out of the host's memory while loading", "more free memory"),
+    "gpu-too-small": ("did not fit in its GPUs' memory", "larger GPUs"),
     "slow-host": ("still making progress", "Raise 'timeout'"),
     "no-compiler": ("needs a C compiler", "Install gcc"),
     "shared-memory-full": ("/dev/shm is full", "remount it larger"),
@@ -25,7 +31,7 @@ TROUBLES = {
     "gpu-lost": ("GPU-stand-in-1 was lost", "Reset it"),
 }
 """Each with the cause and the cure that its message must hold."""
-ON_GPUS = ("old-driver", "gpu-lost")
+ON_GPUS = ("old-driver", "gpu-lost", "gpu-too-small")
 _WITH_CUDA = [LLAMAFACTORY_STACK[0], *TRAINER_STACK[1:]]
 
 
@@ -41,6 +47,8 @@ def run(name: str, folder: Path) -> None:
         variables |= ScriptedGpus(folder, "ii", old_driver=name == "old-driver").variables
     if name == "slow-host":
         case["timeout"] = "60s"
+    if name == "silent-load":
+        case["stall"] = "30s"
     environment = {"requirements": _WITH_CUDA, "pass-env": ["MISHAP", "STAND_IN_GPUS"]}
     cases.write_config(folder, environment, {"a": case})
     cases.run(folder, ["--wheel", "dist"], variables)
@@ -53,11 +61,11 @@ def outcome(folder: Path) -> tuple[str, str]:
     return verdict.status, next((check.message for check in unsettled), "")
 
 
-def main(folder: str, *names: str) -> int:
-    wrong = []
-    for name in (*(names or TROUBLES), GOOD):
-        if not (place := Path(folder, name).absolute()).exists():
-            run(name, place)
+def main() -> int:
+    options, wrong = parse_options(__doc__, [*TROUBLES, GOOD]), []
+    for name in options.names:
+        place = options.folder / name
+        ensure_run(place, partial(run, name, place))
         status, message = outcome(place)
         print(f"{name}: {status}. {message}", flush=True)
         expected = "passed" if name == GOOD else "inconclusive"
@@ -66,4 +74,4 @@ def main(folder: str, *names: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

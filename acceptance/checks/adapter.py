@@ -7,7 +7,7 @@ from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.optimizer import rule_mismatches
 from acceptance.checks.reads import Read
-from acceptance.checks.tolerances import UPDATE_ERROR
+from acceptance.checks.tolerances import LEAST_SHARE, UPDATE_ERROR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
 from acceptance.contracts.verdict import CheckResult
@@ -45,23 +45,28 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
             message = "config.json was not saved, so transformers cannot load the model."
         return finding("failed", message, ranks=[0])
     place = ", ".join(saved[0].files) + (f", in {saved[0].folder}" if saved[0].folder else "")
-    return finding("passed", f"All {total} trained tensors are in {place}.", observed=total)
+    if not (uncompared := saved[0].uncompared):
+        return finding("passed", f"All {total} trained tensors are in {place}.", observed=total)
+    compared = saved[0].compared - (0 if case.setups[0].weights else uncompared)
+    message = f"{compared} of {compared + uncompared} trained tensors were found by name in {place}."
+    if case.setups[0].weights and compared < LEAST_SHARE * (compared + uncompared) and not case.is_rearranged:
+        raise NotRunError(f"Only {message}")
+    return finding("passed", message, observed=total)
 
 
-def _judge_idle(
-    case: CaseFacts, idle: dict[int, Idle], never: str, always: str, *, reached_only: bool = False
-) -> CheckResult:
-    """With `reached_only`, tensors on which the loss does not depend are excused like unrouted experts."""
+def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str) -> CheckResult:
     coverage = case.each("coverage", lambda facts: facts.coverage)
     what = "trained tensors" if case.expected.weights else "adapter tensors"
     for rank, facts in idle.items():
         concerned = [other for other in idle if idle[other].tensors == facts.tensors]
         limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
-        unreached = reached_only and facts.all_disturbed and not exceeds(facts.influence, limit)
-        if facts.tensors.count and (not unreached or facts.tensors.count == coverage[rank].units):
+        if facts.tensors.count:
             message = (
                 f"{facts.tensors.count} of {coverage[rank].units} {what} {never}: {listing(facts.tensors)}."
             )
+            may_wait = facts.all_disturbed and not exceeds(facts.influence, limit)
+            if may_wait and facts.tensors.count < coverage[rank].units:
+                raise NotRunError(f"{message} This evidence cannot tell whether that is right. Run again.")
             return finding("failed", message, observed=facts.tensors.count, limit=0, ranks=concerned)
         if facts.experts.count and exceeds(facts.influence, limit):
             message = (
@@ -70,11 +75,21 @@ def _judge_idle(
             )
             return finding("failed", message, observed=facts.influence, limit=limit, ranks=[rank])
     if not coverage[0].units:
-        return finding("failed", "'unused' leaves no adapter tensor to judge.", observed=0, limit="above 0")
-    excused = {"of unrouted experts": idle[0].experts.count, "declared unused": coverage[0].unused}
-    excused["that the step did not reach"] = idle[0].tensors.count
-    aside = "".join(f", but for {count} {why}" for why, count in excused.items() if count)
-    return finding("passed", f"All {coverage[0].units} {what} {always}{aside}.", observed=0, limit=0)
+        raise NotRunError("'unused' leaves no adapter tensor to judge. List fewer there.")
+    first = coverage[0]
+    routed = first.units - idle[0].experts.count
+    declared = first.unused if case.plan.settings.unused else 0
+    left_out = {
+        "of unrouted experts": idle[0].experts.count,
+        "declared unused": declared,
+        "that text does not reach": first.unused - declared + (first.unreached or 0),
+        "that wait for a second update": first.waiting or 0,
+    }
+    aside = " and ".join(f"{count} {why}" for why, count in left_out.items() if count)
+    if not aside:
+        return finding("passed", f"All {first.units} {what} {always}.", observed=0, limit=0)
+    message = f"{routed} of {routed + sum(left_out.values())} {what} {always}: all but {aside}."
+    return finding("passed", message, observed=0, limit=0)
 
 
 @check("grad.coverage", "standard", "coverage")
@@ -83,7 +98,21 @@ def grad_coverage(case: CaseFacts) -> CheckResult:
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
 
 
+def _ensure_updates_redone(case: CaseFacts) -> None:
+    """A case that plans AdamW in fp32 gets its updates redone, whatever the wheel makes of it."""
+    if case.run.format < 3 or not case.expected.adam or case.precision != "fp32":
+        return
+    first = case.ranks()[0]
+    in_tree = first.setup and first.setup.adapter_tensors > first.setup.external_tensors
+    if in_tree and first.coverage and not first.coverage.updates:
+        raise NotRunError(
+            "No update could be redone: the case plans AdamW on fp32 tensors, and the optimizer has no such "
+            "group."
+        )
+
+
 def _unlike_adam(case: CaseFacts) -> CheckResult | None:
+    _ensure_updates_redone(case)
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
         for update in facts.updates if case.run.format > 2 or case.expected.plain_adam else ():
             if exceeds(update.error, UPDATE_ERROR):
@@ -115,11 +144,15 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
     first, *later = case.ranks()[0].steps
     warms_up = case.expected.warms_up
-    if not (later or first.learning_rate) and (
-        first.initial_rate if isinstance(warms_up, Unknown) else warms_up
-    ):
-        return finding("not-applicable", "The only step is the first of a warm-up, at a learning rate of 0.")
-    result = _judge_idle(case, idle, "never changed", "changed", reached_only=bool(first.learning_rate))
+    if not (later or first.learning_rate):
+        reason = "The only step is the first of a warm-up, at a learning rate of 0."
+        if warms_up:
+            return finding("not-applicable", reason)
+        if isinstance(warms_up, Unknown) and first.initial_rate:
+            # The case does not say so, so all that such a step can show is still asked of it.
+            result = grad_coverage(case)
+            return result.model_copy(update={"message": f"{reason} {result.message}"})
+    result = _judge_idle(case, idle, "never changed", "changed")
     if result.status != "passed":
         return result
     for rank, facts in case.ranks().items():

@@ -4,6 +4,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.reads import Read
+from acceptance.checks.tolerances import LEAST_SHARE
 from acceptance.contracts.verdict import CheckResult
 from acceptance.probe.naming import unfold
 
@@ -17,8 +18,12 @@ def base_loaded(case: CaseFacts) -> CheckResult:
         message = f"{names.count} {what}(s) differ from the model's files: {listing(names)}."
         return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
     base = bases[0]
-    if not base.compared:
-        raise NotRunError("No unchanged frozen tensor could be found in the model's files by its name.")
+    comparable = base.tensors - (base.incomparable or 0) - base.changed.count
+    if not base.compared or (base.compared < LEAST_SHARE * comparable and not case.is_rearranged):
+        raise NotRunError(
+            f"Only {base.compared} of {base.tensors} {what}s could be found in the model's files by their "
+            f"names. Among the others: {listing(base.unmatched)}."
+        )
     sampled = ", in samples" if base.sampled else ""
     aside = f" Not in the files by name: {listing(base.unmatched)}." if base.unmatched.count else ""
     aside += f" {base.rewritten} do so with the initial adapter added." if base.rewritten else ""
@@ -35,8 +40,8 @@ def base_frozen(case: CaseFacts) -> CheckResult:
         message = f"{names.count} tensor(s) of the base model {what}: {listing(names)}."
         return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
     weights = case.setups[0].weights
-    if weights and not weights.frozen:
-        return finding("not-applicable", "All of the model's weights were trained.")
+    if weights and not weights.frozen and case.expected.weights:
+        return finding("not-applicable", "The case trains all of the model's weights.")
     if not bases[0].tensors:
         return finding("failed", "The model has no frozen tensor.", observed=0, limit="above 0", ranks=bases)
     count = len(list(unfold(weights.frozen))) if weights else bases[0].tensors
@@ -48,6 +53,9 @@ def _crossing(case: CaseFacts, limit: float) -> CheckResult | None:
     for rank, facts in case.ranks().items() if isolates else ():
         if facts.errors.keys() & {"rows", "crossing"}:
             case.each("crossing" if "crossing" in facts.errors else "rows", lambda _facts: None)
+        rows = facts.rows if case.run.format > 2 and case.expected.whole_sequences else None
+        if facts.crossing is None and rows and sum(map(len, rows.batches)) > rows.sequences:
+            raise NotRunError("Rows were packed, and no border between two of them could be found.")
         if facts.crossing is not None and exceeds(facts.crossing, limit):
             message = "Changing one packed row changed the logits of the next: rows can see each other."
             return finding("failed", message, observed=facts.crossing, limit=limit, ranks=[rank])

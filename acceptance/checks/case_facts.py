@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from acceptance.checks.declaration import DECLARED
 from acceptance.checks.findings import NotRunError
-from acceptance.checks.launches import LOST_CURE, PROBE_CURE, launch_problem
+from acceptance.checks.launches import LOST_CURE, launch_problem, probe_cure
 from acceptance.checks.reads import LATE_IN_FORMAT_1, Read, lacks
 from acceptance.checks.tolerances import Precision
 from acceptance.contracts.config import Policy
@@ -16,6 +16,7 @@ from acceptance.contracts.expected import Expected
 from acceptance.contracts.plan import TRAIN, CasePlan
 from acceptance.contracts.rank import RankEvidence, Setup
 from acceptance.contracts.run import RunRecord
+from acceptance.contracts.verdict import CheckResult
 from acceptance.recipes import expect
 
 Fact = TypeVar("Fact")
@@ -29,6 +30,8 @@ class CaseFacts:
     phases: dict[str, Phase]
     identity: str
     baseline: "CaseFacts | None" = None
+    outcomes: dict[str, CheckResult] = field(default_factory=dict, init=False, compare=False)
+    """Of the checks that have been made so far."""
     _present: dict[str, dict[int, RankEvidence]] = field(default_factory=dict, init=False, compare=False)
     _stated: set[Read] = field(default_factory=set, init=False, compare=False)
     _complete: set[str] = field(default_factory=set, init=False, compare=False)
@@ -82,6 +85,10 @@ class CaseFacts:
                 if whole and (path := lacks(facts, read, self._spared)):
                     raise NotRunError(f"{phase}/rank-{rank}.json lacks {path}. {LOST_CURE}")
         self._stated.add(read)
+
+    @property
+    def is_rearranged(self) -> bool:
+        return bool(self.plan.model and self.plan.model.rearranged)
 
     def world_size(self, phase: str) -> int:
         return self.plan.settings.world_size(phase)
@@ -149,7 +156,7 @@ class CaseFacts:
                 errors = [other.errors[name] for other in self.ranks(phase).values() if name in other.errors]
                 cause = min(errors, key=lambda error: error.startswith("PeerError"), default=None)
                 if cause:
-                    raise NotRunError(f"The probe could not measure it: {cause}. {PROBE_CURE}")
+                    raise NotRunError(f"The probe could not measure it: {cause}. {probe_cure(cause)}")
                 lacking = f"{phase}/rank-{rank}.json has nothing under {name}."
                 raise NotRunError(
                     self._excuse(phase)
@@ -170,6 +177,8 @@ class CaseFacts:
             return "bf16"
         return "fp16" if any(setup.dtype == "fp16" or setup.tf32 for setup in setups) else "fp32"
 
+    def default_tolerance(self, check: str, precision: Precision | None = None) -> float:
+        return (DECLARED[check].tolerance or ())[get_args(Precision).index(precision or self.precision)]
+
     def tolerance(self, check: str, precision: Precision | None = None) -> float:
-        default = (DECLARED[check].tolerance or ())[get_args(Precision).index(precision or self.precision)]
-        return self.policy.tolerances.get(check, default)
+        return self.policy.tolerances.get(check, self.default_tolerance(check, precision))

@@ -4,12 +4,12 @@ from itertools import pairwise
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
-from acceptance.checks.epochs import UNKNOWN, Stream
-from acceptance.checks.epochs import Epoch as Epoch
-from acceptance.checks.epochs import Round as Round
-from acceptance.checks.findings import finding
-from acceptance.checks.labels import data_labels as data_labels
+from acceptance.checks.epochs import UNKNOWN, Epoch, Stream
+from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.labels import unless_packed_in_an_unknown_way
+from acceptance.checks.launches import LOST_CURE
 from acceptance.checks.reads import Read
+from acceptance.checks.tolerances import LEAST_SHARE
 from acceptance.contracts.verdict import CheckResult
 
 # With fewer sequences than this, two honest shuffles may well come out the same.
@@ -20,6 +20,26 @@ _SPLIT = "Rows are split over sequences, so they do not add up to epochs."
 
 def _splits(case: CaseFacts) -> bool:
     return bool(case.told.supervision and case.told.supervision.splits)
+
+
+def _ensure_rows_known(case: CaseFacts, stream: Stream) -> None:
+    """Rows that cannot be told from others are never seen twice, nor on two ranks."""
+    known, total = stream.seen.total() - stream.seen[UNKNOWN], stream.seen.total()
+    if known < LEAST_SHARE * total:
+        raise NotRunError(
+            f"Only {known} of the {total} rows that were trained on could be told from the others. "
+            "Use rows that differ within their first tokens, or a higher length limit."
+        )
+    for rank, facts in case.ranks().items():
+        if sum(len(step.batch_sizes) for step in facts.steps) != len(stream.rows[rank].batches):
+            raise NotRunError(f"Rank {rank}'s steps do not add up to its micro-batches. {LOST_CURE}")
+
+
+def _ends_unplanned(case: CaseFacts, epochs: list[Epoch]) -> bool:
+    """Whether training ends within an epoch, at a step that neither the case nor its script accounts for."""
+    expected, first = case.expected, case.ranks()[0]
+    is_planned = expected.steps or expected.ends_with_epochs or first.trainer or expected.ends_by_itself
+    return not (epochs[-1].complete or is_planned or len(first.steps) == expected.given_steps)
 
 
 def _planned_epochs(case: CaseFacts) -> int | None:
@@ -58,6 +78,12 @@ def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
                 f"Epochs {number} and {number + 1} had the same order, though the data is to be shuffled."
             )
             return finding("failed", message, observed="same order", limit="different orders", ranks=ranks)
+    if _ends_unplanned(case, epochs):
+        message = (
+            f"Training ended after {epochs[-1].covered} of an epoch's {total} rows, and the case plans no "
+            "such end. State max_steps or num_train_epochs under 'args'."
+        )
+        return finding("not-run", message)
     message = f"Each of {total} rows was seen once in each of {len(complete)} epoch(s)."
     left = stream.kept - total
     asides = {
@@ -72,11 +98,13 @@ def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
 
 
 def _likeliest(case: CaseFacts, stream: Stream) -> tuple[int, CheckResult]:
+    _ensure_rows_known(case, stream)
     results = [(size, _coverage(case, stream, size)) for size in stream.sizes()]
     return next((result for result in results if result[1].status == "passed"), results[0])
 
 
 @check("data.sharding", "standard", *_READS, applies="several_ranks supervision every_row")
+@unless_packed_in_an_unknown_way
 def data_sharding(case: CaseFacts) -> CheckResult:
     stream, size = Stream(case), case.plan.settings.sequence_parallel
     for rank, facts in (rows := stream.rows).items():
@@ -106,11 +134,13 @@ def data_sharding(case: CaseFacts) -> CheckResult:
                 f"In epoch {number}, {len(shared)} row(s) went to several ranks: row {row + 1} to {ranks}."
             )
             return finding("failed", message, observed=len(shared), limit=0, ranks=ranks)
-    return finding(
-        "passed", f"{len(rows) // size} data-parallel group(s) saw disjoint rows.", observed=0, limit=0
-    )
+    known = stream.seen.total() - stream.seen[UNKNOWN]
+    share = f", in {known} of the {stream.seen.total()} that were seen" if stream.seen[UNKNOWN] else ""
+    message = f"{len(rows) // size} data-parallel group(s) saw disjoint rows{share}."
+    return finding("passed", message, observed=0, limit=0)
 
 
 @check("data.coverage", "standard", *_READS, applies="supervision every_row")
+@unless_packed_in_an_unknown_way
 def data_coverage(case: CaseFacts) -> CheckResult:
     return finding("not-applicable", _SPLIT) if _splits(case) else _likeliest(case, Stream(case))[1]

@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import DECLARED, check
+from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.outcomes import outcome
 from acceptance.checks.performance import MIB, Measured, WrongLengthError, measurements
 from acceptance.checks.reads import Read
 from acceptance.contracts.rank import Step
@@ -96,17 +96,12 @@ def _why_unfit(baseline: CaseFacts) -> str | None:
     return "cannot train this case" if problem or not baseline.ranks()[0].steps else None
 
 
-def _passes(name: str, case: CaseFacts) -> bool | None:
-    with suppress(NotRunError):
-        return DECLARED[name].judge(case).status == "passed" if case.applies(name) else None
-    return None
-
-
 def _corrects(baseline: CaseFacts, case: CaseFacts) -> bool:
     """Whether the last release is shown to be wrong where the candidate is shown to be right."""
     return any(
-        (_passes(name, baseline), _passes(name, case)) == (False, True)
+        (outcome(name, baseline).status, outcome(name, case).status) == ("failed", "passed")
         for name in ("loss.replay", "grad.replay")
+        if case.applies(name)
     )
 
 
@@ -124,9 +119,9 @@ def baseline_drift(case: CaseFacts) -> CheckResult:
     if isinstance(now, CheckResult):
         raise NotRunError(now.message)
     changes, aside = list(training_changes(baseline, case)), ""
-    if not changes:
-        aside = " Their batches differ, so loss and gradient norm are not compared."
-    elif _corrects(baseline, case):
+    batches_differ = not changes
+    if _corrects(baseline, case):
+        batches_differ = False
         changes, aside = [], " Its loss or gradient is wrong, so those are not compared."
     if not isinstance(before, CheckResult):
         changes += cost_changes(before, now)
@@ -140,5 +135,10 @@ def baseline_drift(case: CaseFacts) -> CheckResult:
                 measured.ensure_undisturbed()
             message = f"Since {baseline.releases}: {change}, beyond {change.budget.replace('_', '-')}."
             return finding("failed", message, observed=abs(change.share), limit=limit)
+    if batches_differ:
+        raise NotRunError(
+            f"The last release ({baseline.releases}) trains on other batches from the first step on, so no "
+            "loss could be compared. Seed the order of the rows. If the change is meant, waive the check."
+        )
     message = f"Since {baseline.releases}: {'; '.join(map(str, changes)) or 'nothing is comparable'}.{aside}"
     return finding("passed" if changes else "not-applicable", message)

@@ -71,9 +71,10 @@ def _origins(installed: Installed) -> Iterator[tuple[str, str]]:
 
 def env_provenance(installed: Installed) -> CheckResult:
     record = installed.record
-    for when, audit in (("after the install", record.before), ("after the jobs", record.after)):
+    after = record.after or installed.case.plan.audit
+    for when, audit in (("after the install", record.before), ("after the jobs", after)):
         if audit is None:
-            raise installed.lacking("Nothing was installed.")
+            raise installed.lacking("The run ended before it." if record.before else "Nothing was installed.")
         if audit.overlays:
             message = (
                 f"Another distribution overlays a candidate: {'; '.join(audit.overlays)}. For a fork, "
@@ -144,7 +145,9 @@ def unexercised(installed: Installed) -> list[str]:
     return [entry for entry in wanted if not any(entry in usage.exercised for usage in installed.usages)]
 
 
-def candidate_exercised(cases: list[Installed], candidates: list[Candidate], *, partial: bool) -> CheckResult:
+def candidate_exercised(
+    cases: list[Installed], candidates: list[Candidate], metapackages: list[str], *, partial: bool
+) -> CheckResult:
     for installed in cases:
         if idle := unexercised(installed):
             message = f"In case {installed.case.plan.name}, {', '.join(idle)} never ran."
@@ -158,13 +161,16 @@ def candidate_exercised(cases: list[Installed], candidates: list[Candidate], *, 
     wheels = [wheel for wheel in candidates if wheel.kind == "wheel"]
     projects = {wheel.name for wheel in wheels if wheel.filename in placed}
     # A project's wheels for other Pythons or platforms are for other runs; the gate sees them all.
-    due = [w for w in wheels if not is_metapackage(w) and (w.filename in placed or w.name not in projects)]
+    with_code = [wheel for wheel in wheels if not is_metapackage(wheel, wheels, metapackages)]
+    due = [w for w in with_code if (w.filename in placed or w.name not in projects)]
     idle = [wheel.filename for wheel in due if wheel.filename not in ran]
     if not cases or not all(installed.finished for installed in cases):
         troubles = (installed.case.trouble for installed in cases)
         return finding("not-run", next(filter(None, troubles), "Not every job finished."))
     if idle and not partial:
         message = f"No job ran any code of {', '.join(idle)}. Being installed or imported does not count."
+        if any(wheel.filename in idle and not (wheel.python_bytes or wheel.native_files) for wheel in due):
+            message += " It holds no code. If that is meant, list its name under publish.metapackages."
         return finding("failed", message, observed=len(due) - len(idle), limit=len(due))
     if idle:
         return finding("not-applicable", f"Other cases may use {', '.join(idle)}; the gate will check that.")

@@ -3,7 +3,7 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
-from acceptance.checks.gradients import loss_gap, told_another_loss
+from acceptance.checks.gradients import ensure_known_loss, loss_gap
 from acceptance.checks.reads import Read
 from acceptance.contracts.verdict import CheckResult
 
@@ -32,18 +32,20 @@ def _trained_on(case: CaseFacts) -> CheckResult | None:
     "standard",
     "evaluations",
     Read("rows", when="supervision"),
+    Read("rows.reading", when="supervision"),
     applies="may_evaluate objective whole_sequences",
     tolerance=(1e-4, 2e-3, 1e-2),
     since=3,
 )
 def eval_replay(case: CaseFacts) -> CheckResult:
-    if other_loss := told_another_loss(case):
-        return other_loss
+    ensure_known_loss(case)
     runs, first = case.each("evaluations", lambda facts: facts.evaluations)[0], case.ranks()[0]
-    if not runs and first.trainer and case.expected.must_evaluate_by <= len(first.steps):
-        return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
+    if not runs and case.expected.must_evaluate_by > len(first.steps):
+        return finding("not-applicable", "The case asks for no evaluation within its steps.")
+    if not runs and not first.trainer:
+        raise NotRunError("The case asks for an evaluation, and only a Trainer's can be observed.")
     if not runs:
-        return finding("not-applicable", "No Trainer reported an evaluation loss.")
+        return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
     if case.expected.supervision and (leak := _trained_on(case)):
         return leak
     if (weights := case.setups[0].weights) and weights.unsampled:

@@ -1,12 +1,14 @@
 """Are the loss and the gradient those of the case's objective?"""
 
+import math
 from collections.abc import Iterator
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
+from acceptance.checks.outcomes import outcome, was_judged
 from acceptance.checks.reads import Read
-from acceptance.checks.tolerances import SINGLE_TENSOR_FACTOR
+from acceptance.checks.tolerances import LEAST_SHARE, SINGLE_TENSOR_FACTOR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Replay, Slope, Step
 from acceptance.contracts.verdict import CheckResult
@@ -18,11 +20,13 @@ _AGREEING_SIZES = 3
 _AGREEMENT = 0.3
 
 
-def told_another_loss(case: CaseFacts) -> CheckResult | None:
-    """A script may give its Trainer a preference loss that its case does not state."""
+def ensure_known_loss(case: CaseFacts) -> None:
+    """A script or a wheel may give a Trainer a preference loss that the case does not state."""
     if case.told.preference and case.told.preference.unknown and isinstance(case.told.objective, Unknown):
-        return finding("not-applicable", case.told.objective.reason)
-    return None
+        raise NotRunError(
+            f"{case.told.objective.reason} The case does not ask for that. If it is meant, state it under "
+            "'args', or set 'objective: custom'."
+        )
 
 
 def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
@@ -35,6 +39,11 @@ def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
             yield rank, replay, [recorded[replay.step] for recorded in steps]
 
 
+def _share_replayed(case: CaseFacts) -> str:
+    first = case.ranks()[0]
+    return f"{len(first.replay or ())} of {len(first.steps)} steps"
+
+
 def loss_gap(found: float, expected: float, slack: float = 0) -> float:
     gap = abs(found - expected)
     return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
@@ -42,8 +51,7 @@ def loss_gap(found: float, expected: float, slack: float = 0) -> float:
 
 @check("loss.replay", "standard", "replay", _LOGGED, applies="objective", tolerance=(1e-4, 2e-3, 1e-2))
 def loss_replay(case: CaseFacts) -> CheckResult:
-    if other_loss := told_another_loss(case):
-        return other_loss
+    ensure_known_loss(case)
     limit, objective = case.tolerance("loss.replay"), str(case.expected.objective)
     gaps = []
     for rank, replay, steps in _replayed(case):
@@ -59,7 +67,7 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     beside = f", with {terms}," if terms else ""
     name, units = ("loss", "pairs") if case.expected.preference else ("cross-entropy", "tokens")
     if not exceeds(gap, limit):
-        message = f"Each replayed loss is the {objective} {name}{beside.removesuffix(',')}."
+        message = f"At {_share_replayed(case)}, the loss is the {objective} {name}{beside.removesuffix(',')}."
         return finding("passed", message, observed=gap, limit=limit)
     other = next((way for way, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
     hint = f" That is the {other}; if it is meant, set 'objective: {other}'." if other else ""
@@ -74,8 +82,7 @@ def loss_replay(case: CaseFacts) -> CheckResult:
 
 @check("grad.replay", "standard", "replay", _NORM, applies="objective", tolerance=(1e-3, 2e-2, 1e-1))
 def grad_replay(case: CaseFacts) -> CheckResult:
-    if other_loss := told_another_loss(case):
-        return other_loss
+    ensure_known_loss(case)
     limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
     _, worst, _ = max(replays, key=lambda entry: severity(entry[1].grad_error))
     if exceeds(worst.grad_error, limit):
@@ -91,6 +98,8 @@ def grad_replay(case: CaseFacts) -> CheckResult:
                     "failed", message, observed=tensor.error, limit=SINGLE_TENSOR_FACTOR * limit, ranks=[rank]
                 )
         reported = steps[rank].reported_norm
+        if reported is None:  # Clipping would hide a gradient of the wrong size.
+            reported = steps[rank].norm_before_clipping
         if steps[rank].clip and reported is not None and replay.grad_norm:
             gap = abs(reported / replay.grad_norm - 1)
             if exceeds(gap, limit):
@@ -103,7 +112,7 @@ def grad_replay(case: CaseFacts) -> CheckResult:
         aside = f" That includes the {compared} tensors of KT's experts."
     elif external:
         aside = f" This covers the autograd tensors only, not the {external} external ones."
-    message = f"The gradient is that of the objective at {len(replays) // len(case.ranks())} steps.{aside}"
+    message = f"The gradient is that of the objective at {_share_replayed(case)}.{aside}"
     return finding("passed", message, observed=worst.grad_error, limit=limit)
 
 
@@ -113,7 +122,7 @@ def _refutation(slope: Slope, limit: float) -> float | None:
         return None
     for start in range(len(slope.errors) - _AGREEING_SIZES + 1):
         low, middle, high = sorted(slope.errors[start : start + _AGREEING_SIZES])
-        if high - low <= _AGREEMENT * abs(middle):
+        if math.isfinite(low + middle + high) and high - low <= _AGREEMENT * abs(middle):
             return middle
     return None
 
@@ -122,8 +131,7 @@ def _refutation(slope: Slope, limit: float) -> float | None:
     "grad.slope", "standard", "replay", "slope", applies="objective true_gradient", tolerance=(2e-2, 0.2, 0.3)
 )
 def grad_slope(case: CaseFacts) -> CheckResult:
-    if other_loss := told_another_loss(case):
-        return other_loss
+    ensure_known_loss(case)
     limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope or None)[0]
     refuted = [(abs(error), slope) for slope in slopes if (error := _refutation(slope, limit)) is not None]
     if refuted:
@@ -136,9 +144,27 @@ def grad_slope(case: CaseFacts) -> CheckResult:
         )
         return finding("failed", message, observed=error, limit=limit, ranks=case.ranks())
     best = [min(map(abs, slope.errors), key=severity) for slope in slopes if slope.errors]
-    if not (confirmed := [error for error in best if error <= limit]):
-        return finding(
-            "not-applicable", "Step sizes disagree (routing or low precision), which proves nothing."
+    confirmed = [error for error in best if error <= limit]
+    if len(confirmed) < LEAST_SHARE * len(slopes):
+        raise NotRunError(
+            f"Only {len(confirmed)} of {len(slopes)} probes confirm the gradient. The others' step sizes "
+            "disagree, as they can in low precision. Train in a higher one, or waive the check."
         )
     message = f"{len(confirmed)} of {len(slopes)} probes confirm the gradient, and none contradicts it."
     return finding("passed", message, observed=max(confirmed), limit=limit)
+
+
+@check("loss.judged", "standard")
+def loss_judged(case: CaseFacts) -> CheckResult:
+    """Without it, a case whose objective is not recomputed would pass on checks that hold for any loss."""
+    for name in ("loss.replay", "grad.replay"):
+        result = outcome(name, case)
+        if result.status == "not-run" and name not in case.policy.waive:
+            raise NotRunError(result.message)
+        if not was_judged(name, case):
+            raise NotRunError(
+                f"Nothing judged the {'loss' if name == 'loss.replay' else 'gradient'}, so a wrong one would "
+                f"pass. {result.message} Choose an objective that is recomputed, or accept the gap with "
+                "'waive: {loss.judged: REASON}'."
+            )
+    return finding("passed", "The loss and the gradient were both recomputed.")

@@ -151,6 +151,9 @@ def steps_completed(case: CaseFacts) -> CheckResult:
         raise NotRunError("Training did not finish.")
     if len(set(counts.values())) > 1:
         return finding("failed", f"Ranks made different numbers of steps: {counts}.", ranks=counts)
+    if not (case.expected.steps or ended[0].trainer):
+        message = f"{counts[0]} step(s) were made on every rank. The case plans no number of steps."
+        return finding("passed", message, observed=counts[0])
     return finding(
         "passed", f"{counts[0]} step(s) were planned and made.", observed=counts[0], limit=counts[0]
     )

@@ -1,13 +1,13 @@
 """From evidence to a verdict. `run` and `gate` both end here."""
 
-from collections.abc import Callable
-
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.catalog import CHECKS as CHECKS
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
-from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.extents import judged_of, scope_of
+from acceptance.checks.findings import finding
 from acceptance.checks.launches import log_of
+from acceptance.checks.loosening import loosened
+from acceptance.checks.outcomes import attempt, named, outcome
 from acceptance.checks.setup import unproven
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Policy
@@ -20,20 +20,6 @@ _ON_BASELINE = {"failed": "fails this too", "passed": "passes this"}
 _WORST_FIRST = ("failed", "not-run", "passed")
 
 
-def named(name: str, result: CheckResult) -> CheckResult:
-    return result.model_copy(update={"id": name})
-
-
-def _attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
-    try:
-        return named(name, check())
-    except NotRunError as error:
-        return named(name, finding("not-run", str(error)))
-    except (ArithmeticError, LookupError, ValueError) as error:
-        message = f"The evidence contradicts itself ({type(error).__name__}: {error}). Run again."
-        return named(name, finding("not-run", message))
-
-
 def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
     baseline, earlier = None, evidence.baseline
     if earlier and earlier.run.run_id == evidence.run.run_id:
@@ -44,44 +30,36 @@ def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
     return CaseFacts(evidence.run, plan, policy, evidence.cases.get(plan.name, {}), identity, baseline)
 
 
-def _judged(name: str, case: CaseFacts) -> CheckResult:
+def _found(name: str, case: CaseFacts) -> CheckResult:
     """A failure says how the last release did, which tells a regression from an old fault."""
-
-    def judge() -> CheckResult:
-        if name in ENVIRONMENT_CHECKS:
-            return ENVIRONMENT_CHECKS[name](Installed(case))
-        for read in DECLARED[name].reads_for(case.expected):
-            case.ensure_stated(read)
-        return CHECKS[name](case)
-
-    result = _attempt(name, judge)
+    if name in ENVIRONMENT_CHECKS:
+        result = attempt(name, lambda: ENVIRONMENT_CHECKS[name](Installed(case)))
+    else:
+        result = outcome(name, case)
     if result.status == "failed" and case.baseline and name != "baseline.drift":
-        result.baseline = _judged(name, case.baseline).status
+        result.baseline = _found(name, case.baseline).status
         how = _ON_BASELINE.get(result.baseline, "could not be judged on this")
         result.message += f" The last release ({case.baseline.releases or 'none'}) {how}."
     return result
 
 
+def _required(name: str, case: CaseFacts, result: CheckResult) -> CheckResult:
+    """A config that requires what its own case rules out contradicts itself. Anything else is left open."""
+    message = f"The config requires this check, and it does not apply. {result.message}"
+    return named(name, finding("failed" if DECLARED[name].why_not(case.expected) else "not-run", message))
+
+
 def _with_policy(name: str, case: CaseFacts) -> CheckResult:
-    if reason := DECLARED[name].why_not(case.expected):
-        result = named(name, finding("not-applicable", reason))
-    elif name in case.lacking:
-        message = "The release that made this evidence did not have the check. A new run would get it."
-        result = named(name, finding("not-run" if name in case.policy.require else "not-applicable", message))
-    elif not case.started:
-        return named(name, finding("not-run", case.trouble or "No job was started."))
-    else:
-        result = _judged(name, case)
+    result = _found(name, case)
+    if result.status == "not-run" and not case.started:
+        return result
     if name in case.policy.waive:
         message = f"Waived: {case.policy.waive[name]} (otherwise {result.status}: {result.message})"
         return result.model_copy(
             update={"status": "waived", "message": message, "log_tail": [], "log_of": None}
         )
     if name in case.policy.require and result.status == "not-applicable":
-        return named(
-            name,
-            finding("failed", f"The config requires this check, and it does not apply. {result.message}"),
-        )
+        return _required(name, case, result)
     if not result.log_tail and result.status == "failed" and (launch := case.phase().launch):
         concerned = result.ranks[0] if result.ranks else 0
         result.log_tail = next((rank.log_tail[-5:] for rank in launch.ranks if rank.rank == concerned), [])
@@ -93,7 +71,7 @@ def _environment_results(case: CaseFacts) -> list[CheckResult]:
     names = [
         name for name in ENVIRONMENT_CHECKS if name != "env.as-user" or case.plan.settings.environment.as_user
     ]
-    return [_judged(name, case) for name in names]
+    return [_found(name, case) for name in names]
 
 
 def judge_case(case: CaseFacts) -> CaseVerdict:
@@ -117,11 +95,14 @@ def judge_case(case: CaseFacts) -> CaseVerdict:
         seconds=round(seconds, 1),
         rerun=case.plan.rerun,
         unchecked=unchecked,
+        scope=scope_of(case),
+        judged=judged_of(case),
+        loosened=loosened(case),
     )
 
 
 def judge_shared(
-    cases: list[CaseFacts], candidates: list[Candidate], *, partial_run: bool
+    cases: list[CaseFacts], candidates: list[Candidate], metapackages: list[str], *, partial_run: bool
 ) -> list[CheckResult]:
     """The checks of the run as a whole. Where there are several environments, the worst result stands."""
     results = [result for case in cases for result in _environment_results(case)]
@@ -130,7 +111,8 @@ def judge_shared(
         for name in ENVIRONMENT_CHECKS
         if (own := [result for result in results if result.id == name])
     ]
-    exercised = candidate_exercised([Installed(case) for case in cases], candidates, partial=partial_run)
+    installed = [Installed(case) for case in cases]
+    exercised = candidate_exercised(installed, candidates, metapackages, partial=partial_run)
     return [*worst, named("candidate.exercised", exercised)]
 
 
@@ -181,7 +163,7 @@ def judge_run(evidence: Evidence) -> Verdict:
             "wheel.publishable",
             publishable if run.candidates else finding("not-run", "No candidate was sealed."),
         ),
-        *judge_shared(cases, _due(run), partial_run=run.partial),
+        *judge_shared(cases, _due(run), run.publish.metapackages, partial_run=run.partial),
     ]
     verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
     verdict.trouble, verdict.notes = run.trouble, [*run.notes, *lacking_checks(cases)]

@@ -1,7 +1,9 @@
 """Were the model's inputs and labels those of the rows?"""
 
+import functools
+
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import check
+from acceptance.checks.declaration import Judge, check
 from acceptance.checks.findings import NotRunError, finding, listing
 from acceptance.checks.reads import Read
 from acceptance.contracts.expected import Supervision
@@ -40,7 +42,7 @@ def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bo
     cuts_anywhere = planned.splits or (planned.may_cut and not (facts.reading and facts.reading.limit))
     return {
         "supervised_prompts": planned.prompts,
-        "supervised_lead_ins": planned.prompts or planned.own_template,
+        "supervised_lead_ins": planned.prompts or planned.own_lead_in,
         "supervised_history": not planned.last_answer_only,
         "supervised_unweighted": planned.prompts,
         "unsupervised_answers": planned.last_answer_only,
@@ -59,6 +61,22 @@ def _found(facts: Rows, kind: str) -> Names:
     return own or (facts.reading.found[kind] if facts.reading else Names())
 
 
+def unless_packed_in_an_unknown_way(judge: Judge) -> Judge:
+    """Rows are held to be whole. If they are not, an unknown packing strategy may have split them rightly."""
+
+    @functools.wraps(judge)
+    def guarded(case: CaseFacts) -> CheckResult:
+        result, supervision = judge(case), case.told.supervision
+        if result.status == "failed" and supervision and supervision.unknown_packing:
+            raise NotRunError(
+                f"{result.message} The packing strategy was {supervision.unknown_packing!r}, which is not "
+                "known or not asked for. If it splits rows, state a known one as args.packing_strategy."
+            )
+        return result
+
+    return guarded
+
+
 @check(
     "data.labels",
     "standard",
@@ -67,6 +85,7 @@ def _found(facts: Rows, kind: str) -> Names:
     Read("rows.reading.unpaired", when="preference"),
     applies="supervision",
 )
+@unless_packed_in_an_unknown_way
 def data_labels(case: CaseFacts) -> CheckResult:
     planned, rows = case.told.supervision or Supervision(), case.each("rows", lambda facts: facts.rows)
     for kind, what in _FINDINGS.items():
@@ -87,5 +106,7 @@ def data_labels(case: CaseFacts) -> CheckResult:
         if case.expected.preference
         else f"{_SUPERVISED[planned.name]} supervised"
     )
-    message = f"In {sequences} sequences, {holds}.{template}"
+    cut = max(facts.truncated.count for facts in rows.values())
+    aside = f" {cut} of {case.plan.data.rows} rows were cut, at a length that is not stated." if cut else ""
+    message = f"In {sequences} sequences, {holds}.{template}{'' if planned.splits else aside}"
     return finding("passed", message, observed=0, limit=0)

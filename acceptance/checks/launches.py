@@ -1,14 +1,32 @@
 """Reads how a launch ended."""
 
+import re
+
 from acceptance.checks.findings import finding
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Launch, RankExit
+from acceptance.contracts.plan import SERVE, TRAIN
+from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.verdict import CheckResult
 
-PROBE_CURE = "That says nothing about the wheel. Run again, with more free memory if it was short."
 LOST_CURE = "Fetch the evidence again, or run the case again."
 # A job that is silent for this share of its timeout hangs, unless its steps take about that long.
 _QUIET_SHARE = 1 / 3
+_LOADING = (None, "starting", "loading", "starting the server")
+_SHORT_OF_MEMORY = re.compile(r"(?i)MemoryError|out of memory|allocate memory|enough memory|bad_alloc")
+_MORE_MEMORY = "Run again with more free memory."
+
+
+def probe_cure(error: str, *, killed_for_memory: bool = False) -> str:
+    if killed_for_memory or _SHORT_OF_MEMORY.search(error):
+        return f"That says nothing about the wheel. {_MORE_MEMORY}"
+    if "RefusedSettingError" in error:
+        return "That says nothing about the wheel. Correct the case."
+    return "That says nothing about the wheel. Run again, and report it if it stays."
+
+
+def _was_killed_for_memory(phase: Phase, rank: RankExit) -> bool:
+    return rank.signal == "SIGKILL" and bool(phase.launch and phase.launch.oom_kills)
 
 
 def log_of(launch: Launch | None, rank: int | None) -> str:
@@ -25,7 +43,8 @@ def _innermost(stack: list[str]) -> list[str]:
 def _probe_failure(phase: Phase, rank: RankExit, how: str) -> CheckResult:
     errors = (error for facts in phase.ranks.values() for error in (facts.error, *facts.errors.values()))
     why = next((f" ({error.splitlines()[0]})" for error in errors if error and not _is_echo(error)), "")
-    message = f"Rank {rank.rank} {how} in the probe's own work, at '{rank.stage}'{why}. {PROBE_CURE}"
+    cure = probe_cure(why, killed_for_memory=_was_killed_for_memory(phase, rank))
+    message = f"Rank {rank.rank} {how} in the probe's own work, at '{rank.stage}'{why}. {cure}"
     return finding(
         "not-run", message, ranks=[rank.rank], log=rank.log_tail, log_of=log_of(phase.launch, rank.rank)
     )
@@ -50,6 +69,15 @@ def _hang(phase: Phase, launch: Launch) -> CheckResult:
     if own := [rank for rank in launch.ranks if rank.probe in ("analysing", "failed")]:
         return _probe_failure(phase, own[0], "made no progress")
     limit = launch.timeout if timed_out else launch.stall
+    # Later launches load what the first one has loaded in time.
+    loads = launch.phase in (TRAIN, SERVE) and all(rank.stage in _LOADING for rank in launch.ranks)
+    if loads or any(rank.stage == "loading the plain model" for rank in launch.ranks):
+        message = (
+            f"The job was still loading, and silent, when its limit of {limit:g} s ran out. A large model on "
+            f"a slow disk looks the same as a hang. Raise '{'timeout' if timed_out else 'stall'}', or read "
+            "the rank's stack in the evidence."
+        )
+        return finding("not-run", message, log=_innermost(hung[0].stack), log_of=log_of(launch, hung[0].rank))
     what = (
         f"did not end within its timeout of {limit:g} s" if timed_out else f"made no progress for {limit:g} s"
     )
@@ -66,6 +94,30 @@ def _hang(phase: Phase, launch: Launch) -> CheckResult:
     )
 
 
+def _ended_while_loading(phase: Phase, rank: RankExit, error: str) -> CheckResult | None:
+    """Whether a model fits is up to the host, and no wheel sends itself SIGKILL."""
+    if rank.stage not in _LOADING:
+        return None
+    if _was_killed_for_memory(phase, rank) or (_SHORT_OF_MEMORY.search(error) and "CUDA" not in error):
+        message = f"Rank {rank.rank} ran out of the host's memory while loading. {_MORE_MEMORY}"
+    elif rank.signal == "SIGKILL":
+        message = f"Rank {rank.rank} got SIGKILL while loading, from outside the run. Run again."
+    else:
+        return None
+    return finding(
+        "not-run", message, ranks=[rank.rank], log=rank.log_tail, log_of=log_of(phase.launch, rank.rank)
+    )
+
+
+def _outside_the_candidates(facts: RankEvidence | None) -> str:
+    """A server's traceback is in a process of its own."""
+    if facts is None or facts.error_in != [] or facts.phase == SERVE:
+        return ""
+    if (facts.error or "").startswith(("SystemExit", "PeerError")):
+        return ""
+    return " Its traceback never enters a candidate, so look at the script and the dependencies too."
+
+
 def _crash(phase: Phase, culprits: list[RankExit]) -> CheckResult:
     def is_echo(rank: RankExit) -> bool:
         return rank.rank in phase.ranks and _is_echo(phase.ranks[rank.rank].error)
@@ -75,12 +127,14 @@ def _crash(phase: Phase, culprits: list[RankExit]) -> CheckResult:
     how = f"died of {first.signal}" if first.signal else f"exited with {first.exit_code}"
     if first.probe in ("analysing", "failed") or (first.probe and first.signal in ("SIGKILL", "SIGSEGV")):
         return _probe_failure(phase, first, how)
+    if trouble := _ended_while_loading(phase, first, facts.error or "" if facts else ""):
+        return trouble
     why = f": {facts.error.splitlines()[0]}" if facts and facts.error else ""
     if facts and facts.state == "non-finite":
         why = ", because the probe stopped all ranks on a non-finite value"
     return finding(
         "failed",
-        f"Rank {first.rank} {how} at '{first.stage or 'starting'}'{why}.",
+        f"Rank {first.rank} {how} at '{first.stage or 'starting'}'{why}.{_outside_the_candidates(facts)}",
         observed=first.signal or f"exit code {first.exit_code}",
         limit="exit code 0",
         ranks=(rank.rank for rank in culprits if is_echo(rank) == is_echo(first)),

@@ -1,13 +1,16 @@
 """Does each sampled layer compute what the plain layer does, in both directions?"""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing, severity
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.methods import asks_for_quantisation, asks_for_unread_quantisation, is_asked_kind
 from acceptance.checks.reads import Read
-from acceptance.checks.tolerances import NOISE_FACTOR
+from acceptance.checks.tolerances import MOST_NOISE, MOST_QUANTISED_NOISE, NOISE_FACTOR
 from acceptance.contracts.plan import LAYERS
 from acceptance.contracts.rank import Deviation, Layers, Part
 from acceptance.contracts.verdict import CheckResult
@@ -17,7 +20,13 @@ _APPLIES = "given_model whole_sequences layers_as_stored"
 _SOURCES = {"formulas": "the family's formulas", "model code": "the model's own code"}
 
 
-def _facts(case: CaseFacts) -> Layers:
+class Compared(NamedTuple):
+    part: str
+    deviation: Deviation
+    limit: float
+
+
+def layers_of(case: CaseFacts) -> Layers:
     case.each("layers_recorded", lambda facts: facts.layers_recorded or None)
     if problem := launch_problem(case.phase(LAYERS)):  # Nothing of the trainer runs there.
         raise NotRunError(f"In the {LAYERS} launch: {problem.message}")
@@ -45,50 +54,96 @@ def _backward(deviation: Deviation) -> str:
     return f"the gradient that {deviation.module or 'its own code'} passes back differs from the plain one"
 
 
-def _left_out(layers: Layers) -> str:
+def _is_a_layer(part: Part) -> bool:
+    return part.name[-1].isdigit()
+
+
+def _ruled_out(case: CaseFacts, part: Part) -> str | None:
+    """Why the case or the model's files leave a part without a reference. What the wheel did is no reason."""
+    expected, setup, model = case.expected, case.setups[0], case.plan.model
+    if model and (reason := model.no_reference.get("layers" if _is_a_layer(part) else "ends")):
+        return f"the model rules it out: {reason}"
+    if expected.preference and expected.preference.loss == "reward" and not _is_a_layer(part):
+        return "a reward model's head is not in the model's files"
+    if is_asked_kind(expected, setup):
+        return f"there is no formula for an adapter of the kind {setup.adapter_kind}"
+    if asks_for_unread_quantisation(expected):
+        return "the case quantises the model in a form that is not read"
+    # setup.effective holds the wheel to a start that the case or its script asks for.
+    started = setup.placement is not None and setup.placement.started
+    if started and (setup.initialisation in ("loftq", None) or asks_for_quantisation(expected)):
+        return "the adapter's initialisation is written into quantised weights"
+    return None
+
+
+def _left_out(reasons: dict[str, str]) -> str:
     names: dict[str, list[str]] = {}
-    for part in layers.parts:
-        if part.reason:
-            names.setdefault(part.reason, []).append(part.name)
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
     return "".join(f" Not rebuilt: {', '.join(parts)}, because {reason}." for reason, parts in names.items())
+
+
+def _wrong(case: CaseFacts, wrong: list[Compared], describe: Callable[[Deviation], str]) -> CheckResult:
+    # A wrong state spoils the tensors' gradients too, and is nearer to the cause.
+    worst = max(wrong, key=lambda one: (one.deviation.what != "tensor", severity(one.deviation.error)))
+    deviation = worst.deviation
+    others = list(dict.fromkeys(one.part for one in wrong if one.part != worst.part))
+    also = f" Also wrong: {', '.join(others)}." if others else ""
+    message = f"In {worst.part}, {describe(deviation)} by {deviation.error:.1%}.{also}"
+    ranks = range(case.plan.settings.ranks) if deviation.rank is None else [deviation.rank]
+    return finding("failed", message, observed=deviation.error, limit=worst.limit, ranks=ranks)
+
+
+def _ensure_measured(case: CaseFacts, layers: Layers, compared: list[Compared], floor: float) -> None:
+    """Each part is either ruled out, or compared with a reference whose own noise is small."""
+    lacking = {part.name: part.reason for part in layers.parts if part.reason and not _ruled_out(case, part)}
+    if lacking:
+        raise NotRunError(f"{_left_out(lacking).strip()} Waive the check if that is meant.")
+    rebuilt = {one.part for one in compared}
+    if empty := [p.name for p in layers.parts if _is_a_layer(p) and not p.reason and p.name not in rebuilt]:
+        raise NotRunError(f"The evidence has no result for {', '.join(empty)}. Run again.")
+    most_noise = MOST_QUANTISED_NOISE if asks_for_quantisation(case.expected) else MOST_NOISE
+    for one in compared:
+        noise, error = one.deviation.noise, one.deviation.error
+        if math.isnan(noise) or exceeds(error, floor + NOISE_FACTOR * min(noise, most_noise)):
+            raise NotRunError(
+                f"In {one.part}, rounding to {layers.dtype} alone moves the reference by {noise:.0%}, so a "
+                f"difference of {error:.0%} shows nothing. Train in a higher precision."
+            )
 
 
 def _judge(
     case: CaseFacts, name: str, pick: Callable[[Part], list[Deviation]], describe: Callable[[Deviation], str]
 ) -> CheckResult:
-    layers = _facts(case)
+    layers = layers_of(case)
     if layers.disorder:
         return finding("failed", f"In a pass through the model, {layers.disorder}.", ranks=case.ranks())
     floor = case.tolerance(name, layers.dtype)
-
-    def limit(deviation: Deviation) -> float:
-        return floor + NOISE_FACTOR * deviation.noise
-
-    # Where the plain layer itself overflows in the dtype of training, it shows nothing.
-    found = [(part, one) for part in layers.parts for one in pick(part) if limit(one) < float("inf")]
-    wrong = [(part, one) for part, one in found if exceeds(one.error, limit(one))]
-    if wrong:
-        # A wrong state spoils the tensors' gradients too, and is nearer to the cause.
-        part, worst = max(wrong, key=lambda entry: (entry[1].what != "tensor", severity(entry[1].error)))
-        others = list(dict.fromkeys(other.name for other, _ in wrong if other is not part))
-        also = f" Also wrong: {', '.join(others)}." if others else ""
-        message = f"In {part.name}, {describe(worst)} by {worst.error:.1%}.{also}"
-        ranks = range(case.plan.settings.ranks) if worst.rank is None else [worst.rank]
-        return finding("failed", message, observed=worst.error, limit=limit(worst), ranks=ranks)
-    compared = list(dict.fromkeys(part.name for part, _ in found))
-    sampled = [part for part in layers.parts if part.name[-1].isdigit()]
-    if not any(part.name in compared for part in sampled):
-        if not (sampled or _left_out(layers)) or not all(part.reason for part in sampled):
-            raise NotRunError("No layer gave a finite result to compare with.")
-        return finding("not-applicable", _left_out(layers).strip())
-    nearest = max((one for _, one in found), key=lambda one: one.error / (limit(one) or 1))
+    compared = [
+        Compared(part.name, deviation, floor + NOISE_FACTOR * deviation.noise)
+        for part in layers.parts
+        for deviation in pick(part)
+    ]
+    bounded = [one for one in compared if math.isfinite(one.limit)]
+    if wrong := [one for one in bounded if exceeds(one.deviation.error, one.limit)]:
+        return _wrong(case, wrong, describe)
+    _ensure_measured(case, layers, compared, floor)
+    left_out = _left_out(
+        {p.name: reason for p in layers.parts if p.reason and (reason := _ruled_out(case, p))}
+    )
+    rebuilt = [part for part in layers.parts if _is_a_layer(part) and not part.reason]
+    if not rebuilt and not left_out:
+        raise NotRunError("The evidence has no layer. Run again.")
+    if not rebuilt:
+        return finding("not-applicable", left_out.strip())
+    nearest = max(bounded or compared, key=lambda one: one.deviation.error / (one.limit or 1))
     aside = f" Left at their start: {listing(layers.uncovered)}." if layers.uncovered.count else ""
     if adrift := [part.name for part in layers.parts if part.adrift]:
         aside += f" In {', '.join(adrift)}, only the typical token was judged, and no expert's tensors."
-    message = (
-        f"By {_SOURCES[layers.source]}, these are right: {', '.join(compared)}.{_left_out(layers)}{aside}"
-    )
-    return finding("passed", message, observed=nearest.error, limit=limit(nearest))
+    share = f" ({len(rebuilt)} of {layers.depth} layers)" if layers.depth else ""
+    parts = ", ".join(dict.fromkeys(one.part for one in compared))
+    message = f"By {_SOURCES[layers.source]}, these are right: {parts}{share}.{left_out}{aside}"
+    return finding("passed", message, observed=nearest.deviation.error, limit=nearest.limit)
 
 
 @check(

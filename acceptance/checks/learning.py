@@ -3,13 +3,15 @@
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
-from acceptance.checks.gradients import told_another_loss
+from acceptance.checks.gradients import ensure_known_loss
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LOSS_NOISE, REQUIRED_DROP, REQUIRED_SHARE
 from acceptance.contracts.plan import OVERFIT
 from acceptance.contracts.rank import Losses
 from acceptance.contracts.verdict import CheckResult
+
+_TELLING_RATE = 1e-3
 
 
 def _judge_drop(losses: Losses, required: float, subject: str, ranks: range) -> CheckResult:
@@ -22,12 +24,21 @@ def _judge_drop(losses: Losses, required: float, subject: str, ranks: range) -> 
     return finding("passed", message, observed=drop, limit=required)
 
 
+def _too_small_to_show(case: CaseFacts, losses: Losses, noise: float) -> CheckResult:
+    """At a low learning rate all that can be asked is that the loss does not rise."""
+    reason = f"The updates are too small for a drop to show in {case.precision}"
+    planned = case.expected.optimizer
+    if case.expected.adam and (planned.rate or 0) >= _TELLING_RATE and not case.expected.warms_up:
+        raise NotRunError(f"{reason}, though the learning rate is {planned.rate:g}. Train for more steps.")
+    message = f"{reason}. The loss did not rise: it went from {losses.before:.5g} to {losses.after:.5g}."
+    return finding("passed", message, observed=losses.after, limit=losses.before * (1 + noise))
+
+
 @check(
     "loss.falls", "standard", "falls", "steps", "steps.update_norm", applies="task learns", adjustable=True
 )
 def loss_falls(case: CaseFacts) -> CheckResult:
-    if other_loss := told_another_loss(case):
-        return other_loss
+    ensure_known_loss(case)
     losses, ranks = case.each("falls", lambda facts: facts.falls)[0], range(case.plan.settings.ranks)
     subject = "the first step's rows"
     if "loss.falls" in case.policy.tolerances:
@@ -40,7 +51,7 @@ def loss_falls(case: CaseFacts) -> CheckResult:
     noise = LOSS_NOISE[case.precision]
     result = _judge_drop(losses, max(required, noise), subject, ranks)
     if result.status == "failed" and required < noise and losses.after <= losses.before * (1 + noise):
-        return finding("not-applicable", f"The updates are too small for a drop to show in {case.precision}.")
+        return _too_small_to_show(case, losses, noise)
     return result
 
 
@@ -61,7 +72,7 @@ def loss_overfit(case: CaseFacts) -> CheckResult:
     losses = case.each("overfit", lambda facts: facts.overfit, OVERFIT)
     for pattern in settings.freeze:
         if not any(facts.frozen.get(pattern) for facts in losses.values()):
-            return finding("failed", f"The freeze pattern {pattern!r} matches no adapter tensor.")
+            raise NotRunError(f"The freeze pattern {pattern!r} matches no adapter tensor. Correct it.")
     steps = len(case.ranks(OVERFIT)[0].steps)
     if steps != settings.steps:
         message = (

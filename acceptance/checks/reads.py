@@ -25,6 +25,8 @@ class Read(NamedTuple):
 
 
 def _lacks_below(value: Any, spared: set[str]) -> str | None:
+    if isinstance(value, dict):
+        return _lacks_below(list(value.values()), spared)
     if isinstance(value, list):
         return next(
             filter(None, (_lacks_below(item, spared) for item in value if isinstance(item, Record))), None
@@ -34,7 +36,7 @@ def _lacks_below(value: Any, spared: set[str]) -> str | None:
             if own is not None and name not in value.model_fields_set and name not in spared:
                 return f".{name}"
             if (
-                isinstance(own, Record | list)
+                isinstance(own, Record | list | dict)
                 and name not in spared
                 and (lacking := _lacks_below(own, spared))
             ):

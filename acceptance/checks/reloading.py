@@ -4,6 +4,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding
 from acceptance.checks.launches import launch_problem
+from acceptance.checks.methods import is_asked_kind
 from acceptance.checks.reads import Read
 from acceptance.contracts.plan import RELOAD
 from acceptance.contracts.rank import Reload
@@ -21,8 +22,19 @@ def _facts(case: CaseFacts) -> Reload | CheckResult:
     if problem and "OutOfMemoryError" in problem.message:  # Evidence of format 1 does not say whose it was.
         raise NotRunError("The plain model did not fit in memory. Run again.")
     if not problem and (reason := case.ranks(RELOAD)[0].reload_declined):
-        return finding("not-applicable", f"The plain model cannot be loaded whole here, and {reason}.")
+        message = f"The plain model cannot be loaded whole here, and {reason}."
+        model = case.plan.model
+        # KT reads such files by itself, so they are never loaded whole, however much memory is free.
+        if case.expected.kt and model and model.quantised and model.no_reference:
+            return finding("not-applicable", message)
+        raise NotRunError(f"{message} Run where it fits, or waive the check.")
     return problem or case.each("reload", lambda facts: facts.reload, RELOAD)[0]
+
+
+def _ensure_prompt_learning_asked(case: CaseFacts) -> None:
+    setup = case.setups[0]
+    if case.plan.mentions is not None and not is_asked_kind(case.expected, setup):
+        raise NotRunError(f"The adapter is of the kind {setup.adapter_kind}. State that as lora.peft_type.")
 
 
 def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
@@ -50,7 +62,9 @@ def model_reference(case: CaseFacts) -> CheckResult:
         return facts
     if facts.trainer_modules:
         raise NotRunError(f"The reference process imported {', '.join(facts.trainer_modules)}.")
-    if facts.own_start:
+    if facts.own_start == "prompt learning":
+        _ensure_prompt_learning_asked(case)
+    if facts.own_start:  # setup.effective holds any other to the case, or to the script's own text.
         return finding(
             "not-applicable", f"The initialisation '{facts.own_start}' changes the logits before training."
         )
@@ -67,10 +81,13 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     if isinstance(facts := _facts(case), CheckResult):
         return facts
     errors, setup = case.ranks(RELOAD)[0].errors, case.setups[0]
-    if stage == "merge" and (setup.weights or setup.adapter_kind in PROMPT_KINDS):
+    if stage == "merge" and setup.adapter_kind in PROMPT_KINDS:
+        _ensure_prompt_learning_asked(case)
         return finding(
             "not-applicable", "No adapter that changes a layer was trained, so none can be merged."
         )
+    if stage == "merge" and setup.weights:
+        raise NotRunError("The model's own weights were trained, and the case plans an adapter to merge.")
     saved = "the saved model" if setup.weights else "the saved adapter"
     if stage in errors:
         return finding("failed", f"{doing} {saved} raised {errors[stage]}", ranks=[0])

@@ -15,8 +15,9 @@ from acceptance.checks.tolerances import (
     RESUMED_LOSS_SHARE,
 )
 from acceptance.contracts.evidence import Phase
+from acceptance.contracts.expected import Expected, Unknown
 from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN, resume_stops
-from acceptance.contracts.rank import Step, TrainingState
+from acceptance.contracts.rank import RankEvidence, Step, TrainingState
 from acceptance.contracts.verdict import CheckResult
 
 _READS = (
@@ -48,15 +49,39 @@ def first_saver(train: Phase, stops: list[int]) -> str:
     return TRAIN if train.launch and train.launch.checkpoint and len(stops) > 1 else INTERRUPT
 
 
+def why_not_resumed(expected: Expected, first: RankEvidence) -> str | None:
+    """For a script that does not offer to resume. Its Trainer, if it has one, is resumed all the same."""
+    if not isinstance(expected.offers_resume, Unknown):
+        return None
+    if first.trainer is None or len(first.steps) < 2:
+        return expected.offers_resume.reason
+    told = first.trainer.arguments or {}
+    skips = [name for name in sorted(expected.may_skip_state) if told.get(name)]
+    return f"{expected.offers_resume.reason} It sets {skips[0]}." if skips else None
+
+
+def _unseeded(case: CaseFacts) -> CheckResult | None:
+    """Rows come in another order at each start. Only a script that offers to resume is held to one order."""
+    for rank in case.ranks():
+        pairs = _pairs(case, _control(case), rank)
+        if all(other and step.batches_digest == other.batches_digest for step, other in pairs):
+            continue
+        message = "Two runs saw different rows before any stop. Seed the shuffle."
+        if isinstance(case.expected.offers_resume, Unknown):
+            return finding("not-applicable", f"{case.expected.offers_resume.reason} {message}")
+        return finding("failed", message, ranks=[rank])
+    return None
+
+
 def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
     """The resumes that took place, or what kept one from taking place."""
     case.each("saved", lambda facts: facts.saved)  # The uninterrupted run must have ended.
     first = case.ranks()[0]
+    if reason := why_not_resumed(case.expected, first):
+        return finding("not-applicable", reason)
     stops = resume_stops(len(first.steps), first.trainer.epochs if first.trainer else case.expected.epochs)
     if not stops:
-        return finding(
-            "failed", "Training made one step, which leaves nothing to compare. Give it more data."
-        )
+        raise NotRunError("Training made one step, which leaves nothing to compare. Give it more data.")
     legs: list[Leg] = []
     if INTERRUPT in case.phases and (problem := launch_problem(case.phase(INTERRUPT))):
         return problem.model_copy(update={"message": f"In the {INTERRUPT} launch: {problem.message}"})
@@ -133,14 +158,9 @@ def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
 def resume_data(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)
+    if unseeded := _unseeded(case):
+        return unseeded
     for rank in case.ranks():
-        if any(
-            other is None or step.batches_digest != other.batches_digest
-            for step, other in _pairs(case, _control(case), rank)
-        ):
-            return finding(
-                "failed", "Two runs saw different rows before any stop. Seed the shuffle.", ranks=[rank]
-            )
         for leg in legs:
             for step, other in _pairs(case, [leg.resumed], rank):
                 if other and step.batches_digest != other.batches_digest:
@@ -259,6 +279,13 @@ def _strays(case: CaseFacts, failure: CheckResult) -> CheckResult:
 def resume_continuity(case: CaseFacts) -> CheckResult:
     if isinstance(legs := _legs(case), CheckResult):
         return _blocked(legs)
+    unseeded = _unseeded(case)
+    if unseeded and unseeded.status == "not-applicable":
+        return unseeded
+    if not _control(case) and not case.expected.offers_resume and resume_data(case).status == "failed":
+        raise NoControlError(
+            f"The resumed run saw other rows, and the {INTERRUPT} launch did not take place."
+        )
     if problem := _ends_elsewhere(case, legs) or _lost_state(case, legs):
         return problem
     before, after = _loss_gaps(case, _control(case)), _loss_gaps(case, [leg.resumed for leg in legs])

@@ -7,6 +7,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import Mismatch as Mismatch
 from acceptance.checks.findings import finding
+from acceptance.checks.methods import unasked_start
 from acceptance.checks.optimizer import rate_mismatches, stays_far_below
 from acceptance.checks.placement import placement_mismatches
 from acceptance.checks.reads import Read
@@ -16,7 +17,7 @@ from acceptance.contracts.expected import Adapter, Expected, Unknown
 from acceptance.contracts.rank import Lora, RankEvidence, Setup
 from acceptance.contracts.verdict import CheckResult
 
-_CLIPPED = 1.05
+_CLIPPED, _UNCLIPPED = 1.05, 0.95
 _READS: tuple[str | Read, ...] = (
     *("setup", "steps", Read("steps.clip", nullable=True)),
     *(Read(path, since=3) for path in ("setup.placement", "setup.groups", "steps.rates")),
@@ -111,6 +112,7 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
         yield from placement_mismatches(expected.adapter, setup.placement, facts.rank, unreached)
     elif expected.adapter:
         yield from _lora_mismatches(expected.adapter, setup.lora, tiny=case.plan.settings.tiny)
+    yield from unasked_start(case.expected, setup)
     yield from _step_mismatches(expected, facts)
     if setup.groups is None:
         yield from _largest_rates(expected, facts)
@@ -124,6 +126,10 @@ def unproven(case: CaseFacts) -> Iterator[str]:
     expected, first = case.told, case.present().get(0) if case.started else None
     if first and first.setup and stays_far_below(expected.optimizer, first):
         yield from ("args.learning_rate", "rates")
+    if first and first.crossing is None:  # No two rows were packed.
+        yield "args.neat_packing"
+    if first and expected.clip and all(step.grad_norm < _UNCLIPPED * expected.clip for step in first.steps):
+        yield "args.max_grad_norm"
     sizes = [size for step in (first.steps if first else ()) for size in step.batch_sizes]
     if max(sizes, default=0) < (expected.batch_size or 0) * expected.sequences_per_row:
         yield "args.per_device_train_batch_size"

@@ -11,6 +11,12 @@ __getattr__ = moved("checks.catalog", "TOLERANCES")
 # The layer checks add this many times the error that the plain layer has in the dtype of training.
 NOISE_FACTOR = 2
 
+# Noise above this would let a wrong layer pass. The second is for a case that quantises its model.
+MOST_NOISE, MOST_QUANTISED_NOISE = 0.1, 0.2
+
+# A check that compares a part of the tensors, rows or probes needs this share of them.
+LEAST_SHARE = 0.5
+
 # One tensor's gradient is noisier than the whole.
 SINGLE_TENSOR_FACTOR = 5
 

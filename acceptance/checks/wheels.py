@@ -1,10 +1,10 @@
 """Checks of the candidate files themselves."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from acceptance.checks.findings import finding
@@ -15,12 +15,24 @@ from acceptance.contracts.verdict import CheckResult
 _METAPACKAGE_PYTHON_BYTES = 4096
 
 
-def is_metapackage(wheel: Candidate) -> bool:
-    """It is there to install others: it has no code, or a stub and a pin to its own version."""
-    requirements = [Requirement(line) for line in wheel.requires]
-    pinned = any(str(requirement.specifier) == f"=={wheel.version}" for requirement in requirements)
-    stub = wheel.python_bytes < _METAPACKAGE_PYTHON_BYTES if pinned else wheel.python_bytes == 0
-    return bool(requirements) and stub and not wheel.native_files
+def is_metapackage(
+    wheel: Candidate, candidates: Iterable[Candidate] = (), declared: Iterable[str] = ()
+) -> bool:
+    """Whether it is there to install others. A wheel that has lost its code still has its dependencies.
+
+    So it has at most a stub, and either pins a package that is released with it, or the config names it.
+    """
+    if wheel.native_files or wheel.python_bytes >= _METAPACKAGE_PYTHON_BYTES or not wheel.requires:
+        return False
+    if wheel.name in {canonicalize_name(name) for name in declared}:
+        return True
+    versions = {other.name: other.version for other in candidates}
+    for requirement in map(Requirement, wheel.requires):
+        name = canonicalize_name(requirement.name)
+        pins = {f"=={version}" for version in (wheel.version, versions.get(name)) if version}
+        if name != wheel.name and str(requirement.specifier) in pins:
+            return True
+    return False
 
 
 def wheel_valid(candidates: list[Candidate]) -> CheckResult:

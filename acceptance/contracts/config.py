@@ -265,6 +265,7 @@ class Publish(Section):
     allow_direct_urls: bool = False
     allow_any_metadata: bool = False
     untested: Names = []
+    metapackages: Names = []
     generated: Names = ["_version.py", "version.py", "__version__.py", "*_pb2.py", "*_pb2_grpc.py"]
 
     def allows_untested(self, filename: str) -> bool:

@@ -31,11 +31,15 @@ class Supervision:
     prompts: bool = False
     last_answer_only: bool = False
     own_template: bool = False
-    """It may teach a lead-in such as an empty thought, or end an answer its own way."""
+    """It may end an answer its own way."""
+    own_lead_in: bool = False
+    """It may teach any of the template's text before an answer."""
     may_cut: bool = False
     """At a length that may not be known."""
     splits: bool = False
     """Whether a row may go on in another sequence."""
+    unknown_packing: str = ""
+    """A packing strategy that may split rows, for all that the case says."""
     isolates: bool = False
     """Whether packed rows must not see each other."""
     template: Literal["plain", "chat", "exported", "maybe-chat", "maybe-exported"] | None = None
@@ -149,6 +153,10 @@ class Expected:
     """As peft names it."""
     adapter: Adapter | Unknown = UNSTATED
     """Of LoRA."""
+    own_starts: frozenset[str] | Unknown = UNSTATED
+    """Where a script picks the adapter's initialisation: those that its text names."""
+    own_methods: frozenset[str] = frozenset()
+    """The kinds of adapter and of quantisation that a script's text names, by their config classes."""
     saves_peft: Premise = True
     mergeable: Premise = True
 
@@ -180,6 +188,10 @@ class Expected:
     steps: int | Unknown = UNSTATED
     epochs: float = 0
     ends_with_epochs: bool = False
+    ends_by_itself: bool = True
+    """Whether the case's own text may end training within an epoch, at a step that is not stated."""
+    given_steps: int = 0
+    """The number of steps that a script is handed, whether it takes it or not."""
     accumulation: int | Unknown = UNSTATED
     clip: float | Unknown = UNSTATED
     learns: Premise = True
@@ -191,6 +203,10 @@ class Expected:
     reports_steps: bool = False
     logs_losses: bool = False
     checkpoints: Premise = True
+    offers_resume: Premise = True
+    """Without it, only a Trainer is resumed, which the probe can steer."""
+    may_skip_state: frozenset[str] = frozenset()
+    """Arguments that leave something out of a resume, and that a script's text names."""
     resumes: Premise = True
     resumes_data: Premise = True
 

@@ -19,6 +19,7 @@ class RankExit(Record):
     probe: Literal["recording", "analysing", "failed"] | None = None
     """What the probe itself was doing as the rank ended; `failed` if its own code raised."""
     log_tail: list[str] = []
+    """Its last traceback with that one's causes, if it failed with one. Otherwise its last lines."""
     stack: list[str] = []
     """The rank's Python stack when the launch timed out or stalled."""
 
@@ -43,6 +44,8 @@ class Stranger(Record):
 
 class Launch(Record):
     format: EvidenceFormat
+    field_count: int | None = None
+    """From format 4 on: how many fields the file has, at any depth."""
     run_id: str
     identity: str
     phase: str
@@ -65,5 +68,7 @@ class Launch(Record):
     log_tail: list[str] = []
     checkpoint: Checkpoint | None = None
     checkpoint_problem: str | None = None
+    oom_kills: int | None = None
+    """How many processes the host's kernel killed for lack of memory during the launch."""
     trouble: str | None = None
     """A fault of the runner, such as a full disk."""

@@ -88,7 +88,11 @@ class ModelFacts(Record):
     stored_dtype: Dtype | None = None
     quantised: bool = False
     unreached: list[str] = []
-    """Of a tiny model: the modules with weights that text does not pass through."""
+    """Patterns of the modules on which an adapter gets no gradient from text."""
+    no_reference: dict[Literal["layers", "ends"], str] = {}
+    """Why the layer reference cannot rebuild some of its layers, or its embedding and head."""
+    rearranged: bool = False
+    """Whether transformers splits or joins most of its tensors as it loads them."""
 
 
 class DataFacts(Record):
@@ -99,6 +103,27 @@ class DataFacts(Record):
     holdout_rows: int = 0
     text: bool = False
     """Whether every row is plain text."""
+
+
+class FileAudit(Record):
+    """The candidates' installed files, compared with their wheels' RECORDs."""
+
+    files: int
+    differing: list[str]
+    overlays: list[str]
+
+
+class Inputs(Record):
+    """What a case depends on beside its settings. A pass is stale once any of it has changed."""
+
+    files: dict[str, str] = {}
+    """A digest of each of the user's files that a job read. Paths within the config's folder are relative."""
+    stated: dict[str, str] = {}
+    """A salted digest of each variable that the config sets, and that is masked in the settings."""
+    passed: dict[str, str] = {}
+    """The same, of each variable that `pass-env` handed on."""
+    machine: str
+    """The same, of the host's name."""
 
 
 class CasePlan(Record):
@@ -118,6 +143,11 @@ class CasePlan(Record):
     no_baseline: str | None = None
     """Why there is no release to compare with, though the case asks for one."""
     rerun: str
+    mentions: list[str] | None = None
+    """Of the words that could excuse something, those that stand in the case's own script or command."""
+    inputs: Inputs | None = None
+    audit: FileAudit | None = None
+    """Made as the case ended. It stands in for the environment's last one, if the run was killed."""
 
     uses_adam: ClassVar[Any] = _former(lambda expected: expected.adam)
     epochs: ClassVar[Any] = _former(lambda expected: expected.epochs)

@@ -6,7 +6,7 @@ from pydantic import AwareDatetime
 
 from acceptance.contracts.base import EvidenceFormat, Record, digest_of
 from acceptance.contracts.config import Publish
-from acceptance.contracts.plan import CasePlan
+from acceptance.contracts.plan import CasePlan, FileAudit
 
 Activity = Literal["seal", "model", "install", "wait", "import"]
 _LOCK_FIELDS = {"name", "version", "filename", "sha256"}
@@ -45,14 +45,6 @@ class LockedPackage(Record):
     sha256: str | None = None
     inherited: bool = False
     """Whether it is one of the packages of the Python that the environment is built on."""
-
-
-class FileAudit(Record):
-    """The candidates' installed files, compared with their wheels' RECORDs."""
-
-    files: int
-    differing: list[str]
-    overlays: list[str]
 
 
 class ImportResult(Record):
@@ -102,6 +94,8 @@ class Span(Record):
 
 class RunRecord(Record):
     format: EvidenceFormat
+    field_count: int | None = None
+    """From format 4 on: how many fields the file has, at any depth."""
     run_id: str
     tool_version: str
     probe_sha256: str

@@ -24,6 +24,36 @@ class CheckResult(Record):
     """For a failure: how the last release did on this check, if the case has a baseline."""
 
 
+class Extent(Record):
+    extent: Literal["full", "partial", "none"]
+    reason: str | None = None
+    """Unless it is full: what was not judged, and how to get it."""
+
+
+class Judged(Record):
+    """How far each part of training was judged."""
+
+    model: Extent
+    loss: Extent
+    gradient: Extent
+    update: Extent
+    data: Extent
+    saving: Extent
+    resume: Extent
+    ranks: Extent
+
+
+class Scope(Record):
+    """What a case trained, and so what its verdict is about."""
+
+    model: str
+    device: str
+    dtype: str | None
+    ranks: int
+    sharding: str | None
+    depth: str
+
+
 class CaseVerdict(Record):
     name: str
     status: Status
@@ -32,6 +62,11 @@ class CaseVerdict(Record):
     rerun: str | None = None
     unchecked: list[str] = []
     """The settings that the case states, and that no check held the trainer to."""
+    scope: Scope | None = None
+    judged: Judged | None = None
+    """Null if there is no evidence of the case."""
+    loosened: list[str] = []
+    """The checks whose limit the config has made wider than the default."""
 
 
 class SealedFile(Record):

@@ -33,6 +33,8 @@ class Package(BaseModel):
     extras: list[str]
     modules: list[str]
     scripts: dict[str, str]
+    path_files: list[str] = []
+    """Its .pth files, through which an editable install leads to its checkout."""
 
     @field_validator("name")
     @classmethod
@@ -88,14 +90,22 @@ class Base(BaseModel):
                 versions[package.name] = package.normal_version
         return as_preferences(versions)
 
-    def attach(self, prefix: Path, inherited: Collection[str]) -> None:
-        """Lets the environment at `prefix` use these of its packages, and none of the others."""
+    def attach(self, prefix: Path, inherited: Collection[str], candidates: Collection[str] = ()) -> None:
+        """Lets the environment at `prefix` use these of its packages, and none of the others.
+
+        `candidates` are the candidates' top-level modules.
+        """
         site, used = site_packages(prefix), [p for p in self.installed.values() if p.name in inherited]
         hidden = [package for package in self.installed.values() if package.name not in inherited]
         # A namespace such as nvidia is shared by several.
-        modules = {m for p in hidden for m in p.modules} - {m for p in used for m in p.modules}
+        modules = {*candidates, *(m for p in hidden for m in p.modules)} - {
+            m for p in used for m in p.modules
+        }
         shutil.copyfile(SCRIPTS / "start_up.py", site / f"{_START_UP}.py")
-        arguments = ascii((self.folders, sorted(package.name for package in hidden), sorted(modules)))
+        projects = sorted(package.name for package in hidden)
+        path_files = {name: False for package in hidden for name in package.path_files}
+        path_files |= {name: True for package in used for name in package.path_files}
+        arguments = ascii((self.folders, projects, sorted(modules), path_files))
         (site / f"{_START_UP}.pth").write_text(f"import {_START_UP}; {_START_UP}.inherit{arguments}\n")
         # The base's own commands would start the base's Python, which has no candidate.
         for name, target in (script for package in used for script in package.scripts.items()):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from acceptance.contracts.run import ImportResult
 from acceptance.errors import RunnerError
-from acceptance.scheduling.logs import last_lines, ran_out_of_disk, signal_name
+from acceptance.scheduling.logs import ran_out_of_disk, signal_name
 from acceptance.scheduling.processes import Outcome
+from acceptance.scheduling.tracebacks import excerpt
 from acceptance.storage import read_regular, write_atomically
 
 _PROGRAM = """
@@ -21,6 +22,7 @@ with open(sys.argv[1], "w") as report:
 gc.freeze()
 """
 _TAIL_LINES = 12
+_KILLED = (-9, 128 + 9)
 
 
 def _failure(outcome: Outcome, lines: list[str], timeout: float) -> str:
@@ -48,11 +50,13 @@ def try_imports(
         failed = bool(outcome.exit_code) or len(origins) < len(pending)
         if failed and ran_out_of_disk(outcome.output, folder):
             raise RunnerError("The disk filled up during the imports.", "Free some space, then run again.")
+        if outcome.exit_code in _KILLED and not outcome.timed_out:
+            raise RunnerError("The imports were ended by SIGKILL, from outside the run.", "Run again.")
         if failed and len(origins) == len(pending):
             origins.pop()  # All imported, and then the process could not exit.
         results += [ImportResult(module=name, origin=at) for name, at in zip(pending, origins, strict=False)]
         if failed:
-            lines = last_lines(redact(outcome.output), _TAIL_LINES)
+            lines = excerpt(redact(outcome.output), _TAIL_LINES)
             error = _failure(outcome, lines, timeout)
             results.append(ImportResult(module=modules[len(results)], error=error, log_tail=lines))
     return results

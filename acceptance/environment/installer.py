@@ -35,9 +35,10 @@ _OUT_OF_REACH = re.compile(
     r"|Permission denied|Read-only file system"
 )
 _PACKAGES_AT_FAULT = re.compile(
-    r"No solution found|Failed to build|Failed to install|[Ii]nvalid (wheel|metadata)|wheel is invalid"
-    r"|conflicting URLs|URL dependencies must be|Failed to parse metadata"
+    r"No solution found|Failed to (download and )?build|Failed to install|[Ii]nvalid (wheel|metadata)"
+    r"|wheel is invalid|conflicting URLs|URL dependencies must be|Failed to parse metadata"
 )
+_NOT_BUILT = re.compile(r"Failed to (download and )?build")
 _COMPILE = """
 import compileall, os, sys
 sources, share = open(sys.argv[1]).read().splitlines(), min(len(os.sched_getaffinity(0)), 8)
@@ -60,6 +61,10 @@ def _local_paths(text: str) -> list[Path]:
 
 class InstallError(Exception):
     """The packages themselves cannot be resolved, built or installed."""
+
+
+class BuildError(InstallError):
+    """A source distribution does not build on this host."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ class Installer:
         refresh: bool = False,
         first_index: str | None = None,
     ) -> None:
-        self._config = config
+        self.config = config
         self._local_only = False
         self.folder = folder
         self._environment, self._redact, self.offline = environment, redact, offline
@@ -154,7 +159,7 @@ class Installer:
         given = self._environment.inherit or ""
         if self.sandbox.image:
             return given
-        return str(self._config.locate(given)) if "/" in given else shutil.which(given) or given
+        return str(self.config.locate(given)) if "/" in given else shutil.which(given) or given
 
     @cached_property
     def base(self) -> Base | None:
@@ -209,6 +214,8 @@ class Installer:
                 f"Packages could not be fetched: {self._summary(outcome)}",
                 "Check that each index is reachable and accepts the credentials, then run again.",
             )
+        if _NOT_BUILT.search(text):
+            raise BuildError(self._summary(outcome))
         raise InstallError(self._summary(outcome))
 
     def _interpreters(self) -> list[str]:

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from acceptance.contracts.config import Environment, Recipe
+from acceptance.contracts.plan import FileAudit
 from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation
 from acceptance.environment.archives import Sealed
 from acceptance.environment.imports import try_imports
-from acceptance.environment.installer import Installer, InstallError, Locked
+from acceptance.environment.installer import BuildError, Installer, InstallError, Locked
 from acceptance.environment.mounts import Mount
 from acceptance.environment.provenance import audit
 from acceptance.environment.requirements import ENTRY_MODULES, candidate_lines, unknown_extra
@@ -73,12 +74,20 @@ class Preparation:
         self._cached.append(cached := CachedEnvironment(self.installer, dependencies, build=build))
         self.installer.install(cached.prefix / "bin/python", [e for e in locked if self._is_candidate(e)])
         if base := self.installer.base:  # Last, so that uv never sees the base.
-            base.attach(cached.prefix, {entry.package.name for entry in locked if entry.package.inherited})
+            inherited = {entry.package.name for entry in locked if entry.package.inherited}
+            base.attach(
+                cached.prefix, inherited, {m for wheel in self.wheels for m in wheel.candidate.modules}
+            )
         return cached.prefix
 
     def _installation(self, install: Callable[[], list[Locked]]) -> Installation:
         try:
             lock = [entry.package for entry in install()]
+        except BuildError as error:  # Candidates are wheels by now, so it is a dependency.
+            raise RunnerError(
+                f"A dependency does not build on this host: {error}",
+                "Install what its build needs, put its wheel under 'find-links', or use 'inherit'.",
+            ) from None
         except InstallError as error:
             return Installation(error=str(error))
         return Installation(error=unknown_extra(self.wheels, self.extras), lock=lock)
@@ -169,10 +178,13 @@ class Preparation:
         self.import_as_user(lease)
         return fit
 
+    def audit_now(self) -> FileAudit:
+        return audit(self.prefix, self.wheels)
+
     def audit_again(self) -> None:
         """After the jobs, also those of a cancelled run: the cases that ended can then be kept."""
         if self.record.before and not self.record.after:
-            self.record.after = audit(self.prefix, self.wheels)
+            self.record.after = self.audit_now()
 
     def finish(self) -> None:
         self.audit_again()

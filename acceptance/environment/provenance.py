@@ -4,7 +4,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from acceptance.contracts.run import FileAudit
+from acceptance.contracts.plan import FileAudit
 from acceptance.environment.archives import Sealed, parse_record, record_hash
 from acceptance.scheduling.signals import raise_if_cancelled
 from acceptance.storage import open_regular, read_regular

@@ -7,7 +7,7 @@ from typing import Any
 
 from acceptance.checks.applicability import wanted
 from acceptance.checks.launches import launch_problem
-from acceptance.checks.resume import first_saver, needs_control
+from acceptance.checks.resume import first_saver, needs_control, why_not_resumed
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import (
     INTERRUPT,
@@ -96,7 +96,10 @@ class CaseRun(Jobs):
     def train(self) -> bool:
         """Whether there is a training run to build on."""
         # The main launch saves a checkpoint too: saving must not disturb the training that follows.
-        saves = self.plan.settings.depth != "smoke" and self.expected.checkpoints
+        depth = self.plan.settings.depth
+        saves = self.expected.checkpoints and (
+            depth == "full" or (depth != "smoke" and self.expected.offers_resume)
+        )
         train = self.launch(
             TRAIN, save_step=1 if saves else None, hands_over=bool(saves and wanted(self.plan, INTERRUPT))
         )
@@ -116,7 +119,7 @@ class CaseRun(Jobs):
             self.rebuild_layers()
         if self._trained.ranks[0].logits_kept:
             self.launch(RELOAD)
-        if wanted(self.plan, INTERRUPT):
+        if wanted(self.plan, INTERRUPT) and not why_not_resumed(self.expected, self._trained.ranks[0]):
             self._interrupt_and_resume(self._trained)
         self._overfit()
 

@@ -149,6 +149,7 @@ class CaseRunner:
             if layers:
                 layers.result()
                 self.stop_if_rejected(plan)
+            plan.audit = preparation.audit_now()
             if self.request.keep_checkpoints:
                 case.keep_checkpoints()
         journal.progress.done(plan.name)

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +15,26 @@ from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.plan import LAYERS, RELOAD, SERVE, TRAIN, CasePlan
+from acceptance.environment.inputs import digests_of, files_read, named_in_mounts, variables_of
 from acceptance.environment.preparation import Preparation
 from acceptance.environment.sandbox import Access, readable, writable
 from acceptance.environment.variables import cpu_variables
 from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
-from acceptance.pipeline.workspace import install_probe, remove
+from acceptance.pipeline.workspace import cache_folder, install_probe, remove
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
-from acceptance.probe.job import STARTS_RANKS, Job
+from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
 from acceptance.recipes import expect
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.signals import raise_if_cancelled
+from acceptance.storage import read_regular
 
 _WRITABLE = ("cwd", "home", "kept", "saved")
 _ALONE = (LAYERS, RELOAD, SERVE)
+_MAIN = (TRAIN, SERVE)
 _THIN_PYTHON_BYTES = 1024
 
 
@@ -77,7 +82,9 @@ class Jobs:
         )
         self.plan, self.folder = plan, folder = ready.plan, ready.folder
         self.expected, self._starts_ranks = expect(plan), "ranks" in plan.settings.offers
-        plan.identity = journal.record.identity_of(plan)
+        plan.identity, plan.audit = journal.record.identity_of(plan), None
+        plan.inputs = self._inputs = variables_of(self.planned, journal.record.run_id)
+        self._began = time.time()
         journal.save()
         self._evidence = journal.output.case(plan.name)
         self._entry = install_probe(folder / "probe")
@@ -94,7 +101,44 @@ class Jobs:
         self._watch = watch
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
         cuda = self.preparation.runtime.torch_cuda
-        self._site = Site(lease, holds, case.timeout, case.stall, self._evidence, self._journal.redact, cuda)
+        self._site = Site(
+            lease,
+            holds,
+            case.timeout,
+            case.stall,
+            self._evidence,
+            self._journal.redact,
+            cuda,
+            states_gpu_memory=bool(case.needs.gpu_memory),
+        )
+
+    @property
+    def _user_folders(self) -> list[str]:
+        """Where a job can find files of the user's, as it sees them."""
+        folders = [path.parent for path in self.planned.named_files]
+        folders += [mount.target for mount in self.preparation.mounts]
+        if self.planned.command or "PYTHONPATH" in self.planned.case.environment.env:
+            folders.append(self.preparation.installer.config.locate("."))
+        return sorted(set(map(str, folders)))
+
+    def _note_inputs(self, phase: str) -> None:
+        """So that a later change to a file that the job read makes its pass stale."""
+        mounts = self.preparation.mounts
+        paths = set(named_in_mounts(self.planned, mounts, self.folder / "cwd")) if phase in _MAIN else set()
+        with suppress(OSError):
+            paths.update(files_read(read_regular(self.folder / phase / INPUTS), mounts))
+        allowed = [*map(Path, self._user_folders), *(mount.source for mount in mounts)]
+        own = (cache_folder(), self._journal.output.folder.resolve(), self.model)
+        known = {path.resolve() for path in self.planned.named_files}
+        chosen = (
+            path
+            for path in paths - known
+            # The list is the job's own, so in a container it must not lead to other files of the host.
+            if any(path.resolve().is_relative_to(folder.resolve()) for folder in allowed)
+            and not any(map(path.is_relative_to, own))
+        )
+        digests = digests_of(chosen, self.preparation.installer.config, self._began)
+        self._inputs.files = digests | self._inputs.files
 
     def _site_of(self, phase: str) -> Site:
         return (
@@ -110,6 +154,8 @@ class Jobs:
 
     def _job(self, phase: str) -> Job:
         planned, settings, main = self.planned, self.plan.settings, phase == self.plan.settings.main_phase
+        record = self._journal.record
+        metapackages = record.publish.metapackages
         stamp = {
             "format": EVIDENCE_FORMAT,
             "run_id": self._journal.record.run_id,
@@ -134,12 +180,13 @@ class Jobs:
             unreached=self.plan.model.unreached if self.plan.model else [],
             zero_on_cpu=self.expected.uses_zero and settings.device == "cpu" and phase not in _ALONE,
             starts_ranks=self._starts_ranks and phase not in _ALONE,
+            user_folders=[] if phase in (LAYERS, RELOAD) else self._user_folders,
             exercises=settings.exercises if main else [],
             candidates={
                 wheel.candidate.name: {
                     "files": [path for path in wheel.files if path.endswith(".py") or ".so" in path],
                     "modules": wheel.candidate.modules,
-                    "expected": main and not is_metapackage(wheel.candidate),
+                    "expected": main and not is_metapackage(wheel.candidate, record.candidates, metapackages),
                     "native_only": wheel.candidate.python_bytes < _THIN_PYTHON_BYTES,
                 }
                 for wheel in self.preparation.wheels
@@ -206,6 +253,8 @@ class Jobs:
         try:
             return launch(self._site_of(phase), job, invocation, on_stage)
         finally:
+            if phase not in (LAYERS, RELOAD):
+                self._note_inputs(phase)
             progress.done(subject)
 
     def copy_adapter(self, target: Path) -> None:

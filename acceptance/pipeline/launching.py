@@ -15,13 +15,13 @@ from acceptance.contracts.launch import Ending, Launch
 from acceptance.contracts.plan import SERVE
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.gpu_monitor import GpuMonitor
-from acceptance.scheduling.host_faults import host_lack
+from acceptance.scheduling.host_faults import host_lack, oom_kills
 from acceptance.scheduling.leases import Lease
-from acceptance.scheduling.logs import last_lines, ran_out_of_disk, read_end
+from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
 from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.signals import shielded
 from acceptance.scheduling.supervisor import Supervisor
-from acceptance.storage import read_phase, read_regular, write_atomically, write_document
+from acceptance.storage import count_fields, read_phase, read_regular, write_atomically, write_document
 
 _LOG_BYTES = 4 * 2**20
 _MOST_FILES = 256
@@ -40,6 +40,8 @@ class Site:
     redact: Callable[[str], str]
     torch_cuda: int | None = None
     """The major version of CUDA that the environment's torch was built for."""
+    states_gpu_memory: bool = False
+    """Whether the case says how much it needs, and so got GPUs that are large enough."""
 
 
 def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str]) -> None:
@@ -53,6 +55,7 @@ def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str])
         facts["error"] = facts.get("error") and redact(facts["error"])
         if answer := facts.get("answer"):
             answer |= {key: redact(answer[key]) for key in ("text", "problem") if answer.get(key)}
+        facts["field_count"] = count_fields(facts)
         text = json.dumps(facts, separators=(",", ":"))
     write_atomically(target, text + "\n")
 
@@ -75,14 +78,27 @@ def _ended_from_outside(record: Launch) -> bool:
     return signalled and all(rank.stopped or rank.exit_code == 0 for rank in record.ranks)
 
 
-def _trouble(record: Launch, invocation: Invocation, folder: Path, monitor: GpuMonitor) -> str | None:
+def _gpus_are_too_small(site: Site, record: Launch, logs: str, published: Phase) -> bool:
+    """By its second step a job holds all that it needs. Memory that runs out later is the wheel's doing."""
+    if not record.lease or site.states_gpu_memory or not ran_out_of_gpu_memory(logs):
+        return False
+    return all(len(facts.steps) < 2 for facts in published.ranks.values())
+
+
+def _trouble(
+    site: Site, record: Launch, invocation: Invocation, folder: Path, monitor: GpuMonitor
+) -> str | None:
     """The fault of the runner that explains a failure."""
+    published = site.evidence / record.phase
     logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
     if record.ending == "exited" and record.exit_code == 0:
         # A server survives running out of memory, and answers with an error.
         # A trainer survives the lack of a GPU, and quietly takes the CPU.
         off_gpu = (
-            any(rank.setup and rank.setup.device.type != "cuda" for rank in read_phase(folder).ranks.values())
+            any(
+                rank.setup and rank.setup.device.type != "cuda"
+                for rank in read_phase(published).ranks.values()
+            )
             if record.lease
             else False
         )
@@ -93,6 +109,11 @@ def _trouble(record: Launch, invocation: Invocation, folder: Path, monitor: GpuM
         return "The disk filled up during the job. Free some space, then run again."
     if (excuse := monitor.excuse(logs)) or record.ending != "exited":
         return excuse
+    if _gpus_are_too_small(site, record, logs, read_phase(published)):
+        return (
+            "The job did not fit in its GPUs' memory. Run it on larger GPUs, or make the case smaller. "
+            "To hold the wheel to a size, state gpu-memory under 'needs'."
+        )
     if _ended_from_outside(record):
         return "The job was stopped from outside the run. Run again."
     return invocation.trouble(record.exit_code, "\n".join(record.log_tail))
@@ -111,6 +132,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
         monitor.look()
 
     ending: Ending = "cancelled"
+    earlier_kills = oom_kills()
     now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
     try:
         with running(invocation, log, site.holds) as tree:
@@ -142,9 +164,10 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 log_tail=last_lines(site.redact(read_end(log)), 15),
                 checkpoint=mark,
                 checkpoint_problem=unfit,
+                oom_kills=oom_kills() - earlier_kills,
             )
-            if ending not in ("cancelled", "interrupted"):
-                record.trouble = _trouble(record, invocation, folder, monitor)
             _publish(folder, site.evidence / stamp["phase"], site.redact)
+            if ending not in ("cancelled", "interrupted"):
+                record.trouble = _trouble(site, record, invocation, folder, monitor)
             write_document(site.evidence / stamp["phase"] / "launch.json", record)
     return read_phase(site.evidence / stamp["phase"])

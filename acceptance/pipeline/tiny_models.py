@@ -29,7 +29,7 @@ def _take(ready: ReadyCase, result: dict[str, list[str]]) -> None:
             f"There can be no {name} with the environment's transformers: {result['refused']}.",
             "Name a real model of that family, or tiny: and its name.",
         )
-    ready.plan.model = facts_of(ready.model).model_copy(update={"unreached": result["unreached"]})
+    ready.plan.model = facts_of(ready.model, ready.plan.settings)
 
 
 def build_tiny_models(cases: list[ReadyCase], runtime: Runtime, timeout: float, journal: Journal) -> None:

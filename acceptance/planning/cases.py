@@ -16,10 +16,11 @@ from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
-from acceptance.planning.named_files import command_of, with_files_read
+from acceptance.planning.named_files import command_of, texts_with_modules, with_files_read
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
+from acceptance.recipes._mentions import mentions_in
 from acceptance.recipes._recipe import Vocabulary
 from acceptance.redaction import for_the_record, without_credentials
 
@@ -80,6 +81,12 @@ class PlannedCase:
         )
 
     @property
+    def own_text(self) -> str:
+        """The command, the arguments, the files that the command names, and the modules beside the script."""
+        stated = [" ".join(self.case.script or ()), json.dumps(self.case.args), json.dumps(self.case.lora)]
+        return "\n".join([*stated, *texts_with_modules(self.named_files)]) + "\n"
+
+    @property
     def global_batch(self) -> int:
         return recipe_named(self.case.recipe).batch(self.args)[0] * self.settings.data_parallel
 
@@ -95,13 +102,19 @@ class PlannedCase:
             policy=self.policy,
             environment=environment,
             rerun=rerun,
+            mentions=mentions_in(self.own_text) if self.command else [],
             **known,
         )
 
     @property
     def for_the_probe(self) -> dict[str, Any]:
         script = {"script": self.command, "script_file": self.script and str(self.script)}
-        return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora} | script
+        recipe = recipe_named(self.case.recipe)
+        own = {
+            "stated_clip": recipe.stated_clip(self.case),
+            "partition_all": recipe.partitions_all(self.settings),
+        }
+        return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora} | script | own
 
     def for_overfit(self, overfit: Overfit) -> dict[str, Any]:
         return recipe_named(self.case.recipe).for_overfit(self.args, overfit)

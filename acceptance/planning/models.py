@@ -14,6 +14,7 @@ from acceptance.contracts.base import digest_of
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
 from acceptance.errors import RunnerError, UsageError
+from acceptance.planning import families
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.hub import SUPPORT_FILES
 from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model, write_tokenizer
@@ -123,14 +124,27 @@ def _stored(source: ModelSource, model: str, scratch: Path, offline: bool, *, we
     return folder
 
 
-def facts_of(folder: Path, revision: str | None = None) -> ModelFacts:
+def facts_of(folder: Path, settings: Settings, revision: str | None = None) -> ModelFacts:
     config = json.loads((folder / "config.json").read_bytes())
     return ModelFacts(
         revision=revision or _listing_digest(folder),
         config_sha256=sha256_of(folder / "config.json"),
         stored_dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))),
         quantised=any("quantization_config" in part for part in (config, config.get("text_config") or {})),
+        unreached=families.unreached(config, one_step=settings.depth == "smoke"),
+        no_reference=families.no_reference(config),
+        rearranged=families.is_rearranged(config),
     )
+
+
+def _ensure_trainable(folder: Path, settings: Settings) -> None:
+    reason = families.why_not_causal(json.loads((folder / "config.json").read_bytes()))
+    if reason and recipe_named(settings.recipe).needs_causal_model:
+        raise RunnerError(
+            f"The {settings.recipe} recipe trains causal language models, and {settings.model} is none: "
+            f"{reason}.",
+            "Name a causal model.",
+        )
 
 
 def provide_model(
@@ -142,7 +156,8 @@ def provide_model(
         build_tiny_model(source.name, folder, half=recipe_named(settings.recipe).stores_half(settings))
     else:
         folder = _stored(source, settings.model, scratch, offline, weights=True)
-    return folder.resolve(), facts_of(folder, folder.name if source.kind == "hub" else None)
+        _ensure_trainable(folder, settings)
+    return folder.resolve(), facts_of(folder, settings, folder.name if source.kind == "hub" else None)
 
 
 def order_model(

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from acceptance.recipes._hugging_face import with_full_state
 
 _OBSERVED = (None, "NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _OF_SETTINGS = (".py", ".sh", ".yml", ".yaml", ".json", ".toml", ".jinja")
+_IMPORT = re.compile(r"(?m)^\s*(?:from\s+(\w+)\s+import|import\s+([\w, ]+))")
 
 
 def _json(place: str, given: Any, config: ConfigFile) -> dict[str, Any]:
@@ -72,3 +75,16 @@ def command_of(words: list[str], config: ConfigFile) -> tuple[list[str], dict[st
             files[f"script:{value}"], value = path, str(path)
         command.append(option + sign + value)
     return command, files
+
+
+def texts_with_modules(paths: Iterable[Path]) -> list[str]:
+    """The files' texts, and those of the single-file modules beside them that they import, however deep."""
+    pending, texts = list(paths), {}
+    while pending:
+        path = pending.pop()
+        if path in texts or not path.is_file():
+            continue
+        texts[path] = path.read_text(encoding="utf-8", errors="replace")
+        for source, listed in _IMPORT.findall(texts[path]):
+            pending += [path.with_name(f"{name}.py") for name in re.findall(r"\w+", source or listed)]
+    return list(texts.values())

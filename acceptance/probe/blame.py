@@ -2,7 +2,9 @@
 
 import functools
 import re
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -42,3 +44,32 @@ def is_own(error: BaseException | None) -> bool:
     return error is not None and (
         getattr(error, _MARK, False) or is_own(error.__cause__ or error.__context__)
     )
+
+
+def files_in(error: BaseException | None) -> Iterator[str]:
+    """The files of an error's traceback, outermost first, and then those of its causes."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _line in traceback.walk_tb(error.__traceback__):
+            yield frame.f_code.co_filename
+        error = error.__cause__ or error.__context__
+
+
+def candidates_in(error: BaseException, candidate_files: Mapping[str, str]) -> list[str]:
+    return sorted({candidate_files[file] for file in files_in(error) if file in candidate_files})
+
+
+class RefusedSettingError(Exception):
+    """A library does not take what a recipe handed it on the case's behalf."""
+
+
+@contextmanager
+def handing_over(what: str) -> Iterator[None]:
+    """Around a call that only validates the case's settings. A refusal is then not held against the wheel."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        refusal = RefusedSettingError(f"the case's {what} is refused: {error}")
+        as_own(refusal)
+        raise refusal from error

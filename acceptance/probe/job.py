@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 STARTS_RANKS = "starts-ranks"
 """A file in the launch's folder, which says that the command has tried to start ranks of its own."""
+INPUTS = "inputs"
+"""A file in the launch's folder, which lists the user's files that the job has read."""
+_EXPERT_COUNT = re.compile(r'"(?:moe_)?(?:num|n)_(?:local_|routed_)?experts":\s*(\d+)')
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,14 @@ class Job:
     trains: list[str] = field(default_factory=list)
     """Patterns, if only some of them."""
     unreached: list[str] = field(default_factory=list)
-    """Modules that text does not pass through."""
+    """Patterns of the modules that text does not pass through."""
     zero_on_cpu: bool = False
+    partition_all: bool = False
+    """Whether ZeRO-3 is to partition tensors however small they are."""
+    stated_clip: float | None = None
+    """The clipping limit, if the case itself states one."""
+    user_folders: list[str] = field(default_factory=list)
+    """Where the config, the script and the mounts are."""
     script_file: str | None = None
     """Set if `script` starts with a file of the user's."""
     starts_ranks: bool = False
@@ -96,6 +107,18 @@ class Job:
     @property
     def has_experts(self) -> bool:
         return "experts" in Path(self.model, "config.json").read_text(encoding="utf-8")
+
+    @property
+    def expert_count(self) -> int:
+        """The number of routed experts in a layer, or 0 if the model's config does not state it."""
+        text = Path(self.model, "config.json").read_text(encoding="utf-8")
+        return max(map(int, _EXPERT_COUNT.findall(text)), default=0)
+
+    @property
+    def candidate_files(self) -> dict[str, str]:
+        """The candidate that each installed file belongs to, by the file's full path."""
+        site = sysconfig.get_paths()["purelib"]
+        return {f"{site}/{file}": name for name, wheel in self.candidates.items() for file in wheel["files"]}
 
     @property
     def has_idle_parts(self) -> bool:

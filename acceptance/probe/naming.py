@@ -25,9 +25,7 @@ def is_tower(name: str) -> bool:
 def is_idle_for_text(name: str, unreached: Iterable[str]) -> bool:
     """The indexer of sparse attention only picks tokens, so the loss gives it no gradient."""
     return (
-        is_tower(name)
-        or ".indexer." in f".{name}."
-        or any(f".{module}." in f".{name}." for module in unreached)
+        is_tower(name) or ".indexer." in f".{name}." or any(matches(name, pattern) for pattern in unreached)
     )
 
 

@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import wire
+from .blame import candidates_in
 from .following import stop_following
 from .job import Job, replace_file
 
@@ -49,6 +52,7 @@ class Recorder:
         self.batches = 0
         self._beats, self._claimed = 0, False
         self._probe: str | None = None
+        self._ending: dict[str, int] = {}
 
     def claim(self) -> None:
         """Of the processes that a rank's command starts, the one that trains writes the evidence."""
@@ -61,13 +65,24 @@ class Recorder:
     def is_bystander(self) -> bool:
         return not self._claimed and (bool(self.job.followed) or self.job.rank_file("claim").exists())
 
-    def note_failure(self, error: BaseException) -> None:
+    def note_failure(self, error: BaseException, explanation: str = "") -> None:
         """Of a chain of processes, the first to fail knows why."""
         later = self.job.rank_file("failure").exists() or self.job.rank_file("claim").exists()
         if self._claimed or not later:
             self.job.rank_file("failure").touch()
             self._claimed = True
-            self.write(state="failed", error=describe(error))
+            error_in = candidates_in(error, self.job.candidate_files)
+            self.write(state="failed", error=describe(error) + explanation, error_in=error_in)
+
+    def note_end(self, stage: str | None = None, *, exited: bool = False) -> None:
+        """Marks the end of the job's own output. Libraries print more as the interpreter shuts down.
+
+        `exited` says that the job called `exit` with a number, so that Python adds nothing either.
+        """
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            self._ending = {"log_bytes": os.fstat(1).st_size, "exited": exited}
+        self.beat(stage)
 
     def write(self, **facts: Any) -> None:
         vars(self.facts).update(facts)
@@ -81,6 +96,7 @@ class Recorder:
         if self.is_bystander:
             return
         progress = {"stage": self.stage, "beat": self._beats, "batches": self.batches, "probe": self._probe}
+        progress |= self._ending
         replace_file(self.job.rank_file("progress"), json.dumps(progress).encode())
 
     def note_own(self, work: str | None) -> None:

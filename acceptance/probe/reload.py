@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from . import routing, wire
-from .blame import as_own, lacks_memory
+from .blame import as_own, candidates_in, lacks_memory
 from .job import Job
 from .observers.setup import describe_lora
 from .outputs import call, classifier_in
@@ -46,13 +46,24 @@ def _saved_config(job: Job) -> dict[str, Any]:
 
 @contextmanager
 def _declining() -> Iterator[None]:
-    """That a model will not run layer by layer on a CPU says nothing of the wheel, and no rerun cures it."""
+    """That a model will not run layer by layer on a CPU says nothing of the wheel."""
     try:
         yield
     except Exception as error:
         if isinstance(error, OSError) or lacks_memory(error):
             raise
         raise CannotRebuildError(f"reading it a layer at a time fails ({describe(error)[:300]})") from error
+
+
+@contextmanager
+def _setting_up_the_reference(job: Job) -> Iterator[None]:
+    """Loading the plain model is the probe's own work, unless a candidate's code raises."""
+    try:
+        yield
+    except Exception as error:
+        if not candidates_in(error, job.candidate_files):
+            as_own(error)
+        raise
 
 
 def _plain_model(job: Job, kept: dict[str, Any], recorder: Recorder) -> tuple[Any, Streamed | None]:
@@ -139,9 +150,10 @@ def measure_reload(job: Job, recorder: Recorder) -> None:
     stage = None
     try:
         recorder.beat("loading the plain model")
-        model, streamed = _plain_model(job, kept, recorder)
-        with _declining() if streamed else nullcontext():
-            plain = logits(model, like="initial")
+        with _setting_up_the_reference(job):
+            model, streamed = _plain_model(job, kept, recorder)
+            with _declining() if streamed else nullcontext():
+                plain = logits(model, like="initial")
         # A trainer may pad the vocabulary.
         initial, trained = (kept[name][:, : plain.shape[1]] for name in ("initial", "trained"))
         facts = wire.Reload(

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .blame import is_own, own_work
+from .blame import candidates_in, files_in, is_own, own_work
 from .following import start_again_as_launcher
 from .job import Job
 from .observers.usage import Usage
 from .patching import Imports, before
 from .peers import PeerError, Peers
 from .recipes.on_cpu import gloo_ranks_as_accelerators, without_shared_memory
+from .recipes.partitioning import partition_small_tensors
 from .recorder import Recorder, describe
+from .user_files import UserFiles
 
 if TYPE_CHECKING:
     from .analyses.replayer import Replayer
@@ -116,12 +118,29 @@ def _time(job: Job, recorder: Recorder) -> None:
     recorder.write(perf=None if recorder.is_bystander else meter.report())
 
 
+def _is_the_recipes(job: Job, recorder: Recorder, error: BaseException) -> bool:
+    """Whether a built-in recipe failed in its own code, or before any candidate's code had run."""
+    if job.recipe == "script" or job.serve or job.stamp["phase"] == "reload":
+        return False
+    if not isinstance(error, Exception) or candidates_in(error, job.candidate_files):
+        return False
+    innermost = Path(list(files_in(error))[-1])
+    usage = recorder.facts.usage
+    return (usage is not None and not usage.ran) or innermost.is_relative_to(
+        Path(__file__).with_name("recipes")
+    )
+
+
 def run_rank(job: Job) -> None:
     recorder = Recorder(job)
     recorder.write()
     recorder.beat()
     imports = Imports()
     Path(job.output).mkdir(parents=True, exist_ok=True)
+    user_files = UserFiles(job)
+    user_files.watch()
+    if job.partition_all:
+        imports.after("deepspeed.runtime.config", partition_small_tensors)
     if job.zero_on_cpu:
         imports.after("accelerate.state", gloo_ranks_as_accelerators)
         imports.after("deepspeed.comm.torch", without_shared_memory)
@@ -149,10 +168,10 @@ def run_rank(job: Job) -> None:
         else:
             _observe(job, recorder, imports)
     except BaseException as error:
-        recorder.note_failure(error)
-        if is_own(error):
+        recorder.note_failure(error, user_files.explain(error))
+        if is_own(error) or _is_the_recipes(job, recorder, error):
             recorder.note_own("failed")
+        recorder.note_end(exited=isinstance(error, SystemExit) and isinstance(error.code, int))
         raise
     recorder.write(state="finished")
-    recorder.beat("exiting")
-    sys.stdout.flush()
+    recorder.note_end("exiting")

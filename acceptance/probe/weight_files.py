@@ -103,7 +103,8 @@ def _read_joined(parts: list[Stored], start: int, stop: int) -> torch.Tensor:
 
 def base_name(name: str) -> str:
     """A frozen tensor's name without what peft adds to it."""
-    return re.sub(r"\.(base_layer|original_module)(?=\.|$)", "", name.removeprefix("base_model.model."))
+    inner = name.removeprefix("base_model.model.")
+    return re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.|$)", "", inner)
 
 
 class ModelFiles:
@@ -114,6 +115,8 @@ class ModelFiles:
         found = ((key, one) for path in files for key, one in read_index(path).items())
         self._folder, self._stored = folder, dict(found) if stored is None else stored
         self._renamed: dict[str, Stored] = {}
+        self.trusts_renaming = True
+        """Whether a name that the renaming gives goes before the same name in the files."""
 
     @property
     def elements(self) -> int:
@@ -146,9 +149,8 @@ class ModelFiles:
             name.replace("model.", "model.language_model.", 1),
             f"language_model.{name}",
         )
-        return next(
-            (found[key] for found in (self._renamed, self._stored) for key in keys if key in found), None
-        )
+        order = (self._renamed, self._stored) if self.trusts_renaming else (self._stored, self._renamed)
+        return next((found[key] for found in order for key in keys if key in found), None)
 
     def holds(self, module: str) -> bool:
         return any(self.lookup(f"{module}.{kind}") for kind in ("weight", "weight_packed", "qweight"))
@@ -161,7 +163,11 @@ class ModelFiles:
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         """Only what is stored as plain floating point."""
-        key = base_name(name)
+        # Under prompt learning, peft's `base_model` is the model itself, and its `model` the backbone.
+        keys = (base_name(name), base_name(name.removeprefix("base_model.")))
+        return next(filter(None, (self._find(key, shape) for key in dict.fromkeys(keys))), None)
+
+    def _find(self, key: str, shape: tuple[int, ...]) -> Stored | None:
         if stored := self.lookup(key):
             return None if stored.coded else stored
         experts = [self.parts_of(key, expert) for expert in range(shape[0])] if len(shape) == 3 else [None]
@@ -174,9 +180,15 @@ class ModelFiles:
 
 
 def files_of(model: torch.nn.Module, folder: Path) -> ModelFiles:
-    """The candidate's rules of renaming may be wrong, so they are followed only where no name matches."""
+    """The candidate's rules of renaming may be wrong, so they are followed only where most names differ."""
     files = ModelFiles(folder)
     plain = next((one for one in model.modules() if hasattr(type(one), "base_model_prefix")), None)
-    if plain is not None and not any(files.lookup(base_name(name)) for name, _ in plain.named_parameters()):
+    if plain is None:
+        return files
+    found = [
+        bool(files.lookup(base_name(name))) for name, _ in plain.named_parameters() if "lora_" not in name
+    ]
+    if 2 * sum(found) < len(found):
+        files.trusts_renaming = not any(found)
         files.rename_for(plain)
     return files

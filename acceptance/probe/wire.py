@@ -19,7 +19,7 @@ else:
 
 
 Number = float
-EvidenceFormat = Literal[1, 2, 3]
+EvidenceFormat = Literal[1, 2, 3, 4]
 """That of run.json, launch.json and the rank files. A later one only adds fields."""
 Sharding = Literal["replicated", "fsdp2", "zero1", "zero2", "zero3"]
 
@@ -140,6 +140,10 @@ class Setup(Fact):
     """peft's name for it."""
     quantised_bits: int | None = None
     """Of the layers that bitsandbytes has quantised."""
+    initialisation: str | None = None
+    """The one that the adapter's config names, in lower case."""
+    persistent_tensors: int | None = None
+    """Under ZeRO-3: how many tensors stay whole on every rank between their uses."""
 
 
 class TrainerReport(Fact):
@@ -183,6 +187,8 @@ class Step(Fact):
     """Of the adapter tensors in the module tree, after the update."""
     logged_loss: Number | None = None
     reported_norm: Number | None = None
+    norm_before_clipping: Number | None = None
+    """As the probe saw it, whether the trainer reports it or not."""
 
 
 class TensorDump(Fact):
@@ -221,6 +227,8 @@ class Saved(Fact):
     has_config: bool
     folder: str | None = None
     """Within the output, if they are not at its top."""
+    uncompared: int | None = None
+    """How many trained tensors have no counterpart by name in the model's files, or are not saved as such."""
 
 
 class Idle(Fact):
@@ -233,7 +241,7 @@ class Idle(Fact):
     noise: Number = 0
     """The same change when nothing is disturbed."""
     all_disturbed: bool = False
-    """Whether `tensors` were disturbed along with the experts, as they are in a run of one step."""
+    """Before format 4: whether `tensors` were disturbed along with the experts."""
 
 
 class TensorError(Fact):
@@ -253,6 +261,10 @@ class Coverage(Fact):
     no_gradient: Idle
     unmoved: Idle
     updates: list[Update] = []
+    unreached: int | None = None
+    """How many tensors are in parts of the model that text does not pass through."""
+    waiting: int | None = None
+    """How many can have no gradient until a factor that starts at zero has moved, in a run of one update."""
 
 
 class Replay(Fact):
@@ -291,6 +303,8 @@ class Base(Fact):
     """Of the frozen tensors that are not sharded."""
     rewritten: int | None = None
     """How many equal the files only with the initial adapter added."""
+    incomparable: int | None = None
+    """How many are quantised, or belong to an adapter that is not active."""
 
 
 class Sync(Fact):
@@ -442,6 +456,8 @@ class Layers(Fact):
     uncovered: Names
     """Trained tensors of no known kind, which were put back to their start."""
     trainer_modules: list[str]
+    depth: int | None = None
+    """How many layers the model has."""
 
 
 class Performance(Fact):
@@ -482,7 +498,11 @@ class RankEvidence(Fact):
     rank: int
     world_size: int
     state: Literal["started", "trained", "finished", "waiting", "non-finite", "failed"]
+    field_count: int | None = None
+    """From format 4 on: how many fields the file has, at any depth. The controller adds it."""
     error: str | None = None
+    error_in: list[str] | None = None
+    """The candidates whose code the error's traceback passes through."""
     errors: dict[str, str] = {}
     """Analyses that raised, by the name of the field that they would have filled."""
     setup: Setup | None = None

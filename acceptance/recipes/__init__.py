@@ -8,7 +8,7 @@ from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.expected import Expected, Unknown, unless
 from acceptance.contracts.plan import CasePlan, Settings
 from acceptance.recipes._deepspeed import under_deepspeed
-from acceptance.recipes._hugging_face import CUSTOM
+from acceptance.recipes._hugging_face import CUSTOM, HOUSEKEEPING
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 
@@ -22,7 +22,8 @@ def stated(case: Any) -> Stated:
     if isinstance(case, CasePlan):
         required = tuple(case.policy.require)
         given = Stated(case.settings, dict(case.args), dict(case.lora), case.model, case.data.text, required)
-        return replace(given, rows=case.data.rows)
+        mentions = None if case.mentions is None else tuple(case.mentions)
+        return replace(given, rows=case.data.rows, mentions=mentions)
     recipe = recipe_named(case.recipe)
     return Stated(case, recipe.arguments(case), recipe.lora(case), None)
 
@@ -30,7 +31,8 @@ def stated(case: Any) -> Stated:
 def _holders(given: Stated, expected: Expected) -> dict[str, str | None]:
     settings = given.settings
     held = recipe_named(settings.recipe).holders(given, expected)
-    sections = {"args": settings.args, "lora": settings.lora, "accelerate": settings.accelerate_settings}
+    args = [name for name in settings.args if not HOUSEKEEPING.fullmatch(name)]
+    sections = {"args": args, "lora": settings.lora, "accelerate": settings.accelerate_settings}
     own = {"supervise": "data.labels", "rates": "setup.effective", "trains": "setup.effective"}
     return {key: check for key, check in own.items() if getattr(settings, key)} | {
         f"{section}.{key}": held.get(f"{section}.{key}") for section, keys in sections.items() for key in keys
@@ -49,6 +51,16 @@ def _before_format_3(given: Stated, expected: Expected) -> Expected:
         objective=expected.objective if plain else CUSTOM,
         every_row=expected.every_row and aside,
         holders={},
+    )
+
+
+def _before_format_4(expected: Expected) -> Expected:
+    """Its runs resumed a script only on its offer, and its probe did not read lead-ins off the template."""
+    supervision = expected.supervision
+    return replace(
+        expected,
+        checkpoints=expected.checkpoints and expected.offers_resume,
+        supervision=supervision and replace(supervision, own_lead_in=supervision.own_template),
     )
 
 
@@ -72,6 +84,8 @@ def expect(
         has_baseline=unless(no_baseline, no_baseline or ""),
         holders=_holders(given, own),
     )
+    if evidence_format < 4:
+        expected = _before_format_4(expected)
     # The probe now tells by itself whether an adapter was taken out of the base.
     return (
         _before_format_3(given, expected) if evidence_format < 3 else replace(expected, base_as_stored=True)

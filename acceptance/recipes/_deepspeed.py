@@ -52,6 +52,13 @@ def as_arguments(case: Training) -> Arguments:
     return {name: value for name, value in fixed.items() if isinstance(value, int | float)}
 
 
+def leaves_threshold_open(case: Training) -> bool:
+    """Whether it asks for ZeRO-3, and gives no size below which tensors stay whole."""
+    config = config_of(case)
+    threshold = _at(config, "zero_optimization.stage3_param_persistence_threshold")
+    return _at(config, "zero_optimization.stage") == 3 and not isinstance(threshold, int | float)
+
+
 def validate(place: str, case: Training) -> None:
     if (config := config_of(case)) is None:
         return

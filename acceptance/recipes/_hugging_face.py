@@ -24,6 +24,14 @@ _OWNED = {
 }
 _NUMBERS = ("learning_rate", "max_grad_norm", "num_train_epochs", "max_steps", "lora_alpha", "lora_dropout")
 _OVERFIT_RATE = 5e-3
+_CLIP = 0.5
+HOUSEKEEPING = re.compile(
+    r"report_to|run_name|project|logging_\w+|log_(level\w*|on_each_node|completions)|disable_tqdm|plot_loss"
+    r"|use_cpu|no_cuda|overwrite_(cache|output_dir)|cache_dir|trust_remote_code|ddp_timeout|skip_memory_metrics"
+    r"|(preprocessing|dataloader)_num_workers|dataset_num_proc|dataloader_(pin_memory|prefetch_factor)"
+    r"|(hub|hf_hub|ms_hub|om_hub|swanlab|wandb|trackio)_\w+|push_to_hub\w*|use_swanlab|save_total_limit"
+)
+"""Arguments that change nothing of what is trained."""
 _RANDOM = re.compile("dropout|noise|jitter")
 
 
@@ -146,13 +154,20 @@ class WithArguments(Recipe):
             with_full_state(place, case, case.args.get("fsdp_config"))
 
     def defaults(self, case: Training) -> Arguments:
-        """No clipping, dropout or warm-up, since each can hide a wrong gradient."""
+        """No dropout or warm-up, which can hide a wrong gradient. The limit clips a tiny model's steps."""
         args = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
         smoke = {"gradient_accumulation_steps": 1, "max_steps": 1} if case.depth == "smoke" else {}
-        return {**args, "learning_rate": 1e-3, "max_grad_norm": 0.0, "seed": 42, **smoke}
+        return {**args, "learning_rate": 1e-3, "max_grad_norm": _CLIP, "seed": 42, **smoke}
 
     def arguments(self, case: Training) -> Arguments:
         return self.defaults(case) | _deepspeed.as_arguments(case) | case.args
+
+    def stated_clip(self, case: Training) -> float | None:
+        limit = case.args.get("max_grad_norm")
+        return float(limit) if isinstance(limit, int | float) else None
+
+    def partitions_all(self, settings: Settings) -> bool:
+        return settings.tiny and _deepspeed.leaves_threshold_open(settings)
 
     def takes_pairs(self, case: Training) -> bool | None:
         return case.objective in OBJECTIVES
@@ -269,6 +284,8 @@ class WithArguments(Recipe):
 
 class OnTrainer(WithArguments):
     """One that hands them to a Trainer, whose ways are known."""
+
+    needs_causal_model = True
 
     def defaults(self, case: Training) -> Arguments:
         logging = {

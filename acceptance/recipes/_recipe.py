@@ -23,6 +23,11 @@ class Stated:
     told: Arguments = field(default_factory=dict)
     """What a Trainer said that it was given, once it has run. It never decides which checks apply."""
     rows: int = 0
+    mentions: tuple[str, ...] | None = None
+    """What the case's own script names. None if that is not known, as in evidence before format 4."""
+
+    def may_name(self, word: str) -> bool:
+        return self.mentions is None or word in self.mentions
 
     def number(self, name: str) -> float:
         """0 if it is not set."""
@@ -55,6 +60,7 @@ class Recipe:
     keys: tuple[str, ...] = ()
     """Of a case, which only recipes that name them take. The first is required if `lacking` is set."""
     lacking = ""
+    needs_causal_model = False
     files: tuple[str, ...] = ()
     """Arguments that may name a JSON file. Planning puts its content in their place."""
 
@@ -104,6 +110,14 @@ class Recipe:
         return args
 
     def cuts_rows(self, case: Training) -> bool:
+        return False
+
+    def stated_clip(self, case: Training) -> float | None:
+        """The clipping limit, if the case states one and does not leave it to the recipe's default."""
+        return None
+
+    def partitions_all(self, settings: Settings) -> bool:
+        """Whether ZeRO-3 is to partition even the tensors that its default threshold would leave whole."""
         return False
 
     def trusts_model_code(self, case: Training) -> bool:

@@ -70,6 +70,7 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
     supervision = known.supervision and replace(
         known.supervision,
         own_template=not usual,
+        own_lead_in=not usual,
         splits=reads_text and stated.args.get("packing") is not False,
         isolates=stated.any_of("neat_packing"),
         template="exported" if usual else "maybe-exported",

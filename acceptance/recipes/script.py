@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from acceptance.contracts.config import Training
-from acceptance.contracts.expected import UNSTATED, Expected, Optimizer, Premise, Supervision, unless
+from acceptance.contracts.expected import UNSTATED, Expected, Optimizer, Premise, Supervision, Unknown, unless
 from acceptance.probe.preference import HELD, OBJECTIVES, from_trl
 from acceptance.recipes import _optimizer
 from acceptance.recipes._hugging_face import CUSTOM, WithArguments
+from acceptance.recipes._mentions import ANY_START, CONFIG, STARTS
 from acceptance.recipes._methods import OF_PREFERENCE, on_pairs, preference_of
 from acceptance.recipes._peft import adapter_of, kind_of
 from acceptance.recipes._recipe import Arguments, Stated
 
 _LIMITS = ("max_length", "max_seq_length", "cutoff_len")
+_SPLITTING = ("wrapped", "bfd_split", "bfd-requeue")
+_KEEPING_ROWS_WHOLE = (None, "bfd", "ffd")
 
 
 def _optimizer_of(stated: Stated) -> Optimizer:
@@ -24,17 +27,32 @@ def _optimizer_of(stated: Stated) -> Optimizer:
 
 
 def _supervision(stated: Stated, known: Supervision) -> Supervision:
-    """With the names of TRL's SFTConfig."""
+    """With the names of TRL's SFTConfig. Rows may be split only by a strategy that the case names."""
     args = stated.told | stated.args
     strategy = args.get("packing_strategy") if args.get("packing") else None
+    is_named = "packing_strategy" in stated.args or stated.may_name(str(strategy))
+    splits = strategy in _SPLITTING and is_named
+    has_template = "template" in stated.settings.offers
     return replace(
         known,
         own_template=True,
-        splits=strategy not in (None, "bfd", "ffd"),
+        own_lead_in=not has_template,
+        splits=splits,
+        unknown_packing="" if splits or strategy in _KEEPING_ROWS_WHOLE else str(strategy),
         isolates=bool(args.get("padding_free") or args.get("neat_packing"))
         or strategy not in (None, "wrapped"),
-        template="chat" if "template" in stated.settings.offers else "maybe-chat",
+        template="chat" if has_template else "maybe-chat",
     )
+
+
+def _own_starts(stated: Stated) -> frozenset[str] | Unknown:
+    if stated.mentions is None or "init_lora_weights" in stated.lora:
+        return UNSTATED
+    return frozenset(stated.mentions) & {*STARTS, ANY_START, "init_lora_weights"}
+
+
+def _own_methods(stated: Stated) -> frozenset[str]:
+    return frozenset(word.removeprefix(CONFIG) for word in stated.mentions or () if word.startswith(CONFIG))
 
 
 class Script(WithArguments):
@@ -70,6 +88,9 @@ class Script(WithArguments):
             if own.args.get(n) is not None
         ]
         is_lora = stated.lora and kind_of(stated.lora) == "LORA"
+        takes_steps = "max_steps" in (stated.mentions or ())
+        takes_epochs = "num_train_epochs" in (stated.mentions or ())
+        takes_epochs = takes_epochs and (takes_steps or not stated.may_name("own-end"))
         expected = replace(
             known,
             objective=CUSTOM
@@ -87,9 +108,15 @@ class Script(WithArguments):
             limit=int(max(map(own.number, _LIMITS))) or UNSTATED,
             shuffles=known.shuffles and "shuffle" in settings.offers,
             epochs=given.epochs,
-            ends_with_epochs=known.ends_with_epochs and given.ends_with_epochs,
+            ends_with_epochs=given.ends_with_epochs and (known.ends_with_epochs or takes_epochs),
+            ends_by_itself=stated.may_name("own-end"),
+            steps=given.steps if takes_steps else known.steps,
+            given_steps=given.steps or 0,
+            own_starts=_own_starts(stated),
+            own_methods=_own_methods(stated),
+            may_skip_state=frozenset(filter(stated.may_name, ("save_only_model", "ignore_data_skip"))),
             optimizer=_optimizer_of(own),
-            checkpoints=offers("resume", "save and resume checkpoints"),
+            offers_resume=offers("resume", "save and resume checkpoints"),
             resumes=given.resumes,
         )
         if not (settings.objective and settings.objective in OBJECTIVES):

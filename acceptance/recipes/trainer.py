@@ -19,6 +19,11 @@ class Trainer(OnTrainer):
         if self.takes_pairs(case):
             problem = f"cases.{name}.objective: a plain Trainer has no {case.objective} loss."
             raise UsageError(problem, "Use 'recipe: llamafactory', or a script.")
+        if (task := case.lora.get("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", None):
+            problem = (
+                f"cases.{name}.lora.task_type: the trainer recipe trains causal language models, not {task}."
+            )
+            raise UsageError(problem, "Remove the key, and name a causal model.")
         super().validate(name, case)
 
     def lora(self, case: Training) -> Arguments:

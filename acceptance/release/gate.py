@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import finding
 from acceptance.checks.job import is_mixed_up
-from acceptance.checks.judge import case_facts, conclude, judge_case, judge_shared, lacking_checks, named
+from acceptance.checks.judge import case_facts, conclude, judge_case, judge_shared, lacking_checks
 from acceptance.checks.launches import LOST_CURE
+from acceptance.checks.outcomes import named
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Publish
 from acceptance.contracts.evidence import Evidence
@@ -18,6 +19,7 @@ from acceptance.contracts.run import Candidate, Origin, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 from acceptance.environment.archives import refusals_of
 from acceptance.environment.candidates import wanted_extras
+from acceptance.environment.inputs import changed_input
 from acceptance.errors import RunnerError
 from acceptance.planning.cases import PlannedCase, plan_case, recorded
 from acceptance.planning.config_file import ConfigFile
@@ -113,7 +115,9 @@ def _difference(ran: Settings, configured: Settings) -> str:
     return "; ".join(differences) or "a key is set to null in one and absent from the other"
 
 
-def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist, model: Path) -> list[Attempt] | str:
+def _decide(
+    planned: PlannedCase, runs: list[Evidence], dist: Dist, config: ConfigFile
+) -> list[Attempt] | str:
     """The attempts that decide the case, or why there are none.
 
     A case may have passed more than once with different wheels: one for each Python or platform.
@@ -124,6 +128,11 @@ def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist, model: Path)
     if not (alike := [(run, plan) for run, plan in tries if planned.is_stated_by(plan.settings)]):
         difference = _difference(recorded(tries[-1][1].settings), planned.settings)
         return f"case {planned.name} ran with other settings: {difference}"
+    changes = [changed_input(plan, run.run.run_id, planned, config, resuming=False) for run, plan in alike]
+    if all(changes):
+        return f"case {planned.name} ran with another {changes[-1]} than is there now"
+    alike = [attempt for attempt, change in zip(alike, changes, strict=True) if not change]
+    model = config.locate(planned.case.model)
     now = sha256_of(model / "config.json") if (model / "config.json").is_file() else None
     facts = [
         case_facts(run, plan, planned.policy)
@@ -140,17 +149,23 @@ def _decide(planned: PlannedCase, runs: list[Evidence], dist: Dist, model: Path)
     return [attempt for attempt in relevant if attempt.precedence == first]
 
 
-def _shared_checks(attempts: list[Attempt], tested: list[Candidate], cases: int) -> list[CheckResult]:
+def _shared_checks(
+    attempts: list[Attempt], tested: list[Candidate], cases: int, limits: Publish
+) -> list[CheckResult]:
     """Over all attempts together, unless one run of the whole config was rejected by itself."""
     for run in {attempt.facts.run.run_id for attempt in attempts}:
         own = [attempt for attempt in attempts if attempt.facts.run.run_id == run]
         if len({attempt.verdict.name for attempt in own}) == cases:
             files = [file for attempt in own for file in attempt.files]
-            results = judge_shared([attempt.facts for attempt in own], files, partial_run=False)
+            results = judge_shared(
+                [attempt.facts for attempt in own], files, limits.metapackages, partial_run=False
+            )
             if status_of(results) == "rejected":
                 return results
     return (
-        judge_shared([attempt.facts for attempt in attempts], tested, partial_run=False) if attempts else []
+        judge_shared([attempt.facts for attempt in attempts], tested, limits.metapackages, partial_run=False)
+        if attempts
+        else []
     )
 
 
@@ -220,7 +235,7 @@ def gate(
         for lost in rejections
         if lost.run_id not in present and lost.digests and lost.digests <= digests
     ]
-    decisions = {case.name: _decide(case, runs, dist, config.locate(case.case.model)) for case in planned}
+    decisions = {case.name: _decide(case, runs, dist, config) for case in planned}
     attempts = [
         attempt for decision in decisions.values() if isinstance(decision, list) for attempt in decision
     ]
@@ -245,7 +260,7 @@ def gate(
             named("wheel.valid", wheel_valid([*tested, *untested])),
             named("wheel.publishable", publishable),
         ]
-    checks += _shared_checks(attempts, tested, len(planned)) if check.status != "not-run" else []
+    checks += _shared_checks(attempts, tested, len(planned), limits) if check.status != "not-run" else []
     cases = [
         decision[0].verdict
         if isinstance(decision, list)

@@ -7,7 +7,8 @@ from packaging.utils import canonicalize_version
 from pypi_simple import DistributionPackage
 
 from acceptance.checks.findings import finding
-from acceptance.checks.judge import judge_run, named
+from acceptance.checks.judge import judge_run
+from acceptance.checks.outcomes import named
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.run import Candidate
 from acceptance.contracts.verdict import CheckResult, SealedFile, Verdict, status_of

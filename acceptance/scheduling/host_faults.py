@@ -3,6 +3,7 @@
 import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 SHARED_MEMORY = "/dev/shm"
 DEFAULT_CUDA = 13
@@ -33,6 +34,14 @@ def _shared_memory_is_full() -> bool:
     with suppress(OSError):
         return shutil.disk_usage(SHARED_MEMORY).free < _LEAST_SHARED_BYTES
     return False
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory since it started, in any cgroup."""
+    with suppress(OSError):
+        if match := re.search(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text()):
+            return int(match[1])
+    return 0
 
 
 def host_lack(output: str) -> str | None:

@@ -34,14 +34,15 @@ def ran_out_of_gpu_memory(output: str) -> bool:
     return bool(_GPU_FULL.search(output))
 
 
-def read_end(path: Path, limit: int = _READ_BYTES) -> str:
+def read_end(path: Path, limit: int = _READ_BYTES, *, up_to: int | None = None) -> str:
     try:
         with open_regular(path) as file:
-            skipped = max(file.seek(0, os.SEEK_END) - limit, 0)
+            end = file.seek(0, os.SEEK_END) if up_to is None else up_to
+            skipped = max(end - limit, 0)
             file.seek(skipped)
             if skipped:
                 file.readline(limit)  # Half a line could hold half a credential, which no mask would match.
-            return file.read(limit).decode(errors="replace")
+            return file.read(max(end - file.tell(), 0)).decode(errors="replace")
     except OSError:
         return ""
 

@@ -10,6 +10,7 @@ from typing import Any
 from acceptance.contracts.launch import Ending, RankExit
 from acceptance.scheduling.logs import last_lines, read_end, signal_name
 from acceptance.scheduling.processes import Tree
+from acceptance.scheduling.tracebacks import excerpt
 from acceptance.storage import read_regular
 
 _POLL_SECONDS = 0.1
@@ -63,6 +64,18 @@ class Supervisor:
             (self._folder / "stacks-wanted").mkdir()
         time.sleep(_STACK_SECONDS)
 
+    def _log_tail(self, rank: int, code: int | None, redact: Callable[[str], str]) -> list[str]:
+        """Without what libraries print as Python shuts down, unless the rank failed there."""
+        log, progress = self._file(rank, "log"), self._read(rank, "progress")
+        end = progress["log_bytes"] if isinstance(progress.get("log_bytes"), int) else None
+        if code == 0:
+            return last_lines(redact(read_end(log, up_to=end)), _TAIL_LINES)
+        if code is None or code < 0:
+            return excerpt(redact(read_end(log)), _TAIL_LINES, crashed=True)
+        # Python prints an uncaught exception only after the probe has marked the end.
+        up_to = end if progress.get("exited") else None
+        return excerpt(redact(read_end(log, up_to=up_to)), _TAIL_LINES)
+
     def exits(self, redact: Callable[[str], str]) -> list[RankExit]:
         exits = []
         for rank in self._ranks:
@@ -77,7 +90,7 @@ class Supervisor:
                     stopped=record["stopped"],
                     stage=self._read(rank, "progress").get("stage"),
                     probe=self._read(rank, "progress").get("probe"),
-                    log_tail=last_lines(redact(read_end(self._file(rank, "log"))), _TAIL_LINES),
+                    log_tail=self._log_tail(rank, code, redact),
                     stack=last_lines(redact(read_end(self._file(rank, "stack"))), _STACK_LINES),
                 )
             )

@@ -10,6 +10,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from acceptance.checks.catalog import CASE_CHECKS
+from acceptance.contracts.verdict import CheckResult
 from benchmarks.stacks import cases, kt
 from benchmarks.stacks.nvml import ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
@@ -57,6 +58,13 @@ class Fault:
     """For a released fault: the release without it."""
     control: Mapping[str, Any] | None = None
     """For one that no release mends: what to change in the case, so that it does not show."""
+    status: str = "failed"
+    """That of `check`. With not-run, it keeps the gate shut and blames nobody."""
+
+    def is_caught_by(self, result: CheckResult) -> bool:
+        if result.id == self.check:
+            return result.status == self.status and self.says in result.message
+        return result.status == "failed"
 
     @property
     def healthy(self) -> "Fault":
@@ -71,7 +79,7 @@ class Fault:
             return (self.only_at,)
         return ("smoke", "full" if CASE_CHECKS.get(self.check) == "full" else "standard")
 
-    def _environment(self) -> Mapping[str, Any]:
+    def environment_section(self) -> Mapping[str, Any]:
         own = Requirement(self.wheel).name if isinstance(self.wheel, str) else None
         others = [pin for pin in TRAINER_STACK if Requirement(pin).name != own]
         return {"requirements": others} if self.environment is None else self.environment
@@ -90,7 +98,7 @@ class Fault:
         chosen = {
             depth: {**(self.case if depth == depths[-1] else shallow), "depth": depth} for depth in depths
         }
-        cases.write_config(folder, self._environment(), chosen)
+        cases.write_config(folder, self.environment_section(), chosen)
         return cases.run(
             folder, self._candidate(folder), ScriptedGpus(folder, self.gpus).variables if self.gpus else None
         )

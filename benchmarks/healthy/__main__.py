@@ -1,10 +1,9 @@
-"""python -m benchmarks.healthy [--jobs N] FOLDER [STACK ...]
+"""python -m benchmarks.healthy [--jobs N] [--shard I/N] FOLDER [STACK ...]
 
 Runs the healthy cases, and prints the worst value that each tolerance met, by precision. Stacks that
-already have evidence in FOLDER are judged again and not rerun. Exits with 1 unless every case passed.
+have finished in FOLDER are judged again and not rerun. Exits with 1 unless every case passed.
 """
 
-import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,18 +13,21 @@ from acceptance.contracts.evidence import Evidence
 from acceptance.storage import read_evidence
 from benchmarks.healthy.catalog import STACKS
 from benchmarks.healthy.worst import table
+from benchmarks.running import ensure_run, parse_options
 from benchmarks.stacks import cases
 
 
+def _run(name: str, folder: Path) -> None:
+    stack = STACKS[name]
+    # One thread for each rank, so that stacks can run side by side.
+    variables = {"OMP_NUM_THREADS": "1"} | stack.environment.get("env", {})
+    environment = stack.environment | {"requirements": stack.requirements, "env": variables}
+    cases.write_config(folder, environment, stack.cases)
+    cases.run(folder, ["--wheel", stack.wheel(folder / "dist")])
+
+
 def evidence_of(name: str, folder: Path) -> Evidence:
-    if not (folder / "out/run.json").exists():
-        print(f"running {name}", file=sys.stderr, flush=True)
-        stack = STACKS[name]
-        # One thread for each rank, so that stacks can run side by side.
-        variables = {"OMP_NUM_THREADS": "1"} | stack.environment.get("env", {})
-        environment = stack.environment | {"requirements": stack.requirements, "env": variables}
-        cases.write_config(folder, environment, stack.cases)
-        cases.run(folder, ["--wheel", stack.wheel(folder / "dist")])
+    ensure_run(folder, lambda: _run(name, folder))
     return read_evidence(folder / "out")
 
 
@@ -47,15 +49,11 @@ def report(runs: list[Evidence]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("stacks", nargs="*")
-    parser.add_argument("--jobs", type=int, default=1)
-    options = parser.parse_args()
+    options = parse_options(__doc__, STACKS)
+    # Neighbours then borrow the same environments.
+    names = sorted(options.names, key=lambda name: STACKS[name].requirements)
     with ThreadPoolExecutor(options.jobs) as pool:
-        runs = list(
-            pool.map(lambda n: evidence_of(n, options.folder.absolute() / n), options.stacks or STACKS)
-        )
+        runs = list(pool.map(lambda name: evidence_of(name, options.folder / name), names))
     return not report(runs)
 
 

@@ -195,7 +195,8 @@ STACKS = {
     ),
 }
 
-STANDARD, CUSTOM = {"depth": "standard"}, {"objective": "custom"}
+STANDARD = {"depth": "standard"}
+CUSTOM = {"objective": "custom", "waive": {"loss.judged": "There is no formula for this objective"}}
 STACKS["rows"] = Stack(
     released(wheels.PEFT),
     wheels.TRAINER_STACK,

@@ -37,6 +37,23 @@ def probe_fails_while_recording():
     next(module for name, module in sys.modules.items() if name.endswith("probe.stash")).memory_of = _allocate
 
 
+def silent_load():
+    time.sleep(600)
+
+
+def killed_while_loading():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def model_too_large():
+    _allocate()
+
+
+def gpu_too_small():
+    """There is no GPU to fill, so this is the error that torch would raise."""
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
 def slow_host():
     _in_each_layer(lambda: time.sleep(2), where="")
 
@@ -58,5 +75,6 @@ def gpu_lost():
 
 
 def arrange():
-    if os.environ["RANK"] == "1" and (name := os.environ.get("MISHAP")):
+    name = os.environ.get("MISHAP")
+    if name and (os.environ["RANK"] == "1" or name == "gpu-too-small"):
         globals()[name.replace("-", "_")]()

@@ -49,3 +49,17 @@ HALF_TOO_LONG = [
     for n in range(12)
 ]
 """At a limit of 96 tokens, every second answer lies past it."""
+
+
+EQUALLY_LONG = [
+    {
+        "messages": [
+            {"role": "user", "content": f"Where does ferry {number} go on its first trip?"},
+            {
+                "role": "assistant",
+                "content": f"Ferry {number} sails north until it reaches pier {number + 7}.",
+            },
+        ]
+    }
+    for number in range(20, 32)
+]

@@ -78,7 +78,16 @@ def test_coverage_finds_tensors_that_are_cut_off(tmp_path, monkeypatch):
 
 def test_replay_finds_a_scaled_loss(tmp_path, monkeypatch):
     after(monkeypatch, transformers.Trainer, "compute_loss", lambda loss, *_: 1.5 * loss)
-    assert analysed(tmp_path, "replay").replay[0].grad_error == pytest.approx(0.5, rel=1e-3)
+    facts = Case(tmp_path, args={"max_grad_norm": 0.0}).launch(analyses=["replay"])
+    assert facts.replay[0].grad_error == pytest.approx(0.5, rel=1e-3)
+
+
+def test_the_default_clipping_acts_and_leaves_the_size_of_a_scaled_loss_to_be_seen(tmp_path, monkeypatch):
+    after(monkeypatch, transformers.Trainer, "compute_loss", lambda loss, *_: 1.5 * loss)
+    facts = Case(tmp_path, args={"logging_steps": 100}).launch(analyses=["replay"])
+    step = facts.steps[0]
+    assert (step.reported_norm, step.grad_norm) == (None, pytest.approx(0.5, rel=1e-3))
+    assert step.norm_before_clipping == pytest.approx(1.5 * facts.replay[0].grad_norm, rel=1e-3)
 
 
 def test_slope_finds_a_wrong_backward_that_the_replay_shares(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from acceptance.planning import builtin_data
+from acceptance.planning import builtin_data, families
 from acceptance.probe.observers import unsampled
 from acceptance.probe.observers.labels import widened
 from acceptance.probe.preference import LOSSES, Preference
@@ -106,7 +106,7 @@ def test_shortened_labels_stand_at_their_places():
     ],
 )
 def test_a_tiny_model_keeps_what_marks_its_family(tmp_path, kind, kept):
-    assert "unreached" in built(kind, tmp_path)
+    assert built(kind, tmp_path) == {}
     assert kept(json.loads((tmp_path / "config.json").read_text()))
     assert (tmp_path / "model.safetensors").stat().st_size < 2**22
 
@@ -114,7 +114,8 @@ def test_a_tiny_model_keeps_what_marks_its_family(tmp_path, kind, kept):
 @pytest.mark.parametrize("kind", ["llama4_text", "phimoe", "hunyuan_v1_moe", "hrm_text", "inkling2_text"])
 def test_the_recipes_defaults_suit_an_unusual_family(tmp_path, kind):
     (folder := tmp_path / kind).mkdir()
-    unreached = built(kind, folder)["unreached"]
+    built(kind, folder)
+    unreached = families.unreached(json.loads((folder / "config.json").read_text()))
     facts = Case(tmp_path, args={"max_steps": 2}).launch(model=str(folder), unreached=unreached)
     assert healthy(facts).base.compared
 
@@ -131,10 +132,17 @@ def test_a_weight_that_was_not_loaded_is_found_under_another_name(tmp_path, monk
     assert facts.base.different.first == ["base_model.model.model.embed_tokens.weight"]
 
 
-def test_a_tower_is_unreached_and_a_misspelt_family_is_named(tmp_path):
-    assert any("vision_tower" in name for name in built("gemma3", tmp_path)["unreached"])
+def test_a_misspelt_family_is_named(tmp_path):
     assert "mixtral" in built("mixtrall", tmp_path)["nearest"]
 
 
-def test_a_module_that_runs_and_is_never_read_is_unreached(tmp_path):
-    assert built("big_bird", tmp_path)["unreached"] == ["bert.pooler"]
+@pytest.mark.parametrize(("kind", "idle"), [("big_bird", "pooler"), ("longcat_flash", "router.classifier")])
+def test_the_config_alone_names_each_module_that_text_does_not_reach(tmp_path, kind, idle):
+    (folder := tmp_path / kind).mkdir()
+    built(kind, folder)
+    unreached = families.unreached(json.loads((folder / "config.json").read_text()))
+    for name, patterns in (("stated", unreached), ("unstated", [])):
+        (tmp_path / name).mkdir()
+        case = Case(tmp_path / name, args={"max_steps": 2})
+        facts = case.launch(model=str(folder), unreached=patterns, analyses=["coverage"])
+        assert any(idle in name for name in facts.coverage.no_gradient.tensors.first) == (not patterns)

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 
+def _paths(distribution: metadata.Distribution) -> list[str]:
+    return [line.partition(",")[0] for line in (distribution.read_text("RECORD") or "").splitlines()]
+
+
 def _modules(distribution: metadata.Distribution) -> list[str]:
-    paths = (line.partition(",")[0] for line in (distribution.read_text("RECORD") or "").splitlines())
-    tops = (path.partition("/")[0] for path in paths if path.endswith((".py", ".so")))
+    tops = (path.partition("/")[0] for path in _paths(distribution) if path.endswith((".py", ".so")))
     declared = (distribution.read_text("top_level.txt") or "").split()
     return sorted({name for top in (*tops, *declared) if (name := top.partition(".")[0]).isidentifier()})
 
@@ -23,6 +26,7 @@ def _described(distribution: metadata.Distribution) -> dict[str, Any]:
         "requires": distribution.requires or [],
         "extras": distribution.metadata.get_all("Provides-Extra") or [],
         "modules": _modules(distribution),
+        "path_files": [path for path in _paths(distribution) if path.endswith(".pth") and "/" not in path],
         "scripts": {e.name: e.value for e in distribution.entry_points if e.group == "console_scripts"},
     }
 

@@ -45,9 +45,30 @@ def _keep_bytecode_inside() -> None:
     sys.dont_write_bytecode = False
 
 
-def inherit(folders: list[str], projects: list[str], modules: list[str]) -> None:
+def _holds_any(folder: str, modules: list[str]) -> bool:
+    places = (os.path.join(folder, module) for module in modules)
+    return any(os.path.isdir(place) or os.path.isfile(f"{place}.py") for place in places)
+
+
+def _add_site(folder: str, projects: list[str], modules: list[str], path_files: dict[str, bool]) -> None:
+    """As site.addsitedir does, but no .pth file may lead to the checkout of a project that is replaced."""
+    sys.path.append(folder)
+    for name in sorted(os.listdir(folder)):
+        if not name.endswith(".pth") or name.startswith(".") or path_files.get(name) is False:
+            continue
+        before = set(sys.path)
+        site.addpackage(folder, name, None)
+        checkouts = [path for path in sys.path if path not in before and _holds_any(path, modules)]
+        if name not in path_files:  # It belongs to no package, as easy-install.pth and conda.pth do.
+            sys.path[:] = [path for path in sys.path if path not in checkouts]
+        elif checkouts:
+            _hide(checkouts, projects, modules)
+
+
+def inherit(folders: list[str], projects: list[str], modules: list[str], path_files: dict[str, bool]) -> None:
+    """`path_files` says of each package's .pth file whether that package is inherited."""
     if not set(folders) <= set(sys.path):  # Python reads a virtual environment's .pth files twice.
         _keep_bytecode_inside()
         _hide(folders, projects, modules)
         for folder in folders:
-            site.addsitedir(folder)
+            _add_site(folder, projects, modules, path_files)

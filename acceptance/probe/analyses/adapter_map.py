@@ -18,6 +18,14 @@ def _weight_name(name: str) -> str:
     return base_name(module_name(name))
 
 
+def trainable_tokens(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, list[int]]]:
+    """For peft's layer of trainable tokens: each active adapter's rows, and the tokens that they are for."""
+    rows = module._modules.get("trainable_tokens_delta")
+    for active in module.active_adapters if rows is not None else ():
+        if active in rows:
+            yield rows[active], [int(token) for token in module.token_indices[active]]
+
+
 class AdapterMap:
     """Of the parts of `model` whose names are `wanted`."""
 
@@ -46,7 +54,8 @@ class AdapterMap:
     def known(self) -> list[str]:
         loras = (lora for loras in self.adapter.loras.values() for lora in loras)
         factors = (name for lora in loras for name in (lora.a, lora.b, lora.magnitude) if name)
-        return list(dict.fromkeys([*factors, *self.adapter.replaced.values()]))
+        rows = (name for name, _tokens in self.adapter.replaced_rows.values())
+        return list(dict.fromkeys([*factors, *self.adapter.replaced.values(), *rows]))
 
     def _add(self, name: str, module: torch.nn.Module) -> None:
         for key, parameter in module.named_parameters(recurse=False):
@@ -61,6 +70,9 @@ class AdapterMap:
         if isinstance(getattr(module, "scaling", None), dict) and hasattr(module, "lora_A"):
             for weight, lora in self._peft(name, module):
                 self.adapter.loras.setdefault(weight, []).append(lora)
+        for parameter, tokens in trainable_tokens(module):
+            if trained := self._names.get(id(parameter)):
+                self.adapter.replaced_rows[f"{name}.weight"] = (trained, tokens)
         self.places |= self._replayer.layout.map_module(name, module, self._names, self.adapter)
 
     def _add_frozen(self, name: str, module: torch.nn.Module, weight: torch.Tensor) -> None:

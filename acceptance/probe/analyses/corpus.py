@@ -133,6 +133,13 @@ class Corpus:
     def is_full(self, segment: Segment) -> bool:
         return len(segment.ids) >= (self.limit or self.longest + SLACK + 1) - SLACK
 
+    def lead_in(self, row: int, message: Row) -> int:
+        """How many characters before an answer the model's own template has the model write."""
+        if not self._template or "chat" not in (self.job.template or ""):
+            return 0
+        index = next(at for at, one in enumerate(self.rows[row]["messages"]) if one is message)
+        return len(self.of_text(self._template.lead_in(self.rows[row], index)).text)
+
     def rendering(self, row: int) -> Segment | None:
         keys = [*self.rows[row], *(key for turn in self.turns[row] for key in turn.message)]
         exported = "exported" in (self.job.template or "")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from .replayer import Replayer
 from .updates import replay_updates
 
 _DISTURBANCE = 0.5
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 _MEDIA = ("pixel_values", "input_features", "input_values")
 
 
@@ -49,14 +51,32 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     return max(1.0 if math.isnan(change) else change for change in changes), noise
 
 
+def _in_idle_mixtures(replayer: Replayer, active: Values, judged: list[str]) -> set[str]:
+    """The tensors of mixtures in which no expert at all was active. Every token is routed to some expert."""
+    mixtures = defaultdict(list)
+    for name in judged:
+        if replayer.adapter[name].experts:
+            mixtures[_EXPERT_NUMBER.sub("", name)].append(name)
+    found = set()
+    for members in mixtures.values():
+        flags = torch.cat([active[name] for name in members])
+        has_all_experts = len(flags) >= max(replayer.job.expert_count, 2)
+        if has_all_experts and not flags.any():
+            found.update(members)
+    return found
+
+
 def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list[Snapshot]) -> wire.Idle:
     idle = {name: ~active[name] for name in judged if not active[name].all()}
-    experts = {name: flags for name, flags in idle.items() if replayer.adapter[name].experts}
-    # One step does not reach every tensor that a longer run would.
-    disturbed = idle if len(replayer.training.steps) == 1 else experts
+    never_run = _in_idle_mixtures(replayer, active, judged)
+    experts = {
+        name: flags
+        for name, flags in idle.items()
+        if replayer.adapter[name].experts and name not in never_run
+    }
     influence = noise = 0.0
-    if any(replayer.peers.gather(bool(disturbed))):
-        influence, noise = _influence(replayer, disturbed, snapshots)
+    if any(replayer.peers.gather(bool(experts))):
+        influence, noise = _influence(replayer, experts, snapshots)
     return wire.Idle(
         tensors=names(name for name in idle if name not in experts),
         experts=names(
@@ -66,18 +86,46 @@ def _idle(replayer: Replayer, active: Values, judged: list[str], snapshots: list
         ),
         influence=influence,
         noise=noise,
-        all_disturbed=disturbed is idle,
     )
+
+
+def _is_declared_unused(replayer: Replayer, name: str) -> bool:
+    return any(matches(name, pattern) for pattern in replayer.job.unused)
+
+
+def _is_unreached(replayer: Replayer, name: str) -> bool:
+    if matches(name, "v_head.summary.bias"):  # A constant that is added to both rewards has no gradient.
+        return True
+    batches = replayer.snapshots[0].batches
+    text_alone = not any(key.startswith(_MEDIA) for batch in batches for key in batch.kwargs)
+    return text_alone and is_idle_for_text(name, replayer.job.unreached)
 
 
 def _is_used(replayer: Replayer, name: str) -> bool:
-    job, batches = replayer.job, replayer.snapshots[0].batches
-    text_alone = not any(key.startswith(_MEDIA) for batch in batches for key in batch.kwargs)
-    # A constant that is added to both rewards of a pair has no gradient.
-    unused = [*job.unused, "v_head.summary.bias"]
-    return not any(matches(name, p) for p in unused) and not (
-        text_alone and is_idle_for_text(name, job.unreached)
-    )
+    return not (_is_declared_unused(replayer, name) or _is_unreached(replayer, name))
+
+
+def _waiting(replayer: Replayer) -> set[str]:
+    """The factors that have no gradient until their partner, which starts at zero, has moved.
+
+    In an adapter that is not peft's, they are known by a tensor beside them that starts at zero.
+    """
+    known = {name for name, entry in replayer.adapter.items() if entry.waits}
+    if replayer.parameters.trains_weights or replayer.parameters.config is not None:
+        return known
+
+    def module_of(name: str) -> str:
+        return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[0]
+
+    zero = {name for name in replayer.adapter if not replayer.initial[name].any()}
+    modules = {module_of(name) for name in zero if not name.endswith(".bias")}
+    partners = {name for name in replayer.adapter if module_of(name) in modules}
+    had_gradient = replayer.training.history.had_gradient
+    return known | {
+        name
+        for name in partners
+        if not had_gradient[name].any() and (name not in zero or name.endswith(".bias"))
+    }
 
 
 def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> list[wire.Idle]:
@@ -88,7 +136,7 @@ def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> 
     judged = [name for name in judged if not re.search(r"experts\.\d", name)]
     found = [[n for n in judged if n not in unsampled.with_gradient], [n for n in judged if n in still]]
     return [
-        replace(idle, tensors=joined(idle.tensors, names(more)), all_disturbed=False) if more else idle
+        replace(idle, tensors=joined(idle.tensors, names(more))) if more else idle
         for idle, more in zip(both, found, strict=True)
     ]
 
@@ -99,7 +147,8 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     used = [name for name in replayer.adapter if _is_used(replayer, name)]
     # A matrices can only be judged in a run that updates twice.
     updates = sum(step.learning_rate > 0 < step.grad_norm for step in replayer.training.steps)
-    judged = [name for name in used if updates > 1 or not replayer.adapter[name].waits]
+    waiting = set() if updates > 1 else _waiting(replayer)
+    judged = [name for name in used if name not in waiting]
     learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts.learning_rate > 0]
     no_gradient = _idle(replayer, history.had_gradient, judged, replayer.snapshots)
     alike = len(learning) == len(replayer.snapshots) and all(
@@ -111,9 +160,13 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     others = [name for name in replayer.parameters.unsampled if _is_used(replayer, name)]
     if others:
         no_gradient, unmoved = _with_unsampled(replayer, others, no_gradient, unmoved)
+    trained = [*replayer.adapter, *replayer.parameters.unsampled]
+    declared = sum(_is_declared_unused(replayer, name) for name in trained)
     return wire.Coverage(
         units=sum(len(history.moved[name]) for name in judged) + len(others),
-        unused=len(replayer.adapter) + len(replayer.parameters.unsampled) - len(used) - len(others),
+        unused=declared,
+        unreached=len(trained) - len(used) - len(others) - declared,
+        waiting=len(used) - len(judged),
         no_gradient=no_gradient,
         unmoved=unmoved,
         updates=replay_updates(replayer),

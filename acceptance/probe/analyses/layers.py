@@ -28,11 +28,12 @@ from ..reference.recording import (
     tap_layer,
 )
 from ..tensors import Pairs, Values, shape_of, spread, tensors_in, whole
-from .adapter_map import AdapterMap
+from .adapter_map import AdapterMap, trainable_tokens
 from .registry import analysis
 from .replayer import Replayer
 
 _ROWS, _LENGTH, _WORDS = 2, 16, 512
+_TRAINED_TOKENS = 4
 _ALL_UP_TO, _MOST_LAYERS = 4, 8
 _STRENGTH = 0.3
 _RANDOM = re.compile("drop|jitter")
@@ -127,6 +128,7 @@ class _Recorder:
         if replayer.job.args.get("rope_scaling"):
             recording.config = {key: value for key, value in config.to_dict().items() if key in _ROPE}
         self._prefix, self._layers = find_layers(self._model)
+        recording.depth = len(self._layers)
         recording.layers = {
             at: f"{self._prefix.rpartition('.')[2]}.{at}" for at in _sample(self._layers, config)
         }
@@ -139,11 +141,16 @@ class _Recorder:
         stored = replayer.training.files.lookup(f"{self._ends[0]}weight")
         words = min([*self._words, *(stored.shape[:1] if stored else ())])
         self._ids = self._tokens(config, words)
+        trained = [
+            token for one in self._model.modules() for _, own in trainable_tokens(one) for token in own
+        ]
+        # Tokens that the trainer has added have no row in the files, and are not sampled.
+        trained = [token for token in trained if token < words]
+        self._ids[0, : len(trained[:_TRAINED_TOKENS])] = torch.tensor(trained[:_TRAINED_TOKENS])
         if head is not None:
-            others = torch.linspace(0, words - 1, _WORDS)
-            recording.vocabulary = torch.cat(
-                [others.long(), *replayer.peers.gather(self._ids.flatten())]
-            ).unique()
+            others = torch.linspace(0, words - 1, _WORDS).long()
+            own = replayer.peers.gather(self._ids.flatten())
+            recording.vocabulary = torch.cat([others, torch.tensor(trained, dtype=torch.long), *own]).unique()
         self._map = AdapterMap(
             replayer, self._model, lambda name: self._scope(name) in (None, *recording.layers), self._shrink
         )

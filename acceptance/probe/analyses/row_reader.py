@@ -18,6 +18,9 @@ _MOST_VARIANTS, _UNMISTAKABLE = 64, 32
 
 
 class RowReader(Corpus):
+    joined_sequences = 1
+    """How many sequences a padding-free batch runs together with nothing to mark their borders."""
+
     @cached_property
     def rendered(self) -> set[int]:
         return set()
@@ -67,7 +70,10 @@ class RowReader(Corpus):
                     and "</think>" not in turn.message["content"]
                     and not row.get("train_on_prompt")
                 )
-                yield from [("supervised_lead_ins", "")] * (plain and marks[start - 1 : start] == "1")
+                if plain and marks[start - 1 : start] == "1":
+                    first = start - self.lead_in(match.row, turn.message)
+                    if marks[first - 1 : first] == "1":
+                        yield "supervised_lead_ins", ""
                 yield from [("supervised_history", turn.name)] * (not turn.last)
                 if whole and ends.get(end) is False:
                     yield "unsupervised_endings", ""
@@ -143,7 +149,8 @@ class RowReader(Corpus):
             yield "unrecognised"
         elif labelled and not any(segment.supervised[1:]):
             yield "unsupervised"
-        if self.limit and len(segment.ids) > self.limit + 1:
+        joined = self.joined_sequences if len(matches) > 1 else 1
+        if self.limit and len(segment.ids) > joined * (self.limit + 1):
             yield "overlong"
         if matches and all(match.complete and match.known for match in matches):
             renderings = (self.rendering(match.row) for match in matches if len(matches) == 1)

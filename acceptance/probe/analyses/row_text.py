@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..encoding import encode
-from .corpus import TELLING, Corpus, Finding, arguments_of, pieces_of, thought_of
+from .corpus import SLACK, TELLING, Corpus, Finding, arguments_of, pieces_of, thought_of
 from .row_finder import ANSWER, Match
 from .sequences import Segment
 
@@ -63,6 +63,31 @@ class RowText:
         between = number in spans and number + 1 in spans and len(text) >= found + _SHORT_END
         return between and text[-_SHORT_END:] in self._segment.text[spans[number][2] : spans[number + 1][1]]
 
+    def _is_no_cut(self, number: int, found: int) -> bool:
+        """Whether a turn differs in a way that no limit explains, however long the row is.
+
+        A cut only takes text away. Here other text stands in the turn's place.
+        """
+        segment, text = self._segment, self._turns[number].text
+        spans = dict(zip(self._match.turns, self._match.spans, strict=True))
+        start = spans[number][1] if number in spans else spans[number - 1][2] if number - 1 in spans else 0
+        end = segment.text.find(text[-TELLING:], start) if len(text) > found + TELLING else -1
+        if end >= 0:
+            return end + TELLING - start >= len(text) - SLACK and (number in spans or number > 0)
+        if number < self._match.turns[-1] or self._turns[number].role != ANSWER:
+            return False
+        after = self._match.spans[-1][2]
+        learnt = _words(segment, after, len(segment.text), supervised=True).rstrip("\ufffd")
+        if len(learnt) < _SHORT_END or learnt[-_SHORT_END:] in text:
+            return False
+        if self._has_another_answer(number, found):
+            return True
+        # Where prompts are learnt too, so are the template's words.
+        template = self._corpus.rendering(self._match.row)
+        in_template = template and learnt[-_SHORT_END:] in _words(template, 0, len(template.text))
+        room = len(learnt) + found >= len(text) - SLACK
+        return room and not in_template and (number in spans or len(text) > 2 * TELLING)
+
     def _of_cut(self) -> Iterator[Finding]:
         corpus, segment, match, turns = self._corpus, self._segment, self._match, self._turns
         sizes = {at: span[2] - span[1] for at, span in zip(match.turns, match.spans, strict=True)}
@@ -77,7 +102,9 @@ class RowText:
             or self._has_its_end(at, sizes.get(at, 0))
             or (at >= match.turns[-1] and at == lacking[0] and self._has_another_answer(at, sizes.get(at, 0)))
         ]
-        if altered and (
+        if lacking and self._is_no_cut(lacking[0], sizes.get(lacking[0], 0)):
+            yield "altered", turns[lacking[0]].name
+        elif altered and (
             corpus.limit
             or len(segment.ids) < corpus.longest
             or not corpus.is_too_long(match.row, corpus.longest + 2 * TELLING)

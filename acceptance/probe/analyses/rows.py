@@ -64,6 +64,15 @@ def _border(reader: RowReader, sequence: Sequence) -> tuple[int, int] | None:
     return max(before, 1), next(later, segment.runs[0].place + len(segment.ids) - 1)
 
 
+def _joined_sequences(replayer: Replayer, batches: list[list[Sequence]]) -> int:
+    """Without padding a micro-batch is one sequence, and without position ids its parts cannot be told."""
+    settings = replayer.training.told | replayer.job.args
+    unmarked = all(len(sequences) == 1 and not sequences[0].starts for sequences in batches)
+    if unmarked and (settings.get("padding_free") or settings.get("packing_strategy") in ("bfd", "ffd")):
+        return int(settings.get("per_device_train_batch_size") or 1)
+    return 1
+
+
 class _Rows:
     """Tells the data's rows from what the reader finds. With pairs, the reader has two rows for each."""
 
@@ -111,6 +120,7 @@ def identify_rows(replayer: Replayer) -> wire.Rows:
     data, seen = _Rows(replayer), replayer.training.batches.seen
     reader, rows = data.reader, []
     batches = _join_slices(replayer, reader, seen)
+    reader.joined_sequences = _joined_sequences(replayer, batches)
     evaluated = [(one, sequences_of(one)) for run in replayer.training.evaluations for one in run.batches]
     reader.learn([one for sequences in (*batches, *(own for _, own in evaluated)) for one in sequences])
     for number, (batch, sequences) in enumerate(zip(seen, batches, strict=False), 1):

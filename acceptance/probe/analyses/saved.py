@@ -105,14 +105,17 @@ def compare_saved(replayer: Replayer) -> wire.Saved:
         [],
     )
     weights, compared = replayer.parameters.trains_weights, len(trained)
+    uncompared = 0
     if weights:
         missing, misshapen, different, judged = _of_weights(replayer, output, indexes)
         # Under other names than in the model's files, only a reload can tell.
         trained = {name: entry for name, entry in trained.items() if name not in judged and _is_head(name)}
         compared = len(judged) + len(trained)
+        uncompared = len({*replayer.adapter, *replayer.parameters.unsampled} - judged - trained.keys())
     for name, entry in trained.items():
         value = replayer.final[name]
         if "prompt_encoder" in name and _is_computed(replayer):
+            uncompared += 1
             continue
         if entry.key is None or not (entry.external or replayer.job.saves_peft):
             nameless.append(name)
@@ -139,6 +142,7 @@ def compare_saved(replayer: Replayer) -> wire.Saved:
     return wire.Saved(
         files=[name for name, index in indexes.items() if index][:32],
         compared=compared,
+        uncompared=uncompared,
         missing=names(missing),
         misshapen=names(misshapen),
         different=names(different),

@@ -36,6 +36,11 @@ def compare_base(replayer: Replayer) -> wire.Base:
         )
 
     facts = training.base.facts(training.files, training.compute_dtype, parameters.trained_base, start_of)
+    facts.incomparable = sum(
+        name in parameters.idle or not tensor.is_floating_point() or tensor.element_size() == 1
+        for name, tensor in parameters.base.items()
+        if not tensor.is_meta
+    )
     if loaded := training.loaded:
         facts.tensors, facts.compared = facts.tensors + loaded.tensors, facts.compared + loaded.compared
         facts.unmatched, facts.sampled = (

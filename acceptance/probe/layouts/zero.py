@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
+from .. import wire
 from ..job import Job
 from . import Layout
 
@@ -23,6 +24,13 @@ class Zero(Layout):
     @staticmethod
     def holds_for(model: torch.nn.Module) -> bool:
         return id(model) in ENGINES
+
+    def describe(self, setup: wire.Setup, called: set[int]) -> None:
+        super().describe(setup, called)
+        if self.sharding == "zero3":
+            setup.persistent_tensors = sum(
+                getattr(one, "ds_persist", False) for one in self.model.parameters()
+            )
 
     def is_split(self, parameter: torch.Tensor) -> bool:
         return hasattr(parameter, "ds_tensor") and id(parameter) not in (self._held or ())

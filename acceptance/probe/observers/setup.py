@@ -105,6 +105,7 @@ def describe_setup(
         weights=_weights(parameters, files) if parameters.trains_weights else None,
         adapter_kind=getattr(kind := getattr(parameters.config, "peft_type", None), "value", kind),
         quantised_bits=_bits(model),
+        initialisation=parameters.start if parameters.config is not None else None,
     )
     parameters.layout.describe(setup, called)
     return setup

@@ -32,6 +32,7 @@ SETTINGS = {
 }
 """Fields of the job, by the names that a Trainer's arguments have for them."""
 _OF_PACKING = ("packing", "packing_strategy", "padding_free")
+_OF_CHECKPOINTS = ("save_only_model", "ignore_data_skip")
 
 
 def _told(trainer: "Trainer", plain: type) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def _told(trainer: "Trainer", plain: type) -> dict[str, Any]:
     both = "create_optimizer_and_scheduler"
     given = trainer.optimizer or getattr(trainer, "optimizer_cls_and_kwargs", None)
     names = [*(name for names in SETTINGS.values() for name in names), *_OF_PACKING, *TRL_NAMES]
+    names += _OF_CHECKPOINTS
     names += _OF_OPTIMIZER if makes(given, both, "create_optimizer", "get_decay_parameter_names") else ()
     names += _OF_SCHEDULE if makes(trainer.lr_scheduler, both, "create_scheduler") else ()
     values = {name: getattr(trainer.args, name) for name in names if hasattr(trainer.args, name)}

@@ -284,6 +284,7 @@ class Training:
         """DeepSpeed unscales and clips inside its step, so by how much is known only afterwards."""
         if snapshot := self._unscaled:
             given = math.sqrt(sum(self._of_all(f"given-{self._number}", own_part)))
+            snapshot.facts.norm_before_clipping = snapshot.facts.grad_norm / snapshot.scale
             snapshot.gradients.factor = factor = ratio(given, snapshot.facts.grad_norm) or 1.0
             snapshot.facts.layer_norms = {k: v * factor for k, v in snapshot.facts.layer_norms.items()}
             snapshot.facts.grad_norm, snapshot.unsampled_norm = given, snapshot.unsampled_norm * factor
@@ -310,22 +311,34 @@ class Training:
         self.history.add_step(Snapshot(facts, window.batches, self.batches.scale, values, gradients, others))
         self._append(facts)
 
+    def _clipped_by_hand(self, step: wire.Step) -> float | None:
+        """The limit that the case states, or the recipe's default if the gradient's norm is just that."""
+        if self._job.stated_clip is not None:
+            return self._job.stated_clip
+        default = self._job.args.get("max_grad_norm")
+        return default if default and math.isclose(step.grad_norm, default, rel_tol=1e-2) else None
+
+    def _note_clipping(self, step: wire.Step, optimizer: torch.optim.Optimizer) -> None:
+        limit, step.norm_before_clipping = self._clip or (self._clipped_by_hand(step), None)
+        self._clip = None
+        if isinstance(optimizer, Unflattened):
+            limit = optimizer.clip
+        elif self._trainer.report:
+            limit = self._trainer.clip
+        else:
+            step.reported_norm = step.norm_before_clipping
+        step.clip = limit if limit and math.isfinite(limit) else None
+
     def _note_update(
         self, step: wire.Step, optimizer: torch.optim.Optimizer, values: Tensors, gradients: Tensors
     ) -> None:
-        # A script that clips by hand is taken at its case's word, and grad.replay holds it to that.
-        stated = (self._job.args.get("max_grad_norm"), None)
-        limit, step.reported_norm = (
-            (self._trainer.clip, None) if self._trainer.report else self._clip or stated
-        )
-        limit = optimizer.clip if isinstance(optimizer, Unflattened) else limit
-        self._clip, step.clip = None, limit if limit and math.isfinite(limit) else None
+        step.grad_norm, step.grad_digest = norm(gradients.values()), digest(gradients.values())
+        self._note_clipping(step, optimizer)
         step.learning_rate, step.initial_rate = (
             max(float(group.get(key) or 0) for group in optimizer.param_groups)
             for key in ("lr", "initial_lr")
         )
         step.rates = [float(group.settings.get("lr") or 0) for group in self.groups]
-        step.grad_norm, step.grad_digest = norm(gradients.values()), digest(gradients.values())
         for name, gradient in gradients.items():
             if self.parameters.adapter[name].parameter.element_size() < 4:
                 gradient = gradient * can_move(values[name], min(step.rates, default=0))

@@ -5,13 +5,28 @@ import sys
 import sysconfig
 import threading
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from .. import wire
 from ..job import Job
 
 _PASSIVE = ("<module>", "__getattr__", "__dir__")  # Lazy packages run these on a bare import.
+_DEEPEST_HELPER = 12
+
+
+def _serves_an_import(frame: FrameType | None) -> bool:
+    """Whether a call is made on behalf of a lazy module, which imports as its attributes are read."""
+    for _ in range(_DEEPEST_HELPER):
+        if frame is None:
+            return False
+        code = frame.f_code
+        if code.co_name in ("__getattr__", "__dir__") and frame.f_globals.get(code.co_name) is not None:
+            return True
+        if code.co_varnames[:1] == ("self",) and issubclass(type(frame.f_locals.get("self")), ModuleType):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _matches(entry: str, module: str, function: str) -> bool:
@@ -28,9 +43,7 @@ class Usage:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._site = sysconfig.get_paths()["purelib"]
-        self._owners = {
-            f"{self._site}/{file}": name for name, wheel in job.candidates.items() for file in wheel["files"]
-        }
+        self._owners = job.candidate_files
         self._expected = {name for name, wheel in job.candidates.items() if wheel["expected"]}
         self._ran: dict[str, str] = {}
         self._exercised: dict[str, str] = {}
@@ -49,6 +62,8 @@ class Usage:
             code = frame.f_code
             key = (code.co_filename, code.co_firstlineno, code.co_name)
             if key not in self._seen and code.co_name not in _PASSIVE:
+                if code.co_filename in self._owners and _serves_an_import(frame):
+                    return
                 self._seen.add(key)
                 function = getattr(code, "co_qualname", code.co_name)
                 self._note(code.co_filename, str(frame.f_globals.get("__name__")), function)

@@ -7,6 +7,7 @@ import torch
 from llamafactory.train.tuner import run_exp
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ..blame import files_in, handing_over
 from ..job import Job
 from .scaling import start_fp16_scale_low
 from .sharegpt import write_dataset
@@ -37,6 +38,11 @@ def train(job: Job) -> None:
         "output_dir": job.output,
         "resume_from_checkpoint": job.resume_from,
     }
-    run_exp(
-        args=defaults | job.args | fixed | _targets(job) | ({"cutoff_len": job.length} if job.length else {})
-    )
+    length = {"cutoff_len": job.length} if job.length else {}
+    try:
+        run_exp(args=defaults | job.args | fixed | _targets(job) | length)
+    except (ValueError, TypeError, KeyError) as error:
+        if not any("/hparams/" in file for file in files_in(error)):
+            raise
+        with handing_over("'args'"):
+            raise

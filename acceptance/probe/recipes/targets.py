@@ -1,4 +1,7 @@
-"""Which linear layers "all" should leave out in a family."""
+"""Which of a model's modules an adapter can be put on."""
+
+import re
+from typing import Any
 
 import torch
 
@@ -19,3 +22,19 @@ def linear_layers(job: Job, model: torch.nn.Module) -> dict[str, bool]:
         for name, module in model.named_modules()
         if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
     }
+
+
+def ensure_targets_exist(model: torch.nn.Module, config: dict[str, Any]) -> None:
+    """Raises ValueError if `target_modules` names nothing. Fused experts answer to their parts' names."""
+    targets = config.get("target_modules")
+    if not targets or str(targets).lower() == "all-linear" or config.get("target_parameters"):
+        return
+    names = [name for name, _ in model.named_modules()]
+    if any(name.endswith(".experts") for name in names):
+        return
+    if isinstance(targets, str):
+        found = any(re.fullmatch(targets, name) for name in names)
+    else:
+        found = any(f".{name}".endswith(f".{target}") for name in names for target in targets)
+    if not found:
+        raise ValueError(f"no module of the model matches the target_modules {targets}")

@@ -13,11 +13,12 @@ from transformers import (
     set_seed,
 )
 
+from ..blame import handing_over
 from ..encoding import IGNORED, encode, load_tokenizer
 from ..job import Job, read_rows
 from ..naming import matches
 from .scaling import start_fp16_scale_low
-from .targets import linear_layers
+from .targets import ensure_targets_exist, linear_layers
 
 
 def _arguments(job: Job) -> Any:
@@ -31,7 +32,8 @@ def _arguments(job: Job) -> Any:
     }
     chosen = {key: value for key, value in defaults.items() if key in known} | job.args
     own = ("trust_remote_code", "quantization_bit")
-    return TrainingArguments(output_dir=job.output, **{k: v for k, v in chosen.items() if k not in own})
+    with handing_over("'args'"):
+        return TrainingArguments(output_dir=job.output, **{k: v for k, v in chosen.items() if k not in own})
 
 
 def _loaded(job: Job, arguments: Any) -> Any:
@@ -55,7 +57,10 @@ def _adapted(job: Job, model: Any) -> Any:
         layers = linear_layers(job, model)
         if not all(layers.values()):
             config["exclude_modules"] = [name for name, trains in layers.items() if not trains]
-    return peft.get_peft_model(model, peft.get_peft_config(config))
+    with handing_over("'lora'"):
+        ensure_targets_exist(model, config)
+        settings = peft.get_peft_config(config)
+    return peft.get_peft_model(model, settings)
 
 
 def train(job: Job) -> None:

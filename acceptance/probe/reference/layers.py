@@ -119,7 +119,7 @@ class Comparison:
         except CannotRebuildError as error:
             reason = str(error)
         except Exception as error:
-            # Some families' own code needs a GPU, or a kernel library. The formulas have no such excuse.
+            # The other parts may still show a fault. The judge decides what a part without results means.
             if self.by_formulas or isinstance(error, OSError) or lacks_memory(error):
                 raise
             reason = f"its plain form does not run alone on a CPU ({describe(error).splitlines()[0][:200]})"
@@ -132,6 +132,7 @@ class Comparison:
         known = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         experts = tuple(f"{name}." for name, module in model.named_modules() if is_experts(name, module))
         used = {weight: [name] for weight, name in adapter.replaced.items()}
+        used |= {weight: [name] for weight, (name, _tokens) in adapter.replaced_rows.items()}
         used |= {
             w: [n for one in loras for n in (one.a, one.b, one.magnitude) if n]
             for w, loras in adapter.loras.items()
@@ -277,5 +278,6 @@ def compare_layers(job: Job, recorder: Recorder) -> wire.Layers:
         source="formulas" if comparison.by_formulas else "model code",
         dtype=cast(Any, dtype_name(recordings[0].dtype)),
         uncovered=names(recordings[0].uncovered),
+        depth=recordings[0].depth,
         trainer_modules=[name for name in TRAINERS if name in sys.modules],
     )

@@ -65,6 +65,8 @@ class Adapter:
     loras: dict[str, list[Lora]] = field(default_factory=dict)
     """KT's are under `EXPERTS.*.gate`, `.up` and `.down`, and stack their factors by expert."""
     replaced: dict[str, str] = field(default_factory=dict)
+    replaced_rows: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    """For an embedding or a head with trainable tokens: the tensor of their rows, and the tokens."""
     quantised: dict[str, Values] = field(default_factory=dict)
     """The state of the modules that were quantised as they were loaded."""
     rounded: dict[str, int] = field(default_factory=dict)
@@ -101,6 +103,7 @@ class Recording:
     """The tokens whose rows of the embedding and the head are used."""
     adapter: Adapter = field(default_factory=Adapter)
     layers: dict[int, str] = field(default_factory=dict)
+    depth: int | None = None
     declined: dict[int | None, str] = field(default_factory=dict)
     """Why a layer cannot be rebuilt. None stands for the embedding and the head."""
     uncovered: list[str] = field(default_factory=list)

@@ -114,7 +114,14 @@ class Weights:
     ) -> torch.Tensor:
         if name in self._adapter.replaced:
             return self.leaves[self._adapter.replaced[name]]
-        weight = self._adapted(name, self._frozen(stored_as or name, rows))
+        weight = self._frozen(stored_as or name, rows)
+        if name in self._adapter.replaced_rows:
+            trained, tokens = self._adapter.replaced_rows[name]
+            present = torch.arange(len(weight)) if rows is None else rows
+            known = torch.isin(torch.tensor(tokens), present)
+            places = torch.searchsorted(present, torch.tensor(tokens)[known])
+            weight = weight.index_copy(0, places, self.leaves[trained][known])
+        weight = self._adapted(name, weight)
         if match := ONE_EXPERT.fullmatch(name):
             weight = weight + self._change(f"{match[1]}.*.{_ROLES.get(match[3])}", int(match[2]))
         return weight

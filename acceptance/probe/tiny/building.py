@@ -48,35 +48,12 @@ def _randomise(model: torch.nn.Module) -> None:
             tensor.data.copy_(tensor.nan_to_num(0, 0, 0).clamp(-8, 8) + _SPREAD * noise)
 
 
-def _tried(model: Any, words: int) -> dict[str, list[str]]:
-    """Finds the modules with weights that text does not pass through, or whose output nothing reads."""
-    called: set[torch.nn.Module] = set()
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda module, _args: called.add(module))
-    ids = torch.randint(min(words, 256), (4, _LENGTH), generator=torch.Generator().manual_seed(0))
-    inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-    output = model.train()(input_ids=ids, labels=ids, **inputs)
+def _try(model: Any, vocabulary: int) -> None:
+    ids = torch.randint(min(vocabulary, 256), (4, _LENGTH), generator=torch.Generator().manual_seed(0))
+    output = model.train()(input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     output.loss.backward()
     if not math.isfinite(float(output.loss.detach())):
         raise RefusedError("its loss is not finite with random weights")
-
-    def unread(module: torch.nn.Module) -> bool:
-        """Not by gradients alone: a candidate that loses one must not be excused for it."""
-        own = list(module.parameters(recurse=False))
-        if any(one.grad is not None or not one.is_floating_point() for one in own):
-            return False
-        kept = [one.data for one in own]
-        for one in own:
-            one.data = torch.full_like(one, math.nan)
-        with torch.no_grad():
-            loss = model(input_ids=ids, labels=ids, **inputs).loss
-        for one, values in zip(own, kept, strict=True):
-            one.data = values
-        return bool(loss == output.loss)
-
-    owners = {name: one for name, one in model.named_modules() if list(one.parameters(recurse=False))}
-    owners = {name: one for name, one in owners.items() if ".experts" not in name}
-    return {"unreached": [name for name, one in owners.items() if one not in called or unread(one)]}
 
 
 def _build(order: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +84,8 @@ def _build(order: dict[str, Any]) -> dict[str, Any]:
     plain = transformers.AutoModelForCausalLM.from_pretrained(
         order["folder"], torch_dtype=torch.float32, **options
     )
-    return _tried(plain, words)
+    _try(plain, words)
+    return {}
 
 
 def build(order: dict[str, Any]) -> dict[str, Any]:

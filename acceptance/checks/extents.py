@@ -1,0 +1,153 @@
+"""How far each part of a case's training was judged, and how to get the rest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.declaration import DECLARED
+from acceptance.checks.epochs import UNKNOWN
+from acceptance.checks.findings import NotRunError
+from acceptance.checks.layers import layers_of
+from acceptance.checks.loosening import loosened
+from acceptance.checks.outcomes import outcome, was_judged
+from acceptance.contracts.verdict import Extent, Judged, Scope
+
+Gaps = Callable[[CaseFacts], Iterator[str]]
+
+
+def _model_gaps(case: CaseFacts) -> Iterator[str]:
+    if not was_judged("model.layers", case):
+        return
+    layers = layers_of(case)
+    if layers.source != "formulas":
+        yield "The reference is the model's own code, so a fault in that code would pass."
+    sampled = sum(part.name[-1].isdigit() for part in layers.parts)
+    if sampled < (layers.depth or 0) and not was_judged("model.reference", case):
+        yield f"{sampled} of {layers.depth} layers were compared. 'depth: full' compares the whole model."
+    if left_out := [part.name for part in layers.parts if part.reason or part.adrift]:
+        yield f"Not compared in full: {', '.join(left_out)}. See model.layers."
+    if layers.uncovered.count:
+        yield f"There is no formula for {layers.uncovered.count} of the trained tensors."
+
+
+def _gradient_gaps(case: CaseFacts) -> Iterator[str]:
+    if not was_judged("grad.replay", case) or was_judged("grad.slope", case):
+        return
+    external = max(setup.external_tensors for setup in case.setups.values())
+    if external and not any(replay.external for replay in case.ranks()[0].replay or ()):
+        yield f"{external} tensors outside autograd were left out."
+    elif not was_judged("grad.layers", case):
+        yield "A wrong backward inside the model would pass, since the replay shares it."
+
+
+def _update_gaps(case: CaseFacts) -> Iterator[str]:
+    first = case.ranks()[0]
+    if not any(step.learning_rate for step in first.steps):
+        yield "No step had a learning rate above 0. Use 'depth: standard'."
+    elif not (first.coverage and first.coverage.updates):
+        yield "Only that tensors moved. Updates are recomputed for AdamW on fp32 tensors alone."
+    elif any(setup.external_tensors for setup in case.setups.values()):
+        yield "Of the tensors outside autograd, only that they moved."
+    elif first.setup and first.setup.weights and first.setup.weights.unsampled:
+        yield f"Of {first.setup.weights.unsampled} unsampled tensors, only that they moved."
+    elif len(first.steps) == 1:
+        yield "One step shows nothing of the optimizer's state or the schedule. Use 'depth: standard'."
+
+
+def _data_gaps(case: CaseFacts) -> Iterator[str]:
+    if not was_judged("data.labels", case):
+        return
+    rows = list(case.each("rows", lambda facts: facts.rows).values())
+    if not any(facts.reading and facts.reading.rendered for facts in rows):
+        yield "The template's own tokens were not compared. A script can offer 'template'."
+    elif case.expected.supervision and case.expected.supervision.own_lead_in:
+        yield "Template text before an answer may be learnt unnoticed. A script can offer 'template'."
+    if any(facts.truncated.count for facts in rows):
+        yield "Rows were cut at a length that the case does not state. State max_length under 'args'."
+    if any(UNKNOWN in batch for facts in rows for batch in facts.batches):
+        yield "Some rows could not be told from others."
+
+
+def _rank_gaps(case: CaseFacts) -> Iterator[str]:
+    if whole := case.setups[0].persistent_tensors:
+        yield f"ZeRO-3 left {whole} small tensors whole. Lower stage3_param_persistence_threshold."
+
+
+def _no_gaps(_case: CaseFacts) -> Iterator[str]:
+    yield from ()
+
+
+@dataclass(frozen=True)
+class Aspect:
+    needed: tuple[str, ...]
+    """The checks that together judge it in full."""
+    helping: tuple[str, ...] = ()
+    """Those that judge a part of it, or that the case may rule out at no loss."""
+    gaps: Gaps = _no_gaps
+    """What those checks left out in this run."""
+
+
+_ASPECTS = {
+    "model": Aspect(("model.layers",), ("base.loaded", "model.causal", "model.reference"), _model_gaps),
+    "loss": Aspect(("loss.replay",)),
+    "gradient": Aspect(("grad.replay",), ("grad.layers", "grad.slope"), _gradient_gaps),
+    "update": Aspect(("adapter.moved",), (), _update_gaps),
+    "data": Aspect(("data.labels", "data.coverage"), (), _data_gaps),
+    "saving": Aspect(("adapter.saved", "adapter.reload"), ("adapter.merge",)),
+    "resume": Aspect(("resume.state", "resume.data", "resume.continuity")),
+    "ranks": Aspect(("ranks.in-sync", "data.sharding", "grad.replay"), ("grad.layers",), _rank_gaps),
+}
+
+
+def _counts(name: str, case: CaseFacts) -> bool:
+    """A failure that is waived holds the wheel to nothing."""
+    return was_judged(name, case) and (
+        name not in case.policy.waive or outcome(name, case).status == "passed"
+    )
+
+
+def _why_lacking(name: str, case: CaseFacts) -> str:
+    if not DECLARED[name].is_asked_for(case.plan.settings):
+        return DECLARED[name].why_not(case.expected) or f"{name} needs 'depth: {DECLARED[name].depth}'."
+    if name in case.policy.waive:
+        return f"{name} is waived."
+    return outcome(name, case).message
+
+
+def _extent(aspect: Aspect, case: CaseFacts, wider: list[str]) -> Extent:
+    checks = (*aspect.needed, *aspect.helping)
+    lacking = [name for name in aspect.needed if not _counts(name, case)]
+    reasons = [_why_lacking(name, case) for name in lacking[:1]]
+    if not any(_counts(name, case) for name in checks):
+        return Extent(extent="none", reason=reasons[0])
+    waived = (name for name in aspect.helping if name in case.policy.waive and case.applies(name))
+    reasons += [f"{name} is waived." for name in waived if not _counts(name, case)]
+    reasons += [f"The tolerance of {name} is loosened." for name in checks if name in wider]
+    with suppress(NotRunError):
+        reasons += aspect.gaps(case)
+    return Extent(extent="partial", reason=" ".join(reasons)) if reasons else Extent(extent="full")
+
+
+def judged_of(case: CaseFacts) -> Judged:
+    if case.plan.settings.serve:
+        return Judged(**dict.fromkeys(_ASPECTS, Extent(extent="none", reason="The case serves a model.")))
+    wider = loosened(case)
+    extents = {name: _extent(aspect, case, wider) for name, aspect in _ASPECTS.items()}
+    if case.plan.settings.ranks == 1:
+        extents["ranks"] = Extent(extent="none", reason="The case has one rank. Set 'ranks: 2'.")
+    return Judged(**extents)
+
+
+def scope_of(case: CaseFacts) -> Scope:
+    settings = case.plan.settings
+    first = case.present().get(0) if case.started else None
+    setup = first.setup if first else None
+    return Scope(
+        model=settings.model,
+        device=settings.device,
+        dtype=setup.dtype if setup else None,
+        ranks=settings.ranks,
+        sharding=setup.sharding if setup else None,
+        depth=settings.depth,
+    )

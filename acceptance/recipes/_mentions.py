@@ -1,0 +1,38 @@
+"""What a script's own text names.
+
+A script may choose things that its case does not state, and some of them rule a check out. The wheel cannot
+be asked which were chosen, since it may have chosen them itself. So an excuse needs the word in the text.
+"""
+
+import re
+
+ANY_START = "own-start"
+_PATTERNS = {
+    **{name: f"(?i){name}" for name in ("pissa", "olora", "loftq", "corda", "orthogonal", "lora_ga", "mica")},
+    "false": r"(?i)init_(lora_)?weights\W+false",
+    "init_lora_weights": r"init_(lora_)?weights",
+    ANY_START: (
+        r"lora_B\b|PeftModel\w*\.from_pretrained|load_adapter|set_peft_model_state_dict|adapter_name_or_path"
+        r"|--adapters\b|replace_lora_weights"
+    ),
+    "wrapped": r"""["'= ]wrapped["'\s]""",
+    "bfd_split": r"bfd_split",
+    "bfd-requeue": r"bfd-requeue",
+    "save_only_model": r"save_only_model",
+    "ignore_data_skip": r"ignore_data_skip",
+    # Whatever could end a loop within an epoch, or take only some of the rows.
+    "own-end": (
+        r"(?i)(?<!accumulation)_steps\b|\bsteps\b|\bbreak\b|islice|\bnext\(|\[:\s*\w+\]|\)\[\d+\]"
+        r"|for (step|_|i) in range\(|while "
+    ),
+    # Read from a mapping, as from the arguments that a script is handed.
+    **{name: rf"""(\[|get\()["']{name}["']""" for name in ("num_train_epochs", "max_steps")},
+}
+STARTS = ("pissa", "olora", "loftq", "corda", "orthogonal", "lora_ga", "mica", "false")
+_CONFIG_CLASS = re.compile(r"\b([A-Z]\w*)Config\b")
+CONFIG = "config:"
+
+
+def mentions_in(text: str) -> list[str]:
+    words = [name for name, pattern in _PATTERNS.items() if re.search(pattern, text)]
+    return sorted({*words, *(CONFIG + name.lower() for name in _CONFIG_CLASS.findall(text))})
