@@ -1,6 +1,7 @@
 """Reads and writes an output folder."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -21,6 +22,7 @@ from acceptance.contracts.verdict import Verdict
 from acceptance.errors import RunnerError, UsageError
 
 BASELINE = "baseline"
+RESERVE = ".reserve"
 MAX_DOCUMENT_BYTES = 32 * 2**20
 _FIRST_COUNTED_FORMAT = 4
 _RESERVE_BYTES = 512 * 2**10
@@ -177,10 +179,11 @@ class Output:
     def __init__(self, folder: Path, *, resumed: bool = False) -> None:
         self.folder = folder.absolute()
         # Claims the folder against a second run, and holds room for the verdict on a disk that fills up.
-        self._reserve = self.folder / ".reserve"
+        self._reserve = self.folder / RESERVE
+        self._claim: BinaryIO | None = None
         if self.folder.exists() and not self.folder.is_dir():
             raise UsageError(f"The output {folder} is a file.", "Give --output a new or empty folder.")
-        names = () if resumed else ("run.json", "verdict.json", "cases", ".reserve")
+        names = () if resumed else ("run.json", "verdict.json", "cases", RESERVE)
         if any((self.folder / name).exists() for name in names):
             raise self._taken()
 
@@ -193,8 +196,12 @@ class Output:
     def claim(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._reserve.open("xb") as file:
-                file.write(bytes(_RESERVE_BYTES))
+            self._claim = self._reserve.open("xb", buffering=0)
+            with suppress(
+                OSError
+            ):  # The lock tells --resume that this run lives. Not every file system has it.
+                fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._claim.write(bytes(_RESERVE_BYTES))
         except FileExistsError:
             raise self._taken() from None
         except (PermissionError, NotADirectoryError) as error:
@@ -207,6 +214,8 @@ class Output:
 
     def release(self) -> None:
         self._reserve.unlink(missing_ok=True)
+        if self._claim:
+            self._claim.close()
 
     def abandon(self) -> None:
         """For a run that turns out to be a usage error: the folder is free for the corrected command."""

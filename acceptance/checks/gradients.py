@@ -31,6 +31,8 @@ def ensure_known_loss(case: CaseFacts) -> None:
 
 def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
     """Each rank's replayed steps, with that step as every rank recorded it."""
+    if case.expected.preference and case.expected.supervision:
+        case.each("rows", lambda facts: facts.rows)  # They tell the replay which sequences are a pair.
     steps = [{step.number: step for step in facts.steps} for facts in case.ranks().values()]
     for rank, replays in case.each("replay", lambda facts: facts.replay or None).items():
         for replay in replays:

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,7 +80,7 @@ class Base(BaseModel):
         """Of two with one name, the one that Python would find."""
         return {package.name: package for package in reversed(self.packages)}
 
-    def write_stubs(self, folder: Path) -> str:
+    def write_stubs(self, folder: Path) -> dict[str, str]:
         """Returns their versions, for uv to prefer."""
         folder.mkdir(exist_ok=True)
         versions = {}
@@ -88,7 +88,17 @@ class Base(BaseModel):
             if package.normal_version:
                 package.write_stub(folder)
                 versions[package.name] = package.normal_version
-        return as_preferences(versions)
+        return versions
+
+    def unlike(self, constraints: Iterable[str], preferred: Mapping[str, str]) -> list[str]:
+        """The names of its packages whose version is ruled out, or is not the preferred one."""
+        versions = {name: package.normal_version for name, package in self.installed.items()}
+        names = {name for name, version in preferred.items() if versions.get(name) not in (None, version)}
+        for constraint in map(Requirement, constraints):
+            version = versions.get(name := canonicalize_name(constraint.name))
+            if version and not constraint.specifier.contains(version, prereleases=True):
+                names.add(name)
+        return sorted(names)
 
     def attach(self, prefix: Path, inherited: Collection[str], candidates: Collection[str] = ()) -> None:
         """Lets the environment at `prefix` use these of its packages, and none of the others.

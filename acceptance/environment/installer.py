@@ -276,27 +276,35 @@ class Installer:
         preferred: Mapping[str, str] | None = None,
     ) -> list[Locked]:
         if deps and self.base:
-            return self._resolve_on(self.base, requirements, excluded, constraints)
+            return self._resolve_on(self.base, requirements, excluded, constraints, preferred or {})
         options, lock = () if deps else ("--no-deps",), as_preferences(preferred) if preferred else None
         return self._compile(requirements, excluded, constraints, *options, preferred=lock)
 
     def _resolve_on(
-        self, base: Base, requirements: Sequence[str], excluded: Sequence[str], constraints: Sequence[str]
+        self,
+        base: Base,
+        requirements: Sequence[str],
+        excluded: Sequence[str],
+        constraints: Sequence[str],
+        preferred: Mapping[str, str],
     ) -> list[Locked]:
         """The base's versions wherever they will do, and no index unless something is lacking."""
         stubs = self.folder / "inherited"
         links = ",".join(filter(None, [stubs.as_uri(), self.variables.get("UV_FIND_LINKS")]))
+        # The stubs have no dependencies, so a package that is to change must be asked for by name.
+        to_change = base.unlike(constraints, preferred)
         compile_ = partial(
             self._compile,
-            requirements,
+            [*requirements, *to_change],
             excluded,
             constraints,
             "--find-links",
             links,
-            preferred=base.write_stubs(stubs),
+            preferred=as_preferences(base.write_stubs(stubs) | dict(preferred)),
         )
         try:
-            locked, self._local_only = compile_("--no-index"), True
+            self._local_only = not (preferred and to_change)
+            locked = compile_("--no-index") if self._local_only else compile_()
         except (InstallError, RunnerError) as lack:
             try:
                 locked, self._local_only = compile_(), False

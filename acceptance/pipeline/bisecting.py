@@ -3,6 +3,9 @@
 from collections.abc import Callable, Collection, Mapping
 
 Versions = Mapping[str, str]
+Step = tuple[Versions, Versions]
+"""A lock that passes, and the nearest one that fails."""
+Mix = Callable[[Versions, Versions, Collection[str]], Versions | None]
 
 
 def moved(before: Versions, after: Versions) -> list[str]:
@@ -10,12 +13,7 @@ def moved(before: Versions, after: Versions) -> list[str]:
     return sorted(name for name in before.keys() & after.keys() if before[name] != after[name])
 
 
-def bisect(
-    good: Versions,
-    bad: Versions,
-    mix: Callable[[Versions, Versions, Collection[str]], Versions | None],
-    fails: Callable[[Versions], bool],
-) -> tuple[Versions, Versions]:
+def bisect(good: Versions, bad: Versions, mix: Mix, fails: Callable[[Versions], bool]) -> Step:
     """A lock that passes and one that fails, with no lock between them that can be installed.
 
     `mix(one, other, names)` is `one` with those names at `other`'s versions, and with whatever that forces.
@@ -32,3 +30,24 @@ def bisect(
         seen.append(between)
         good, bad = (good, between) if fails(between) else (between, bad)
     return good, bad
+
+
+def needed_changes(
+    good: Versions, bad: Versions, mix: Mix, fails: Callable[[Versions], bool]
+) -> tuple[list[Step], Versions]:
+    """Each change without which it passes, and a lock that has those changes and no others.
+
+    A bisection ends at the change that tips it, which may do so only because of others that came before.
+    """
+    steps: list[Step] = []
+    passing = good
+    while True:
+        last, first = bisect(passing, bad, mix, fails)
+        steps.append((last, first))
+        needed = {name for step in steps for name in moved(*step)}
+        alone = mix(good, first, needed)
+        if not alone or not moved(alone, first) or not moved(alone, passing) or not fails(first):
+            return steps, first
+        if fails(alone):
+            return steps, alone
+        passing, bad = alone, first

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import cast
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -15,12 +16,14 @@ from acceptance.environment.installer import InstallError
 from acceptance.environment.provenance import site_packages
 from acceptance.environment.resolver import Resolver
 from acceptance.errors import RunnerError, UsageError
-from acceptance.pipeline.bisecting import Versions, bisect, moved
+from acceptance.pipeline.bisecting import Step, Versions, moved, needed_changes
 from acceptance.pipeline.locking import lock_of, parse_lock, shared_pins
 from acceptance.pipeline.request import Request
 from acceptance.planning.yaml_file import MAX_BYTES, read_text
 from acceptance.reporting import wording
 from acceptance.storage import read_evidence, read_runs
+
+_REPEATS = 2
 
 
 @dataclass(frozen=True)
@@ -76,18 +79,24 @@ def _leaders(names: list[str], evidence: Path) -> list[str]:
     return sorted(set(names) - {canonicalize_name(need.name) for need in needs}) or names
 
 
+class _UnsteadyError(Exception):
+    """The same versions passed in one try and failed in another."""
+
+
 class Blame:
     def __init__(
         self, request: Request, case: str, resolver: Resolver, run: Callable[[Request, str], Verdict]
     ) -> None:
         self._request, self._case, self._resolver, self._run = request, case, resolver, run
         self._tries: list[_Try] = []
+        self._good: Versions = {}
 
-    def _try(self, versions: Versions, what: str) -> _Try:
-        if earlier := next((one for one in self._tries if one.versions == versions), None):
-            return earlier
+    def _new_try(self, versions: Versions) -> _Try:
         output, chosen = self._request.output / self._case / f"try-{len(self._tries) + 1}", (self._case,)
         lock = lock_of(self._request.config.with_adapters(chosen).values(), versions)
+        later = moved(self._good, versions)
+        what = f"the later {', '.join(later)}" if later else "the earlier versions"
+        what += ", again" if self._tries_of(versions) else ""
         verdict = self._run(replace(self._request, cases=chosen, lock=lock, output=output), what)
         if verdict.status == "inconclusive":
             why = next(wording.open_questions(verdict), "")
@@ -95,43 +104,76 @@ class Blame:
         self._tries.append(_Try(versions, output, wording.cause(verdict)))
         return self._tries[-1]
 
+    def _tries_of(self, versions: Versions) -> list[_Try]:
+        return [one for one in self._tries if one.versions == versions]
+
+    def _try(self, versions: Versions) -> _Try:
+        return next(iter(self._tries_of(versions)), None) or self._new_try(versions)
+
+    def _fails(self, versions: Versions) -> bool:
+        return self._try(versions).cause is not None
+
+    def _repeat(self, versions: Versions) -> None:
+        """A case that fails now and then would otherwise name whichever package was being tried."""
+        while len(self._tries_of(versions)) < _REPEATS:
+            self._new_try(versions)
+        tries = self._tries_of(versions)
+        if len({one.cause is None for one in tries}) > 1:
+            raise _UnsteadyError(" and ".join(str(one.output) for one in tries))
+
     def _installable(self, wanted: Versions, other: Versions) -> Versions:
         """A candidate may need more than the release that a lock was made for."""
         return _versions(replace(self._resolver, preferred={**other, **wanted}).versions())
+
+    def _message(self, steps: list[Step], failing: Versions) -> Finding:
+        found, good = self._try(failing), self._good
+        names = sorted({name for last, first in steps for name in moved(last, first)})
+        groups = [_leaders(moved(last, first), found.output) for last, first in steps]
+        culprits = sorted({name for group in groups for name in group})
+        passing = {name: last[name] for last, first in steps for name in moved(last, first)}
+        earlier = {**passing, **good}
+        changes = {name: f"{name} {earlier[name]} -> {failing.get(name, 'none')}" for name in names}
+        between = ", ".join(f"{name} {passing[name]}" for name in culprits if passing[name] != earlier[name])
+        along = ", ".join(change for name, change in changes.items() if name not in culprits)
+        check = cast(wording.Cause, found.cause).check
+        verb = "make it fail" if steps[1:] else "makes it fail"
+        sentences = [f"{' and '.join(changes[name] for name in culprits)} {verb} {check.id}."]
+        if steps[1:]:
+            sentences.append("It fails only with these together.")
+        if between:
+            sentences.append(f"It still passes with {between}.")
+        if along:
+            sentences.append(f"That change brings these along, which could not be tried apart: {along}.")
+        return Finding(culprits, " ".join([*sentences, check.message, f"The evidence is in {found.output}."]))
+
+    def _search(self, bad: Versions) -> Finding:
+        steps, failing = needed_changes(self._good, bad, partial(_mix, self._resolver), self._fails)
+        if not self._fails(failing):
+            return Finding(
+                [], "It passes with the later versions too, so the failure did not come from them."
+            )
+        for last, _ in steps:
+            self._repeat(last)
+        self._repeat(failing)
+        return self._message(steps, failing)
 
     def find(self, passed: Versions, failed: Versions) -> Finding:
         try:
             good, bad = self._installable(passed, failed), self._installable(failed, passed)
         except InstallError as error:
             return Finding([], f"The candidate cannot be installed with any versions: {error}")
-        forced = {name: good[name] for name in moved(passed, good)}
+        self._good = good
+        forced = ", ".join(moved(passed, good))
         if not moved(good, bad):
-            pinned = (
-                f" The candidate or the config rules out the earlier {', '.join(forced)}." if forced else ""
-            )
+            pinned = f" The candidate or the config rules out the earlier {forced}." if forced else ""
             return Finding([], f"No dependency that is free to move differs between the two.{pinned}")
-        if cause := self._try(good, "the earlier versions").cause:
-            hint = f"It rules out the earlier {', '.join(forced)}" if forced else "Look at its own changes"
-            return Finding([], f"The candidate fails {cause.check.id} with the earlier versions too. {hint}.")
-
-        def attempt(versions: Versions) -> _Try:
-            return self._try(versions, f"the later {', '.join(moved(good, versions))}")
-
-        last, first = bisect(good, bad, partial(_mix, self._resolver), lambda one: bool(attempt(one).cause))
-        if not (found := attempt(first)).cause:
+        try:
+            if not (cause := self._try(good).cause):
+                return self._search(bad)
+            self._repeat(good)
+        except _UnsteadyError as places:
             return Finding(
-                [], "It passes with the later versions too, so the failure did not come from them."
+                [], f"The case both passed and failed with the same versions, so none is named. See {places}."
             )
-        names = moved(last, first)
-        culprits = _leaders(names, found.output)
-        earlier = {**last, **good}
-        changes = {name: f"{name} {earlier[name]} -> {first[name]}" for name in names}
-        between = ", ".join(f"{name} {last[name]}" for name in culprits if last[name] != earlier[name])
-        along = ", ".join(change for name, change in changes.items() if name not in culprits)
-        return Finding(
-            culprits,
-            f"{' and '.join(changes[name] for name in culprits)} makes it fail {found.cause.check.id}. "
-            + (f"It still passes with {between}. " if between else "")
-            + (f"That change brings these along, which could not be tried apart: {along}. " if along else "")
-            + f"{found.cause.check.message} The evidence is in {found.output}.",
-        )
+        hint = f"It rules out the earlier {forced}" if forced else "Look at its own changes"
+        return Finding([], f"The candidate fails {cause.check.id} with the earlier versions too. {hint}.")

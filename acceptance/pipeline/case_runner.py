@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from acceptance.checks.judge import judge_case
+from acceptance.contracts.config import Case
 from acceptance.contracts.plan import AGAIN, UNCACHED, CasePlan
 from acceptance.contracts.verdict import CaseVerdict
+from acceptance.environment.inputs import changed_input
 from acceptance.environment.preparation import Preparation
 from acceptance.errors import RunnerError
 from acceptance.pipeline.baselines import Baselines
@@ -72,18 +74,36 @@ class CaseRunner:
         if self.request.fail_fast and self._verdict(plan).status == "rejected":
             halt(f"Stopped by --fail-fast, since case {plan.name} was rejected.")
 
-    def _is_served(self, plan: CasePlan) -> bool:
-        return any(
-            one.serve and one.serve.adapter == plan.name for one in self.request.config.config.cases.values()
-        )
+    @property
+    def _chosen(self) -> dict[str, Case]:
+        """A resumed run also has the cases that an earlier try passed, only to keep them."""
+        return self.request.config.with_adapters(self.request.cases)
 
-    def _is_kept(self, plan: CasePlan) -> bool:
-        """A baseline and an adapter that is to be served are not in a case's evidence."""
-        if not self.resumed or plan.settings.baseline or self._is_served(plan):
+    def _is_served(self, plan: CasePlan) -> bool:
+        return any(one.serve and one.serve.adapter == plan.name for one in self._chosen.values())
+
+    def _is_kept(self, ready: ReadyCase) -> bool:
+        """An adapter that is to be served is not in its case's evidence."""
+        plan, record = ready.plan, self.journal.record
+        if not self.resumed or self._is_served(plan):
             return False
-        if kept := self.resumed.keep(plan, self.journal.record.identity_of(plan)):
-            self.journal.record.notes.append(f"Case {plan.name} had passed already, and was not run again.")
-        return kept
+
+        def is_stale(before: CasePlan) -> str | None:
+            return changed_input(before, record.run_id, ready.planned, self.request.config, resuming=True)
+
+        if not self.resumed.keep(plan, record.identity_of(plan), is_stale):
+            return False
+        if plan.settings.baseline and self._verdict(plan).status != "passed":  # There is a newer release.
+            self.resumed.discard(plan)
+            return False
+        record.notes.append(f"Case {plan.name} had passed already, and was not run again.")
+        return True
+
+    def _leave_out(self, plan: CasePlan) -> None:
+        record = self.journal.record
+        record.cases = [other for other in record.cases if other is not plan]
+        record.partial = True
+        record.notes.append(f"Case {plan.name} has changed since it passed, and --case does not name it.")
 
     def _train(
         self, case: CaseRun, baseline: CaseRun | None, head_start: HeadStart | None, beside: Executor
@@ -128,11 +148,15 @@ class CaseRunner:
         plan, journal = ready.plan, self.journal
         with journal.attempt(plan):
             checkpoint()
-            if self._is_kept(plan):
+            baseline = self.baselines.run_of(ready)
+            if self._is_kept(ready):
+                return
+            if plan.name not in self._chosen:
+                self._leave_out(plan)
                 return
             ensure_disk(ready.planned.case.needs.disk, ready.folder)
             adapter = self._adapter_for(ready)
-            case, baseline = CaseRun(ready, preparation, journal), self.baselines.run_of(ready)
+            case = CaseRun(ready, preparation, journal)
             watch, layers = partial(_ensure_standing, head_start), None
             with (
                 _one_thread() as beside,

@@ -74,6 +74,8 @@ def resolvers(
 
         def resolver(name: str, cases: list[Case]) -> Resolver:
             environment = cases[0].environment
+            if environment.inherit:  # It decides which wheels fit.
+                environment = environment.model_copy(update={"python": installer(environment).python})
             sealer.add_pins(pins, [environment])
             sealer.build_sdists([environment], lambda _stage: None)
             for file in (entry.candidate for entry in sealer.sealed if entry.candidate.problems):

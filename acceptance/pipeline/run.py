@@ -53,7 +53,12 @@ class Run:
 
     def __init__(self, request: Request, redact: Redactor, progress: Progress) -> None:
         self._request, config = request, request.config
-        cases = config.with_adapters(request.cases)
+        config.select(request.cases)  # An unknown name is refused before the output is touched.
+        self._resumed = resumption(request.output.absolute(), current_origin()) if request.resume else None
+        passed = self._resumed.passed if self._resumed and request.cases else []
+        cases = config.with_adapters(
+            (*request.cases, *(name for name in passed if name in config.config.cases))
+        )
         self._planned = {name: plan_case(name, case, config) for name, case in cases.items()}
         self._sources = {
             name: model_source(name, case.model, config, request.host.models) for name, case in cases.items()
@@ -61,7 +66,6 @@ class Run:
         self._files, self._pins = find_files(request.wheels), parse_pins(request.pins)
         self._environments: dict[str, Environment] = {}
         self._serial = itertools.count(1)
-        self._resumed = resumption(request.output.absolute(), current_origin()) if request.resume else None
         self._record = RunRecord(
             format=EVIDENCE_FORMAT,
             run_id=self._resumed.run_id if self._resumed else secrets.token_hex(8),

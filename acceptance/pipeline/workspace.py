@@ -86,6 +86,7 @@ def workspace(run_id: str) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with using_cache(), FileLock(f"{folder}.lock"):
         remove_dead_runs()
+        remove(folder)  # A resumed run has the id of the one that was killed.
         folder.mkdir(mode=0o700)
         try:
             yield folder

@@ -23,6 +23,10 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
     lists = {
         key: [name for name, status in results.items() if status in wanted] for key, wanted in _LISTS.items()
     }
+    loosened = [f"{case.name}/{check}" for case in verdict.cases for check in case.loosened]
+    loosened = [name for name in loosened if name in lists["passedTests"]]
+    lists["passedTests"] = [name for name in lists["passedTests"] if name not in loosened]
+    lists["warnedTests"] += loosened
     configuration: list[dict[str, Any]] = [
         {"name": " ".join(config.quick_start), "digest": {"sha256": digest_of(config.quick_start)}}
         if config.quick_start
@@ -37,6 +41,7 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
         **({"url": origin.url} if origin and origin.url else {}),
         **lists,
         "notApplicableTests": [name for name, status in results.items() if status == "not-applicable"],
+        "judged": {case.name: case.judged.model_dump() for case in verdict.cases if case.judged},
         "untestedFiles": _described(verdict.untested),
     }
     statement = {

@@ -7,7 +7,7 @@ import jinja2
 
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.verdict import Verdict
-from acceptance.reporting import charts, wording
+from acceptance.reporting import charts, scope, wording
 from acceptance.reporting.text import printable
 
 
@@ -32,6 +32,7 @@ def as_html(verdict: Verdict, runs: Sequence[Evidence]) -> str:
         verdict=verdict,
         runs=[evidence.run for evidence in in_order],
         charts={case.name: charts.case_charts(phases.get(case.name, {})) for case in verdict.cases},
+        scopes=scope.of_a_pass(verdict),
         bars=bars,
         seconds=seconds,
         plot=charts,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from acceptance.contracts.verdict import CheckResult, Verdict, status_of
-from acceptance.reporting import wording
+from acceptance.reporting import scope, wording
 from acceptance.reporting.text import inert, markdown
 
 # GitHub drops a summary above 1 MiB whole.
@@ -35,6 +35,9 @@ def _failure(place: str, check: CheckResult) -> str:
 
 def _blocks(verdict: Verdict) -> Iterator[str]:
     yield f"## {_text(wording.headline(verdict))}"
+    for passed in scope.of_a_pass(verdict):
+        extents = (f"  - **{line.label}:** {_text(line.text)}" for line in passed.lines)
+        yield "\n".join([f"- **{_text(passed.name)}:** {_text(passed.subject)}", *extents])
     if cause := wording.cause(verdict):
         yield f"{_failure(cause.place, cause.check)} {cause.rest}".rstrip()
         if cause.rerun:

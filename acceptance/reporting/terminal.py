@@ -1,4 +1,4 @@
-"""A verdict in the terminal: the likely cause, a table, each failure in full, then the headline."""
+"""A verdict in the terminal: what a pass proves or a failure's likely cause, a table, then the details."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from acceptance.contracts.verdict import CheckResult, Verdict, status_of
-from acceptance.reporting import wording
+from acceptance.reporting import scope, wording
 from acceptance.reporting.text import inert
 
 _STYLES = {"passed": "green", "rejected": "bold red", "inconclusive": "yellow"}
@@ -41,6 +41,10 @@ def _details(case: str | None, checks: list[CheckResult]) -> Iterator[tuple[str,
 
 
 def _opening(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    for case in scope.of_a_pass(verdict):
+        yield f"{case.name}: {case.subject}", "bold"
+        for line in case.lines:
+            yield f"  {line.label}: {line.text}", "yellow" if line.reason else "green"
     if cause := wording.cause(verdict):
         yield f"Start with {cause.place}: {cause.check.message} {cause.rest}".rstrip(), "bold red"
         if cause.rerun:

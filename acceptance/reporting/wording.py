@@ -109,6 +109,11 @@ def remarks(verdict: Verdict) -> list[str]:
             for case in verdict.cases
             if case.unchecked and case.status == "passed"
         ),
+        *(
+            f"Loosened in {case.name}, beyond the default: {', '.join(case.loosened)}"
+            for case in verdict.cases
+            if case.loosened
+        ),
         *verdict.notes,
     ]
 
@@ -122,8 +127,10 @@ def headline(verdict: Verdict) -> str:
         else f"{counts['passed']} checks passed"
     )
     untested = f" {len(verdict.untested)} file(s) untested." if verdict.untested else ""
+    count = sum(len(case.loosened) for case in verdict.cases)
+    loosened = f" {count} tolerance(s) loosened." if count else ""
     return (
         f"{verdict.status.upper()}: {cases}; {counts['failed']} checks failed, "
         f"{counts['not-run']} not run, {counts['waived']} waived, "
-        f"{counts['not-applicable']} not applicable.{untested}"
+        f"{counts['not-applicable']} not applicable.{loosened}{untested}"
     )
