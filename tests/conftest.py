@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from acceptance.cli.main import invoke
+from acceptance.storage import count_fields
 from benchmarks.snapshot import unpack
 
 collect_ignore = ["probe"]  # They need torch. tests/live/test_probe.py runs them.
@@ -64,10 +65,16 @@ def format_3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def recorded(tmp_path_factory, format_1, format_2, format_3):
+def format_4(tmp_path_factory):
+    return unpack(4, tmp_path_factory.mktemp("format-4"))
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory, format_1, format_2, format_3, format_4):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    runs = {run.relative_to(root): run for root in (format_1, format_2, format_3) for run in root.glob("*/*")}
+    roots = (format_1, format_2, format_3, format_4)
+    runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)
     return folder
@@ -102,6 +109,8 @@ def read(path):
 def edit(path, change):
     document = read(path)
     change(document)
+    if "field_count" in document:
+        document["field_count"] = count_fields(document)
     Path(path).write_text(json.dumps(document))
 
 
@@ -112,3 +121,9 @@ def checks_of(verdict, case=0):
 
 def failed(verdict, case=0):
     return {name for name, check in checks_of(verdict, case).items() if check["status"] == "failed"}
+
+
+def unpassed(verdict, case=0):
+    """A check that stands down opens the gate as one that passes does, so healthy cases pin these."""
+    statuses = {name: check["status"] for name, check in checks_of(verdict, case).items()}
+    return {name: status for name, status in statuses.items() if status != "passed"}

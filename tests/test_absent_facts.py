@@ -1,11 +1,12 @@
 """Each field of a recorded rank file is deleted in turn. The gate closes, unless it decides nothing."""
 
 import json
+import shutil
 
 import pytest
 
 from acceptance.checks.judge import judge_run
-from acceptance.storage import read_evidence, read_phase
+from acceptance.storage import UnreadableError, read_evidence, read_phase
 from tests.conftest import read
 
 DECIDE_NOTHING = {
@@ -61,6 +62,59 @@ def test_each_field(format_2, tmp_path, phase):
         if judge_run(evidence).status == "passed":
             opened.add(path)
     assert (tried > 10, opened - DECIDE_NOTHING.keys()) == (True, set())
+
+
+def every_key(value):
+    """Each key at any depth, with what holds it. Of a list, those in its first and its last item."""
+    if isinstance(value, dict):
+        for key, item in list(value.items()):
+            yield value, key
+            yield from every_key(item)
+    elif isinstance(value, list):
+        for item in [*value[:1], *value[1:][-1:]]:
+            yield from every_key(item)
+
+
+@pytest.mark.parametrize("name", ["rank-0.json", "launch.json"])
+@pytest.mark.parametrize("phase", ["train", "layers", "reload", "resume-1", "resume-2"])
+def test_each_field_of_the_newest_format_within_mappings_too(format_4, tmp_path, phase, name):
+    out = format_4 / "healthy/offload/out"
+    evidence, source = read_evidence(out), out / "cases/offload" / phase / name
+    evidence.run.cases = [plan for plan in evidence.run.cases if plan.name == "offload"]
+    phases, facts = evidence.cases["offload"], read(source)
+    whole, statuses = phases[phase], {}
+    assert judge_run(evidence).status == "passed"
+    for owner, key in every_key(facts):
+        value = owner.pop(key)
+        (tmp_path / name).write_text(json.dumps(facts))
+        owner[key] = value
+        damaged = read_phase(tmp_path)
+        if name == "launch.json":
+            damaged.ranks = whole.ranks
+        else:
+            damaged.launch = whole.launch
+            damaged.ranks |= {rank: other for rank, other in whole.ranks.items() if rank}
+        # The same complaint about the same file gives the same verdict.
+        if (complaint := (key, *damaged.unreadable)[-1]) not in statuses:
+            phases[phase] = damaged
+            statuses[complaint] = judge_run(evidence).status
+    assert set(statuses.values()) == {"inconclusive"}, statuses
+
+
+def test_each_field_of_the_newest_run_file(cli, format_4, tmp_path):
+    shutil.copytree(format_4 / "healthy/offload", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "out/run.json"
+    facts, complaints = read(path), set()
+    for owner, key in every_key(facts):
+        value = owner.pop(key)
+        path.write_text(json.dumps(facts))
+        owner[key] = value
+        with pytest.raises(UnreadableError) as raised:
+            read_evidence(path.parent)
+        if (complaint := str(raised.value).partition("(")[0]) not in complaints:
+            complaints.add(complaint)
+            assert cli("gate", "--evidence", "out", "--dist", "dist", "--offline").code == 3
+    assert "run.json has lost some of its fields" in complaints
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -76,7 +76,9 @@ def test_each_python_takes_the_wheel_that_fits_best(tmp_path, python, tag):
 @pytest.mark.parametrize(
     ("sources", "requires", "expected"),
     [
-        ({}, "torch", True),
+        ({}, "torch", False),
+        ({}, "torch==2.9.1", False),
+        ({}, "lib-kernel==1.0", True),
         ({"lib.py": "def version(): ..."}, "lib-kernel==1.0", True),
         ({"lib.py": "def train(): ..."}, "torch", False),
         ({"lib.py": "x = 1\n" * 1000}, "lib-kernel==1.0", False),
@@ -88,6 +90,13 @@ def test_each_python_takes_the_wheel_that_fits_best(tmp_path, python, tag):
 def test_metapackages(tmp_path, sources, requires, expected):
     wheel = small_wheel(tmp_path, "lib", sources, metadata=f"Requires-Dist: {requires}\n" if requires else "")
     assert is_metapackage(read_archive(wheel).candidate) is expected
+
+
+def test_a_metapackage_may_pin_another_candidate_or_be_named_by_the_config(tmp_path):
+    kernel = read_archive(small_wheel(tmp_path, "kernel", SOURCES, version="3.0")).candidate
+    wheel = read_archive(small_wheel(tmp_path, "lib", {}, metadata="Requires-Dist: kernel==3.0\n")).candidate
+    assert (is_metapackage(wheel), is_metapackage(wheel, [kernel])) == (False, True)
+    assert is_metapackage(wheel, declared=["Lib"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """No credential reaches the evidence, whatever it is called."""
 
+import json
+
+import pytest
+
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
 from acceptance.redaction import Redactor, for_the_record, without_credentials
@@ -71,3 +75,36 @@ def test_the_names_of_passed_variables_are_no_secret():
     redactor.learn(environment)
     assert redactor("SHOWN_TOKEN=hush-hush") == "SHOWN_TOKEN=***"
     assert for_the_record(environment) == environment
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"script": ["train.py", "hub_token=hush-hush"]},
+        {"script": ["train.py", "logger.wandb.api_key=hush-hush"]},
+        {"script": ["train.py", "+trainer.logger.password=hush-hush"]},
+        {"script": ["train.py", "--comet-key", "hush-hush"]},
+        {"script": ["train.py", "--comet-key=hush-hush"]},
+        {"script": ["train.py", "--logger", '{"project": "p", "auth": {"api_key": "hush-hush"}}']},
+        {"script": ["train.py", "--logger={'token': 'hush-hush'}"]},
+        {"script": ["bash", "-c", "train --hub_token hush-hush"]},
+        {"args": {"report_kwargs": '{"api_key": "hush-hush"}'}},
+        {"env": {"KT_LICENSE": "hush-hush"}},
+        {"env": {"NCCL_SHARED_SECRET": "hush-hush"}},
+    ],
+)
+def test_a_credential_is_in_neither_the_record_nor_a_log(stated):
+    redact = Redactor({})
+    redact.learn(stated)
+    assert ("hush" in json.dumps(for_the_record(stated)), redact("got hush-hush")) == (False, "got ***")
+
+
+@pytest.mark.parametrize("secret", ["hush\\hush'x", 'hush"hush', "hush\nhush", "hüsh-hush", "hush/hush+="])
+@pytest.mark.parametrize("spell", [repr, ascii, json.dumps, lambda text: repr(json.dumps({"k": text}))])
+def test_a_credential_is_masked_once_it_is_escaped(secret, spell):
+    assert "hush" not in Redactor({"HF_TOKEN": secret})(spell(secret))
+
+
+def test_a_key_of_a_row_is_no_credential():
+    stated = {"script": ["train.py", "data.prompt_key=question", "--text-key", "content", "eos_token=</s>"]}
+    assert for_the_record(stated) == stated

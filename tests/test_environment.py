@@ -73,6 +73,20 @@ def test_a_second_install_adds_no_copy_of_a_dependency_to_the_cache(config, tmp_
     assert len(list((tmp_path / "cache").glob("uv/archive-*/*/upstream"))) == 1
 
 
+def test_a_dependency_that_does_not_build_is_the_hosts_fault(config, tmp_path):
+    (source := tmp_path / "native-1.0").mkdir()
+    (source / "PKG-INFO").write_text("Metadata-Version: 2.2\nName: native\nVersion: 1.0\n")
+    (source / "backend.py").write_text("def build_wheel(*args):\n    raise OSError('nvcc was not found')")
+    (source / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    )
+    with tarfile.open(tmp_path / "links/native-1.0.tar.gz", "w:gz") as archive:
+        archive.add(source, source.name)
+    wheel = small_wheel(tmp_path, "lib", {"lib.py": ""}, metadata="Requires-Dist: native\n")
+    with pytest.raises(RunnerError, match=r"(?s)does not build on this host.*native"):
+        prepare(config, wheel)
+
+
 def test_an_extra_that_the_wheel_lacks_is_an_error(config, tmp_path):
     _, preparation = prepare(config, small_wheel(tmp_path, "lib", {"lib.py": ""}), extras={"lib": {"sft"}})
     assert "no extra 'sft'" in preparation.record.installation.error

@@ -89,6 +89,26 @@ def test_the_old_release_does_not_supply_what_the_candidate_forgot(project, tmp_
     assert f"No module named '{module}'" in preparation.record.installation.imports[0].error
 
 
+def make_editable(tmp_path, is_listed):
+    """As `pip install -e` leaves the base: a .pth file that leads to the checkout."""
+    (tmp_path / "checkout/lib").mkdir(parents=True)
+    (tmp_path / "checkout/lib/__init__.py").touch()
+    (tmp_path / "checkout/lib_ops.py").touch()
+    (site,) = tmp_path.glob("base/lib/python*/site-packages")
+    (site / "__editable__.lib.pth").write_text(f"{tmp_path / 'checkout'}\n")
+    with (site / "lib-0.1.dist-info/RECORD").open("a") as record:
+        record.write("__editable__.lib.pth,,\n" * is_listed)
+    subprocess.run(["base/bin/python", "-c", "import lib_ops"], check=True)
+
+
+@pytest.mark.parametrize("is_listed", [True, False], ids=["of-the-package", "of-no-package"])
+def test_an_editable_installs_checkout_does_not_supply_it_either(project, tmp_path, is_listed):
+    make_editable(tmp_path, is_listed)
+    ready, preparation = prepare(project, candidate(tmp_path, "import lib_ops"), INHERIT)
+    assert not ready
+    assert "No module named 'lib_ops'" in preparation.record.installation.imports[0].error
+
+
 def test_what_the_base_lacks_comes_from_carried_wheels(project, tmp_path):
     ready, preparation = prepare(project, candidate(tmp_path, "import user, vendor", "user"), INHERIT)
     assert (ready, lock(preparation)["upstream"]) == (True, ("1.0", False))

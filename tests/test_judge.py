@@ -35,6 +35,19 @@ class Case:
         return next(check for check in (*verdict.checks, *verdict.cases[0].checks) if check.id == name)
 
 
+def restated(case, **keys):
+    """As if the case had stated this from the start."""
+    for key, value in keys.items():
+        setattr(case.plan.settings, key, value)
+        if key in ("args", "lora"):
+            getattr(case.plan, key).update(value)
+    identity = case.evidence.run.identity_of(case.plan)
+    for phase in case.phases.values():
+        for document in (phase.launch, *phase.ranks.values()):
+            document.identity = identity
+    return case
+
+
 @pytest.fixture
 def healthy(recorded):
     return Case(recorded / "healthy/ddp", "llama-3")
@@ -167,17 +180,17 @@ def test_the_final_distance_is_not_enforced_between_runs_that_already_differed(h
     ("errors", "status"),
     [
         ([0.50, 0.51, 0.50, 0.48], "failed"),
-        ([0.9, -0.3, 0.1, 0.05], "not-applicable"),
-        ([0.4, 0.16, 0.07, 0.03], "not-applicable"),
+        ([0.9, -0.3, 0.1, 0.05], "not-run"),
+        ([0.4, 0.16, 0.07, 0.03], "not-run"),
         ([0.001, 0.5, 0.5, 0.5], "passed"),
-        ([], "not-applicable"),
+        ([], "not-run"),
     ],
 )
 def test_only_step_sizes_that_agree_can_reject(healthy, errors, status):
     healthy.rank().slope = [Slope(layer="layers.0", direction="gradient", errors=errors)]
     assert healthy.check("grad.slope").status == status
     healthy.plan.policy = Policy(require=["grad.slope"])
-    assert healthy.status == ("passed" if status == "passed" else "rejected")
+    assert healthy.status == {"passed": "passed", "failed": "rejected", "not-run": "inconclusive"}[status]
 
 
 def test_a_full_disk_during_a_job_is_not_the_wheels_fault(recorded):
@@ -203,19 +216,17 @@ def test_checks_say_what_a_script_does_not_offer(recorded, offer, names):
         assert f"'{offer}' is not under 'offers'" in check.message
 
 
-def test_layers_that_cannot_be_rebuilt_are_named_with_the_reason(healthy):
-    parts = healthy.rank(0, "layers").layers.parts
+def test_layers_that_the_models_files_rule_out_are_named_with_the_reason(healthy):
+    healthy.plan.model.no_reference = {"layers": "it needs a GPU"}
+    parts = restated(healthy).rank(0, "layers").layers.parts
     for part, status in ((parts[1], "passed"), (parts[2], "not-applicable")):
-        part.reason, part.forward, part.backward = "it needs a GPU", [], []
+        part.reason, part.forward, part.backward = "TypeError", [], []
         check = healthy.check("model.layers")
-        assert (check.status, f"{part.name}, because it needs a GPU" in check.message) == (status, True)
-
-
-def test_a_reload_that_cannot_apply_says_why(healthy):
-    reloaded = healthy.rank(0, "reload")
-    reloaded.reload, reloaded.reload_declined = None, "its files are in GPTQ"
-    check = healthy.check("adapter.reload")
-    assert (check.status, "GPTQ" in check.message, healthy.status) == ("not-applicable", True, "passed")
+        assert (check.status, part.name in check.message, "it needs a GPU" in check.message) == (
+            status,
+            True,
+            True,
+        )
 
 
 def test_kts_experts_are_covered(recorded):

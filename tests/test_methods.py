@@ -12,8 +12,8 @@ from acceptance.planning.data_file import read_rows
 from acceptance.recipes import expect
 from benchmarks.stacks import cases
 from benchmarks.stacks.cases import FACTORY, zero
-from tests.test_judge import Case
-from tests.test_settings import control, restated
+from tests.test_judge import Case, restated
+from tests.test_settings import control
 
 
 def planned(folder, **keys):
@@ -187,7 +187,7 @@ def test_a_run_that_is_not_the_stated_one(recorded, stack, name, keys, message):
 def test_a_loss_that_only_the_trainer_was_told_of_is_not_held_against_it(recorded):
     case = Case(recorded / "faults/beta-ignored")
     case.rank().trainer.arguments["sync_ref_model"] = True
-    assert (failures(case), case.check("loss.replay").status) == ({}, "not-applicable")
+    assert (failures(case), case.check("loss.replay").status) == ({}, "not-run")
 
 
 def test_evidence_without_its_pairing_is_inconclusive(recorded):

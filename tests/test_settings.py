@@ -8,24 +8,11 @@ from acceptance.reporting.html import as_html
 from acceptance.reporting.summary import as_summary
 from acceptance.storage import read_evidence
 from benchmarks.faults.catalog import CONTROLLED
-from tests.test_judge import Case
+from tests.test_judge import Case, restated
 
 
 def control(recorded, fault):
     return Case(recorded / "faults" / fault / "control")
-
-
-def restated(case, **keys):
-    """As if the case had stated this from the start."""
-    for key, value in keys.items():
-        setattr(case.plan.settings, key, value)
-        if key in ("args", "lora"):
-            getattr(case.plan, key).update(value)
-    identity = case.evidence.run.identity_of(case.plan)
-    for phase in case.phases.values():
-        for document in (phase.launch, *phase.ranks.values()):
-            document.identity = identity
-    return case
 
 
 @pytest.mark.parametrize("fault", CONTROLLED, ids=lambda fault: fault.name)
@@ -34,11 +21,11 @@ def test_the_same_settings_pass_without_the_fault(recorded, fault):
 
 
 def test_what_no_check_held_is_listed_in_the_verdict_and_the_reports(recorded):
-    args = {"adam_beta1": 0.8, "dataloader_num_workers": 0, "label_smoothing_factor": 0.0}
+    args = {"adam_beta1": 0.8, "report_to": "none", "logging_steps": 1, "label_smoothing_factor": 0.0}
     case = restated(control(recorded, "second-beta-ignored"), args=args, lora={"r": 8, "lora_bias": False})
     verdict = judge_run(case.evidence)
     # At smoke depth, the loss is not replayed.
-    unchecked = ["args.dataloader_num_workers", "args.label_smoothing_factor", "lora.lora_bias"]
+    unchecked = ["args.label_smoothing_factor", "lora.lora_bias"]
     assert (verdict.status, verdict.cases[0].unchecked) == ("passed", unchecked)
     assert ", ".join(unchecked) in as_html(verdict, [case.evidence])
     assert "Unchecked in smoke" in as_summary(verdict)

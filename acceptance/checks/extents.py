@@ -109,7 +109,8 @@ def _counts(name: str, case: CaseFacts) -> bool:
 
 def _why_lacking(name: str, case: CaseFacts) -> str:
     if not DECLARED[name].is_asked_for(case.plan.settings):
-        return DECLARED[name].why_not(case.expected) or f"{name} needs 'depth: {DECLARED[name].depth}'."
+        needed = f"{name} needs 'depth: {DECLARED[name].depth}'."
+        return " ".join(filter(None, [DECLARED[name].why_not(case.expected), needed]))
     if name in case.policy.waive:
         return f"{name} is waived."
     return outcome(name, case).message

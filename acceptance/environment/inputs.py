@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from acceptance.contracts.plan import CasePlan, Inputs
 from acceptance.environment.mounts import Mount
@@ -46,21 +45,12 @@ def _passed_variables(planned: PlannedCase) -> dict[str, str]:
 
 
 def variables_of(planned: PlannedCase, run_id: str) -> Inputs:
-    stated = masked_variables(planned.case.environment.env, planned.case.script or [])
+    stated = masked_variables(planned.case.environment.env, planned.words)
     return Inputs(
         stated={name: _salted(value, run_id) for name, value in stated.items()},
         passed={name: _salted(value, run_id) for name, value in _passed_variables(planned).items()},
         machine=_salted(platform.node(), run_id),
     )
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-        yield value.rpartition("=")[2]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
 
 
 def _on_the_host(path: Path, mounts: Iterable[Mount]) -> Path:
@@ -72,7 +62,7 @@ def _on_the_host(path: Path, mounts: Iterable[Mount]) -> Path:
 def named_in_mounts(planned: PlannedCase, mounts: list[Mount], cwd: Path) -> Iterator[Path]:
     """The mounted files that the case names. Native code may read them, which the probe does not see."""
     yield from (mount.source for mount in mounts if mount.source.is_file() and not mount.writable)
-    for text in set(_texts([planned.case.script, planned.case.args, planned.case.environment.env])):
+    for text in planned.possible_paths:
         with suppress(OSError, ValueError):
             path = _on_the_host((cwd / text).resolve(), mounts)
             if not text or not any(path.is_relative_to(m.source) and not m.writable for m in mounts):

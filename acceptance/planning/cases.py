@@ -16,7 +16,7 @@ from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
-from acceptance.planning.named_files import command_of, texts_with_modules, with_files_read
+from acceptance.planning.named_files import command_of, texts_in, texts_with_modules, with_files_read
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
@@ -79,6 +79,16 @@ class PlannedCase:
             waive=self.case.waive,
             budgets=self.case.budgets,
         )
+
+    @property
+    def words(self) -> list[str]:
+        """Of the script's command or the server's, as the config has them."""
+        return (self.case.serve.command if self.case.serve else self.case.script) or []
+
+    @property
+    def possible_paths(self) -> set[str]:
+        """Each text by which the case may name a file."""
+        return set(texts_in([self.words, self.case.args, self.case.environment.env]))
 
     @property
     def own_text(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,16 @@ def command_of(words: list[str], config: ConfigFile) -> tuple[list[str], dict[st
             files[f"script:{value}"], value = path, str(path)
         command.append(option + sign + value)
     return command, files
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Each text in a JSON value, and what follows the sign in `name=value`."""
+    if isinstance(value, str):
+        yield value
+        yield value.rpartition("=")[2]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def texts_with_modules(paths: Iterable[Path]) -> list[str]:

@@ -134,6 +134,28 @@ FAULTS = [
         "smoke",
     ),
     _fault(
+        "gradients-summed-over-ranks",
+        "grad.replay",
+        "norm",
+        ACCELERATE,
+        {
+            "accelerate/accelerator.py": around(
+                "Accelerator.prepare_model",
+                """
+                def add_up(_state, bucket):
+                    work = torch.distributed.all_reduce(bucket.buffer(), async_op=True)
+                    return work.get_future().then(lambda done: done.value()[0])
+
+                result = original(*args, **kwargs)
+                if isinstance(result, torch.nn.parallel.DistributedDataParallel):
+                    result.register_comm_hook(None, add_up)
+                return result
+                """,
+            )
+        },
+        {"ranks": 2, "args": {"max_grad_norm": 0.01}},
+    ),
+    _fault(
         "default-zero-3-saves-an-empty-adapter",
         "adapter.saved",
         "saved in another shape",

@@ -78,6 +78,14 @@ def test_a_scripts_helper_is_imported_and_noted_with_the_mounted_file_that_was_r
     assert list(plan["inputs"]["files"]) == ["data/notes.txt", "helper.py"]
 
 
+def test_a_change_to_that_helper_makes_its_evidence_stale(run):
+    gate = ("gate", "--evidence", "out", "--dist", "dist", "--offline")
+    (run / "idle.py").write_text("changed = True")
+    assert "ran with another" not in cases.command(run, *gate).stdout
+    (run / "helper.py").write_text("changed = True")
+    assert "case healthy ran with another helper.py" in " ".join(cases.command(run, *gate).stdout.split())
+
+
 def test_a_lazy_import_does_not_count_as_using_the_wheel(run):
     assert read(run / "out/cases/healthy/train/rank-0.json")["usage"]["ran"] == {}
     assert read(run / "out/cases/wheel-raises/train/rank-0.json")["usage"]["ran"] == {"mylib": "mylib.fail"}

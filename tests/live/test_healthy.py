@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from acceptance.checks.catalog import CASE_CHECKS, within_depth
 from acceptance.planning.builtin_data import training_rows
 from acceptance.planning.data_file import as_json_lines
 from acceptance.planning.tiny import build_tiny_model
@@ -12,7 +13,7 @@ from acceptance.storage import sha256_of
 from benchmarks.stacks import cases
 from benchmarks.stacks.bare import BareStack
 from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, TRL, offload_trainer, released
-from tests.conftest import checks_of, read
+from tests.conftest import checks_of, read, unpassed
 from tests.index_server import serving
 
 pytestmark = [pytest.mark.live, pytest.mark.xdist_group("healthy")]
@@ -46,6 +47,19 @@ CASES = {
     | {"ranks": 2, "sequence-parallel": 2, "offers": ["model", "data"]},
 }
 
+ONE_RANK = ["ranks.in-sync", "data.sharding"]
+RULED_OUT = {
+    "full": ["eval.replay"],
+    "holdout-1": [],
+    "holdout-2": [],
+    "holdout-3": [],
+    "own-data": ["eval.replay", *ONE_RANK],
+    "fsdp2": ["eval.replay"],
+    "trl": ["eval.replay"],
+    "offload": ["eval.replay"],
+    "sequence-parallel": ["eval.replay", "model.layers", "grad.layers"],
+}
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -77,9 +91,12 @@ def checks(run, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_case_passes(run, case):
-    verdict = read(run / "out/verdict.json")
-    assert verdict["cases"][list(CASES).index(case)]["status"] == "passed", (run / "run.log").read_text()
+def test_the_case_passes_check_by_check(run, case):
+    verdict, number = read(run / "out/verdict.json"), list(CASES).index(case)
+    assert verdict["cases"][number]["status"] == "passed", (run / "run.log").read_text()
+    assert unpassed(verdict, number) == dict.fromkeys(RULED_OUT[case], "not-applicable")
+    due = {name for name in CASE_CHECKS if within_depth(name, CASES[case].get("depth", "full"))}
+    assert checks(run, case).keys() >= due
 
 
 def test_the_gate_passes_the_run(run):
@@ -87,8 +104,7 @@ def test_the_gate_passes_the_run(run):
     assert result.returncode == 0, result.stdout
 
 
-def test_full_depth_leaves_nothing_out(run):
-    assert [name for name, one in checks(run, "full").items() if one["status"] != "passed"] == ["eval.replay"]
+def test_overfitting_leaves_out_what_is_frozen(run):
     assert read(run / "out/cases/full/overfit/rank-0.json")["overfit"]["frozen"] == {"q_proj": 4}
 
 

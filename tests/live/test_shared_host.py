@@ -24,7 +24,9 @@ STRANGER = os.getpid()
 def running(folder, gpus, keys, *options):
     def case(name):
         script = [Path(__file__).with_name("gpu_guest.py"), str(folder), name]
-        return {"recipe": "script", "script": script, "device": "cuda", "depth": "smoke"} | keys[name]
+        # Running out of memory is the wheel's fault only on GPUs of a size that the case states.
+        on_gpus = {"device": "cuda", "needs": {"gpu-memory": "1GiB"}}
+        return {"recipe": "script", "script": script, "depth": "smoke"} | on_gpus | keys[name]
 
     cases.write_config(folder, {"requirements": TRAINER_STACK}, {name: case(name) for name in keys})
     words = [*COMMAND, "run", "--from-index", PEFT, "--output", "out", *options]
