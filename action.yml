@@ -8,13 +8,13 @@ inputs:
   wheels:
     description: Candidate wheels and sdists, as files, folders or globs, one on each line. Default dist.
   from-index:
-    description: Released versions instead, like peft==0.22.0.
+    description: Released versions instead, like peft==0.22.0 or peft@latest.
   config:
     description: The config. Default acceptance.yml.
   cases:
     description: Only these cases.
   model:
-    description: One case with this model, and no config. With config, its cases of this model.
+    description: One case with this model, and no config. With config, its cases of this model, or its first case with this model.
   recipe:
     description: With model, trainer (the default) or llamafactory.
   device:

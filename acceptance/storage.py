@@ -7,7 +7,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
@@ -22,6 +22,7 @@ from acceptance.contracts.verdict import Verdict
 from acceptance.errors import RunnerError, UsageError
 
 BASELINE = "baseline"
+EARLIER = "earlier"
 RESERVE = ".reserve"
 MAX_DOCUMENT_BYTES = 32 * 2**20
 _FIRST_COUNTED_FORMAT = 4
@@ -57,6 +58,29 @@ def sha256_of(path: Path, between_blocks: Callable[[], None] = lambda: None) -> 
             digest.update(block)
             between_blocks()
     return digest.hexdigest()
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def walk(
+    root: Path, on_error: Callable[[OSError], None] = _raise
+) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Like os.walk, in order of name, through links too, and each folder once."""
+    seen = set()
+    for parent, subfolders, names in os.walk(root, onerror=on_error, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders.sort()
+        yield Path(parent), subfolders, sorted(names)
+
+
+def files_below(root: Path) -> list[Path]:
+    return [folder / name for folder, _, names in walk(root) for name in names if (folder / name).is_file()]
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -146,10 +170,12 @@ def find_runs(folder: Path, option: str = "--evidence") -> list[Path]:
     """Downloaded artifacts lie one folder down, so the folder is searched."""
     if not folder.is_dir():
         raise UsageError(f"{option} {folder} is not a folder.", "Name the --output of a run.")
-    places = (
-        [folder] if (folder / "run.json").exists() else sorted(p.parent for p in folder.rglob("run.json"))
-    )
-    return [place for place in places if place.name != BASELINE or place.parent not in places]
+    places = []
+    for place, subfolders, names in walk(folder):
+        if "run.json" in names:
+            places.append(place)
+            subfolders.clear()
+    return places
 
 
 def read_runs(folders: Iterable[Path], option: str = "--evidence") -> list[Evidence]:

@@ -37,7 +37,9 @@ _WITH_CUDA = [LLAMAFACTORY_STACK[0], *TRAINER_STACK[1:]]
 
 def run(name: str, folder: Path) -> None:
     source = Path(cases.__file__).with_name("mishaps.py")
-    small_wheel(folder / "dist", "mishaps", {source.name: source.read_text()})
+    small_wheel(
+        folder / "dist", "mishaps", {source.name: source.read_text()}, metadata="Requires-Dist: torch\n"
+    )
     script = folder / "train.py"
     script.write_text(f"import mishaps\n\nmishaps.arrange()\n{Path(cases.FSDP2['script'][0]).read_text()}")
     case = cases.FSDP2 | {"script": [script], "depth": "standard"}

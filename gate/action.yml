@@ -5,7 +5,7 @@ inputs:
   config:
     description: The config. Default acceptance.yml.
   model:
-    description: In place of a config, the model of a quick start.
+    description: In place of a config, the model of a quick start. In a rehearsal, the one model that ran.
   recipe:
     description: With model, trainer (the default) or llamafactory.
   device:
@@ -28,6 +28,9 @@ inputs:
   token:
     description: With which to ask whether an earlier attempt of this workflow run rejected the wheels.
     default: ${{ github.token }}
+  rehearsal:
+    description: Whether to judge only, and stage nothing for an upload.
+    default: "false"
   wheelhouse:
     description: A folder with the tool's own dependencies, for a host with no network.
 
@@ -88,4 +91,13 @@ runs:
         ACCEPT_OFFLINE: ${{ inputs.offline }}
         ACCEPT_STAGE: ${{ inputs.stage }}
         ACCEPT_TOKEN: ${{ inputs.token }}
+        ACCEPT_REHEARSAL: ${{ inputs.rehearsal }}
       run: exec "$TOOL_PYTHON" -I -m acceptance action gate
+
+    - if: always() && steps.gate.outputs.artifact != ''
+      name: Keep the statement
+      uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+      with:
+        name: ${{ steps.gate.outputs.artifact }}
+        path: ${{ steps.gate.outputs.artifact-folder }}
+        if-no-files-found: error

@@ -23,4 +23,8 @@ if [ -d "$runtime" ]; then
   export XDG_RUNTIME_DIR="$runtime"
 fi
 
+# The proxy of the host settings, for the runner and its jobs.
+proxy=$("@PYTHON@" -I -m acceptance runner variables)
+eval "$proxy"
+
 exec ./run.sh

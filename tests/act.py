@@ -1,4 +1,8 @@
-"""Runs workflows under act, on this machine. Only the artifact and upload actions are stand-ins."""
+"""Runs workflows under act, on this machine.
+
+The artifact and upload actions are stand-ins. So is cibuildwheel, which needs a container engine and its
+images: the stand-in compiles here, and tags the wheel for the platform of the job's runner.
+"""
 
 import json
 import os
@@ -11,23 +15,34 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
+from uv import find_uv_bin
 
 from tests.conftest import eventually
 
 ROOT = Path(__file__).parents[1]
+_LABELS = ("ubuntu-latest", "ubuntu-24.04-arm", "self-hosted", "gpu")
 _STAND_INS = {
     "actions/upload-artifact": (
         ["name", "path", "if-no-files-found"],
         'mkdir "$ARTIFACTS/$NAME" && cp -R "$PLACE"/. "$ARTIFACTS/$NAME"',
     ),
     "actions/download-artifact": (
-        ["name", "path", "pattern"],
+        ["name", "path", "pattern", "merge-multiple"],
         'shopt -s nullglob; mkdir -p "$PLACE"; '
-        'for found in "$ARTIFACTS"/${PATTERN:-$NAME/.}; do cp -R "$found" "$PLACE"; done',
+        'for found in "$ARTIFACTS"/${PATTERN:-$NAME/.}; '
+        'do cp -R "$found${MERGE_MULTIPLE:+/.}" "$PLACE"; done',
+    ),
+    "pypa/cibuildwheel": (
+        ["output-dir"],
+        'machine=x86_64; [[ "${{ matrix.os }}" != *-arm ]] || machine=aarch64; '
+        f'{find_uv_bin()} build --quiet --wheel --python {sys.executable} --out-dir "$OUTPUT_DIR"; '
+        f"{find_uv_bin()} tool run wheel tags --remove "
+        '--platform-tag "manylinux_2_28_$machine" "$OUTPUT_DIR"/*.whl',
     ),
     "pypa/gh-action-pypi-publish": (
         ["packages-dir", "repository-url"],
-        f'{sys.executable} -m twine upload --repository-url "${{UPLOAD_URL:?}}" -u x -p x "$PACKAGES_DIR"/*',
+        f'{sys.executable} -m twine upload --repository-url "${{REPOSITORY_URL:?}}" '
+        '-u x -p x "$PACKAGES_DIR"/*',
     ),
 }
 
@@ -56,7 +71,7 @@ class Act:
             )
         shutil.copy(ROOT / "action.yml", folder / "action")
         self._options = [f"--local-repository=org/train-acceptance@v1={folder / 'action'}"]
-        example = (ROOT / "examples/workflows/release.yml").read_text()
+        example = (ROOT / "examples/compiled/workflow.yml").read_text()
         for name, (inputs, script) in _STAND_INS.items():
             _write_stand_in(folder / name, inputs, script)
             self._options.append(
@@ -84,7 +99,7 @@ class Act:
                 *self._options,
                 *options,
             ),
-            *(f"--platform={label}=-self-hosted" for label in ("ubuntu-latest", "self-hosted", "gpu")),
+            *(f"--platform={label}=-self-hosted" for label in _LABELS),
             *("--action-offline-mode", "--no-cache-server", "--artifact-server-addr=127.0.0.1"),
             *(
                 "--container-daemon-socket=-",
@@ -92,7 +107,7 @@ class Act:
                 "--secret=GITHUB_TOKEN=",
             ),
             *(f"--var={name}={value}" for name, value in places.items()),
-            *(f"--env={name}={value}" for name, value in (places | {"ARTIFACTS": self.artifacts}).items()),
+            f"--env=ARTIFACTS={self.artifacts}",
         ]
         variables = os.environ | {"ACT_DISABLE_VERSION_CHECK": "1"}
         return subprocess.run(

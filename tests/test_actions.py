@@ -10,13 +10,18 @@ import pytest
 import yaml
 
 from acceptance.cli.action import action
+from benchmarks.stacks.wheels import small_wheel
 from tests.conftest import need, read
 
 ROOT = Path(__file__).parents[1]
 ACTIONS = {"run": ROOT / "action.yml"} | {
     name: ROOT / name / "action.yml" for name in ("gate", "verify", "plan")
 }
-WORKFLOWS = [*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
+WORKFLOWS = [
+    *ROOT.glob(".github/workflows/*.yml"),
+    *ROOT.glob("examples/workflows/*.yml"),
+    ROOT / "examples/compiled/workflow.yml",
+]
 
 
 @pytest.mark.parametrize("name", ACTIONS)
@@ -139,7 +144,7 @@ def test_a_rejected_run_names_its_artifact_by_case_and_attempt(step, tmp_path, m
     [
         ({"wheels": "dist", "cases": "offload, ofload-clipped"}, "Did you mean 'offload-clipped'?"),
         ({"wheels": "--help\n$(touch made)"}, "--wheel --help: no such file"),
-        ({"config": "acceptance.yml", "model": "tiny:gpt2"}, "unknown model 'tiny:gpt2'"),
+        ({"config": "acceptance.yml", "model": "ofload"}, "unknown model 'ofload'"),
         ({"ranks": "2"}, "belongs to a quick start"),
         ({"model": "tiny:llama", "device": "gpu"}, "'cuda' or 'cpu'"),
         ({"from_index": "a[x,y]==1, a==2"}, "two versions of a"),
@@ -168,3 +173,32 @@ def test_the_gate_merges_attempts_and_outputs_what_it_staged(step, release, monk
     assert [path.name for path in Path(outputs["staged"]).iterdir()] == [
         "offload_trainer-1.0-py3-none-any.whl"
     ]
+
+
+def test_every_shipped_workflow_that_may_train_on_a_hosted_runner_takes_the_cpu_build(workflows):
+    for path in workflows:
+        for job in yaml.safe_load(path.read_text())["jobs"].values():
+            trains = (
+                s
+                for s in job.get("steps", [])
+                if re.fullmatch(r"org/train-acceptance@v1|\./(\.train-acceptance)?", s.get("uses", ""))
+            )
+            for one in trains if job.get("runs-on") != ["self-hosted", "gpu"] else ():
+                assert "cpu" in one["env"]["TRAIN_ACCEPTANCE_TORCH_BACKEND"], path
+
+
+@pytest.mark.parametrize(("tag", "python"), [("py3-none-any", "3.12"), ("cp314-cp314-any", None)])
+def test_a_quick_start_avoids_a_python_that_is_too_new(step, tmp_path, monkeypatch, tag, python):
+    monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
+    for module in ("pipeline.run", "environment.candidates"):
+        monkeypatch.setattr(f"acceptance.{module}.NEWEST_PROVEN_PYTHON", (3, 9))
+    small_wheel(tmp_path / "dist", "lib", {"lib.py": ""}, tag=tag)
+    result = step("run", model="tiny:llama", device="cpu", offline="true")
+    if python:
+        run = read(Path(result.outputs["evidence"], "run.json"))
+        assert (
+            run["environments"]["tiny-llama"]["python"],
+            run["cases"][0]["settings"]["environment"]["python"],
+        ) == (python, None)
+    else:
+        assert f"no wheel fits Python 3.{sys.version_info.minor} " in result.text

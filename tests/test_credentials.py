@@ -6,6 +6,7 @@ import pytest
 
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
+from acceptance.planning.equivalence import difference
 from acceptance.redaction import Redactor, for_the_record, without_credentials
 from benchmarks.stacks.cases import write_config
 from benchmarks.stacks.wheels import small_wheel
@@ -59,7 +60,7 @@ def test_evidence_that_holds_a_variable_in_the_clear_is_of_the_same_case(tmp_pat
     config = load_config(write_config(tmp_path, {"env": {"MODE": "careful"}}, {"a": {}}))
     planned = plan_case("a", config.config.cases["a"], config)
     earlier = planned.settings.model_copy(update={"environment": config.config.environment})
-    assert (earlier == planned.settings, planned.is_stated_by(earlier)) == (False, True)
+    assert (earlier == planned.settings, difference(earlier, planned.settings)) == (False, None)
 
 
 def test_ordinary_text_is_left_alone():

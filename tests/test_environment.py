@@ -186,7 +186,7 @@ def test_a_broken_import_is_named_and_the_others_still_run(config, tmp_path, sou
 def test_as_user_finds_a_dependency_that_a_pin_was_hiding(config, tmp_path):
     wheel = small_wheel(tmp_path, "lib", {"lib.py": "import upstream"})
     ready, preparation = prepare(config, wheel, {"requirements": ["upstream"], "as-user": True})
-    assert ready
+    assert not ready
     assert "No module named 'upstream'" in preparation.record.as_user.imports[0].error
 
 

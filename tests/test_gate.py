@@ -1,6 +1,7 @@
 """The gate, on the evidence of a real run that passed."""
 
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def gate(cli, release):
 
 
 def wheel(release):
-    return next((release / "dist").iterdir())
+    return next((release / "dist").glob("*-any.whl"))
 
 
 def configure(release, **keys):
@@ -76,12 +77,6 @@ def test_an_extra_wheel(gate, release):
 def test_an_empty_dist(gate, release):
     wheel(release).unlink()
     assert_refused(gate(), "is empty")
-
-
-def test_a_sealed_sdist_must_be_there_too(gate):
-    sdist = {"filename": "offload_trainer-1.0.tar.gz", "kind": "sdist", "sha256": "0" * 64}
-    edit("out/run.json", lambda run: run["candidates"].append(run["candidates"][0] | sdist))
-    assert_refused(gate(), "offload_trainer-1.0.tar.gz was tested, and is missing")
 
 
 def test_an_sdist_of_a_project_that_no_case_installed(gate, release):
@@ -250,14 +245,18 @@ def seal(path, **facts):
     )
 
 
+def for_windows(release, change=lambda sources: sources):
+    with zipfile.ZipFile(wheel(release)) as archive:
+        sources = {"offload_trainer.py": archive.read("offload_trainer.py").decode()}
+    return small_wheel(release / "dist", "offload_trainer", change(sources), tag="cp39-cp39-win_amd64")
+
+
 def staged(folder="stage/all"):
     return sorted(path.name for path in Path(folder).iterdir())
 
 
 def test_an_untested_wheel_passes_only_by_pattern_and_is_listed(gate, release):
-    other = small_wheel(
-        release / "dist", "offload_trainer", {"offload_trainer.py": ""}, tag="cp39-cp39-win_amd64"
-    )
+    other = for_windows(release)
     publish(release, untested=["*-win_*"])
     assert_refused(gate(), "is extra")
     seal(other)
@@ -270,23 +269,6 @@ def test_an_untested_wheel_passes_only_by_pattern_and_is_listed(gate, release):
     config = release / "acceptance.yml"
     config.write_text(config.read_text().replace("win_", "macosx_"))
     assert_refused(gate(), "was sealed, but no case installed it")
-
-
-@pytest.mark.parametrize(
-    ("paths", "refusal"),
-    [
-        ([], None),
-        (["pkg/_version.py"], None),
-        (["pkg/conversion.py"], "differs from"),
-        (None, "not sealed together"),
-    ],
-)
-def test_an_sdist_is_admitted_if_its_sources_match(gate, release, paths, refusal):
-    differences = {} if paths is None else {wheel(release).name: paths}
-    (sdist := release / "dist/offload_trainer-1.0.tar.gz").write_text("source")
-    seal(sdist, problems=[], differences=differences)
-    result = gate()
-    assert (result.code, (refusal or "PASSED") in result.text) == (int(bool(refusal)), True), result.text
 
 
 def test_evidence_is_bound_to_the_repository_and_the_commit(gate, monkeypatch):
@@ -325,7 +307,7 @@ def test_a_folder_in_use_is_not_staged_into(gate):
 @pytest.mark.parametrize("hashes", [True, False])
 def test_a_partial_upload_is_completed(gate, release, hashes):
     first = wheel(release)
-    seal(second := small_wheel(release / "dist", "offload_trainer", {}, tag="cp39-cp39-win_amd64"))
+    seal(second := for_windows(release))
     publish(release, untested=["*-win_*"], **{"max-release-age-days": None})
     with serving([first], tamper=lambda entry, _html: entry if hashes else entry | {"hashes": {}}) as address:
         assert gate(index=address, options=["--stage", "stage"]).code == 0

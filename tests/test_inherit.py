@@ -114,6 +114,12 @@ def test_what_the_base_lacks_comes_from_carried_wheels(project, tmp_path):
     assert (ready, lock(preparation)["upstream"]) == (True, ("1.0", False))
 
 
+def test_an_inherited_package_that_the_config_asks_for_must_be_declared(project, tmp_path):
+    wheel = small_wheel(tmp_path, "lib", {"lib/__init__.py": "import vendor"})
+    ready, preparation = prepare(project, wheel, INHERIT | {"requirements": ["vendor"]})
+    assert (ready, "it needs vendor" in preparation.record.installation.imports[-1].error) == (False, True)
+
+
 def test_a_version_that_the_candidate_rules_out_is_replaced(project, tmp_path):
     small_wheel(tmp_path / "links", "vendor", {"vendor.py": "newer = True"}, version="3.0")
     ready, preparation = prepare(project, candidate(tmp_path), INHERIT)

@@ -1,5 +1,7 @@
 """What `init` writes. tests/live/test_first_hour.py trains with it."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -50,7 +52,7 @@ def test_ktransformers_gets_its_kernel_and_a_gpu(cli, tmp_path, project):
 
 
 def test_a_hosted_runner_gets_what_fits_it(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("acceptance.environment.candidates.python_of", lambda _environment: "3.14")
+    monkeypatch.setattr("acceptance.environment.candidates.NEWEST_PROVEN_PYTHON", (3, 9))
     named(tmp_path, "peft")
     cli("init", "--device", "cpu")
     job = yaml.safe_load((tmp_path / WORKFLOW).read_text())["jobs"]["accept"]
@@ -89,3 +91,49 @@ def test_it_overwrites_nothing(cli, tmp_path):
     (tmp_path / "acceptance.yml").write_text("mine")
     assert cli("init").code == 2
     assert ((tmp_path / "acceptance.yml").read_text(), (tmp_path / ".github").exists()) == ("mine", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "compiled"),
+    [
+        ("setup.py", "setup(ext_modules=[CUDAExtension('a', [])])", True),
+        ("pyproject.toml", '[build-system]\nrequires = ["scikit-build-core"]', True),
+        ("pyproject.toml", '[build-system]\nbuild-backend = "maturin"', True),
+        ("pyproject.toml", "[tool.setuptools]\next-modules = []", True),
+        ("setup.py", "# no ext_modules here\nsetup()", False),
+        ("pyproject.toml", '[project]\ndependencies = ["typing-extensions"]', False),
+    ],
+)
+def test_it_recognises_a_compiled_project(cli, tmp_path, name, text, compiled):
+    (tmp_path / name).write_text(text)
+    cli("init", "--device", "cpu")
+    assert ("pypa/cibuildwheel" in (tmp_path / WORKFLOW).read_text()) is compiled
+    assert bool(load_config(tmp_path / "acceptance.yml").config.publish.untested) is compiled
+
+
+def test_the_compiled_example_is_what_it_writes_and_lists_all_but_the_tested_wheel(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("acceptance.project.scaffold.proven_python", lambda: "3.11")
+    (tmp_path / "setup.py").write_text('setup(name="peft", ext_modules=[])')
+    cli("init", "--device", "cpu")
+    example = Path(__file__).parents[1] / "examples/compiled"
+    assert (tmp_path / WORKFLOW).read_text() == (example / "workflow.yml").read_text()
+    assert (tmp_path / "acceptance.yml").read_text() == (example / "acceptance.yml").read_text()
+    limits = load_config(example / "acceptance.yml").config.publish
+    platforms = [
+        "manylinux_2_28_x86_64",
+        "manylinux_2_28_aarch64",
+        "musllinux_1_2_x86_64",
+        "macosx_11_0_arm64",
+        "win32",
+    ]
+    names = [
+        f"peft-1.0-{python}-{one}.whl"
+        for python in ("cp311-cp311", "cp313-cp313", "cp314-cp314t")
+        for one in platforms
+    ]
+    assert [name for name in [*names, "peft-1.0.tar.gz"] if not limits.allows_untested(name)] == [
+        names[0],
+        "peft-1.0.tar.gz",
+    ]

@@ -232,7 +232,7 @@ def test_host_memory_that_a_holder_asked_for_is_not_given_twice(machine):
 )
 def test_a_wait_that_cannot_end_well_is_an_error(machine, states, want, message):
     machine.set(states)
-    assert machine.ask("a", **want).says(message).last.startswith("error:")
+    assert message in machine.ask("a", **want).says("error:").last
 
 
 def test_an_unwritable_lock_folder_is_an_error(machine):

@@ -1,8 +1,6 @@
 """`plan`, and the lock that the legs of a matrix share."""
 
 import json
-import subprocess
-import sys
 
 import jsonschema
 import pytest
@@ -12,6 +10,7 @@ from benchmarks.stacks.cases import write_config
 from benchmarks.stacks.wheels import small_wheel
 from tests.conftest import edit, read
 from tests.index_server import serving
+from tests.sdists import sdist
 from tests.test_contracts import ROOT
 
 
@@ -113,10 +112,7 @@ def test_run_warns_before_it_trains_of_what_the_gate_will_refuse(cli, tmp_path, 
     write_config(tmp_path, {}, {"a": {}})
     small_wheel(tmp_path / "dist", "lib", {"lib.py": "x = 1"})
     windows = small_wheel(tmp_path / "dist", "lib", {"lib.py": "x = 1"}, tag="cp311-cp311-win_amd64")
-    (tmp_path / "lib-1.0").mkdir()
-    (tmp_path / "lib-1.0/PKG-INFO").write_text("Name: lib\nVersion: 1.0\n")
-    (tmp_path / "lib-1.0/lib.py").write_text("x = 2")
-    subprocess.run([sys.executable, "-m", "tarfile", "-c", "dist/lib-1.0.tar.gz", "lib-1.0"], check=True)
+    sdist(tmp_path / "dist", {"lib/more.py": ""})
     before = cli("run", "--wheel", "dist", "--offline").text.partition("installing")[0]
     assert f"no case installs {windows.name}" in before
-    assert "lib-1.0.tar.gz differs from lib-1.0-py3-none-any.whl in 1 file(s), like lib.py" in before
+    assert "lib-1.0.tar.gz differs from lib-1.0-py3-none-any.whl in 2 file(s), like lib.py" in before

@@ -13,10 +13,12 @@ from acceptance.contracts.config import Publish
 from acceptance.environment.archives import read_archive, refusals_of
 from acceptance.reporting.github import REJECTION_MARK
 from acceptance.storage import sha256_of
+from benchmarks.stacks.cases import write_config
 from benchmarks.stacks.wheels import plant, replace, small_wheel
 from tests.index_server import serving
 from tests.test_actions import step  # noqa: F401
 from tests.test_gate import assert_refused, gate, publish, seal, wheel  # noqa: F401
+from tests.test_rejections import rebuilt
 
 # ruff: noqa: F811
 
@@ -147,6 +149,19 @@ def test_a_rejection_outlives_the_artifacts_of_its_attempt(step, release, github
     github.append({"title": REJECTION_MARK, "message": mark})
     assert gated("allowed", "a").code == 0
     github[-1]["message"] = mark.replace(sha256_of(next(Path("other").iterdir())), sha256_of(wheel(release)))
-    assert_refused(gated("allowed", "b"), "attempt 1 of this workflow run rejected these very wheels")
+    assert_refused(gated("allowed", "b"), "attempt 1 of this workflow run rejected wheels with these very")
     unasked = gated("lacks-permission", "c")
-    assert (unasked.code, "'checks: read'" in unasked.text) == (0, True)
+    assert (unasked.code, "'checks: read'" in unasked.text) == (3, True)
+
+
+def test_it_outlives_a_new_build_too(step, release, github, monkeypatch):
+    monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(release / "cache"))
+    first = rebuilt(wheel(release), release / "first")
+    assert sha256_of(first) != sha256_of(wheel(release))
+    write_config(release / "first", {"requirements": ["absent"]}, {"a": {}})
+    with serving() as address:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://{address}/simple")
+        text = step("run", wheels="first", config="first/acceptance.yml").text
+    mark = text.partition(f"::notice title={REJECTION_MARK}::")[2].splitlines()[0]
+    github.append({"title": REJECTION_MARK, "message": mark})
+    assert_refused(step("gate", evidence="out", offline="true", token="allowed"), "with these very contents")

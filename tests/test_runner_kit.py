@@ -14,24 +14,29 @@ import pytest
 import yaml
 
 from acceptance.host import service
-from acceptance.host.registration import Registration, default_api_url
-from acceptance.pipeline.workspace import workspace
+from acceptance.host.github import default_api_url
+from acceptance.host.registration import Registration
 from acceptance.redaction import Redactor
 from tests.conftest import need
+from tests.test_cache import NEW, THEIRS, cache, host  # noqa: F401
+
+# ruff: noqa: F811
 
 KIT = Path(__file__).parents[1] / "runner"
 TOKEN, JIT = "github_pat_not-for-jobs", "amludC1jb25maWc="
 UNIT = "root/etc/systemd/system/train-acceptance-runner-gpu.service"
 SETTINGS = "root/etc/train-acceptance/runners/gpu/runner.json"
 RUN_SH = '#!/bin/sh\necho "$0 $*" > seen\nenv >> seen\nls >> seen\n'
-OLD, NEW = (f"candidates/{digit * 64}" for digit in "01")
-THEIRS = ["models", "runs/my-experiment", "environments/conda"]
 
 
 class GitHub(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.calls, self.runners = [], set()
+        self.calls, self.runners, self.busy, self.outages = [], set(), set(), 0
+        self.pages = {
+            "/repos/org/repo": {"private": True},
+            "/orgs/org/actions/runner-groups/1": {"allows_public_repositories": False},
+        }
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -39,6 +44,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(code)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode() if body else b"")
+
+    def do_GET(self):
+        if self.server.outages:
+            self.server.outages -= 1
+            return self.answer(503, None)
+        page = self.server.pages.get(self.path.partition("?")[0])
+        return self.answer(200, page) if page else self.answer(403, {"message": "Resource not accessible"})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -50,8 +62,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_DELETE(self):
         number = int(self.path.rpartition("/actions/runners/")[2])
-        self.answer(204 if number in self.server.runners else 404, None)
+        if number in self.server.busy:
+            return self.answer(422, {"message": "Runner is still running a job"})
+        code = 204 if number in self.server.runners else 404
         self.server.runners.discard(number)
+        return self.answer(code, None)
 
     def log_message(self, *_args):
         pass
@@ -66,7 +81,8 @@ def github():
 
 
 @pytest.fixture
-def install(cli, tmp_path, github):
+def install(cli, tmp_path, github, monkeypatch):
+    monkeypatch.setattr(service, "_ensure_runnable", lambda _user: None)  # This Python may be private.
     (tmp_path / "actions-runner/_work/last-job").mkdir(parents=True)
     (tmp_path / "actions-runner/run.sh").write_text(RUN_SH)
     (tmp_path / "actions-runner/run.sh").chmod(0o755)
@@ -225,33 +241,11 @@ def test_the_api_follows_from_the_url():
     assert default_api_url("https://git.example.org/org/repo") == "https://git.example.org/api/v3"
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    (tmp_path / "host.yml").write_text("cache-limit: 2.5MiB\ncontainers: {engine: no-such-engine}")
-    monkeypatch.setenv("TRAIN_ACCEPTANCE_HOST", str(tmp_path / "host.yml"))
-    monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
-    for age, name in enumerate(["uv", OLD, NEW, f"runs/{'d' * 16}", *THEIRS]):
-        (tmp_path / "cache" / name).mkdir(parents=True)
-        (tmp_path / "cache" / name / "file").write_bytes(os.urandom(2**20))
-        for path in (tmp_path / "cache" / name / "file", tmp_path / "cache" / name):
-            os.utime(path, (age, age))
-    return lambda: {
-        str(path.parent.relative_to(tmp_path / "cache")) for path in tmp_path.glob("cache/**/file")
-    }
-
-
 @pytest.mark.parametrize("hook", ["job-started.sh", "job-completed.sh"])
 def test_hooks_clear_our_leftovers_and_prune_the_oldest(install, tmp_path, cache, hook):
     install()
     subprocess.run([(tmp_path / SETTINGS).with_name(hook)], check=True)
-    assert cache() == {"uv", NEW, *THEIRS}
-
-
-def test_nothing_is_taken_from_under_a_live_run(cli, cache):
-    with workspace("live") as folder:
-        (folder / "file").touch()
-        assert "not pruned" in cli("runner", "clean").text
-        assert cache() == {"uv", OLD, NEW, "runs/live", *THEIRS}
+    assert cache() == {"uv/archive", NEW, *THEIRS}
 
 
 def test_the_kubernetes_values_give_the_runner_gpus_and_shared_memory():

@@ -6,6 +6,7 @@ from acceptance.release import verify as module
 from benchmarks.stacks.wheels import small_wheel
 from tests.conftest import edit
 from tests.index_server import closed_address, serving
+from tests.test_gate import for_windows, seal
 
 PASSWORD = "s3cret-pass"
 
@@ -34,10 +35,28 @@ def verify(cli, release):
 
 
 def test_the_tested_bytes_are_served(verify, wheel, tmp_path):
+    earlier = small_wheel(tmp_path, "offload_trainer", {}, version="0.9")
+    with serving([wheel, earlier], password=PASSWORD, outages=1) as address:
+        assert verify(address).code == 0
+
+
+def test_a_file_that_the_gate_never_saw(verify, wheel, tmp_path):
     stray = small_wheel(tmp_path, "offload_trainer", {}, tag="py2-none-any")
-    with serving([wheel, stray], password=PASSWORD) as address:
+    with serving([wheel, stray]) as address:
+        result = verify(address, "15m")
+    assert (result.code, f"also has {stray.name}" in result.text) == (1, True), result.text
+
+
+def test_an_untested_file_that_was_never_uploaded(cli, verify, wheel, release):
+    seal(untested := for_windows(release))
+    with serving([wheel, untested]) as address:
+        assert verify(address).code == 0
+    with serving([wheel]) as address:
         result = verify(address)
-    assert (result.code, f"also has {stray.name}" in result.text) == (0, True), result.text
+        assert (result.code, f"does not list {untested.name}" in result.text) == (3, True)
+        untested.unlink()
+        words = ["--evidence", "out", "--dist", "dist", "--index-url", f"http://{address}/simple"]
+        assert cli("verify", *words).code == 0
 
 
 def test_credentials_reach_an_absolute_link_to_the_same_host(verify, wheel):

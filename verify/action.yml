@@ -4,6 +4,8 @@ description: After the upload, check that the index serves the tested bytes.
 inputs:
   evidence:
     description: Folders of evidence, one on each line. By default the workflow run's artifacts are downloaded.
+  dist:
+    description: The folder that the gate was given, if it lacks some of the files that the run was given.
   index-url:
     description: The simple index of the release. Default PyPI.
   wait:
@@ -44,6 +46,7 @@ runs:
         TOOL_PYTHON: ${{ steps.install.outputs.python }}
         ACCEPT_DOWNLOADED: ${{ runner.temp }}/acceptance-evidence-for-verify
         ACCEPT_EVIDENCE: ${{ inputs.evidence }}
+        ACCEPT_DIST: ${{ inputs.dist }}
         ACCEPT_INDEX_URL: ${{ inputs.index-url }}
         ACCEPT_WAIT: ${{ inputs.wait }}
       run: exec "$TOOL_PYTHON" -I -m acceptance action verify

@@ -39,10 +39,12 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - name: Make room for the training stack
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: python3 -m pip download --no-deps --dest dist peft==0.22.0
+      - run: |
+          python3 -m pip download --no-deps --dest dist peft==0.22.0
+          python3 -m pip download --no-deps --dest dist --no-binary peft peft==0.22.0
       - uses: ./
+        env:
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: cpu
         with:
           wheels: dist
           model: tiny:llama

@@ -34,6 +34,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./
+        env:
+          # A hosted runner has no GPU, and no room for torch's CUDA build.
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: ${{ runner.environment == 'github-hosted' && 'cpu' || '' }}
         with:
           from-index: ${{ inputs.from-index }}
           model: ${{ inputs.model }}

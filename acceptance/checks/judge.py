@@ -166,6 +166,7 @@ def judge_run(evidence: Evidence) -> Verdict:
         *judge_shared(cases, _due(run), run.publish.metapackages, partial_run=run.partial),
     ]
     verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
+    verdict.gate_will_refuse = run.gate_will_refuse
     verdict.trouble, verdict.notes = run.trouble, [*run.notes, *lacking_checks(cases)]
     if run.trouble and verdict.status == "passed":
         verdict.status = "inconclusive"

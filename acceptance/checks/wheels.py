@@ -74,22 +74,13 @@ def unpublishable(candidates: list[Candidate], limits: Publish) -> list[str]:
     ]
 
 
-def sdist_mismatch(sdist: Candidate, wheels: list[Candidate], limits: Publish) -> str | None:
-    """Why installing the sdist would not give the code of the project's tested wheels."""
-    for wheel in (w for w in wheels if w.kind == "wheel" and w.name == sdist.name and not w.built_from):
-        if wheel.filename not in sdist.differences:
-            return f"{sdist.filename} was not sealed together with {wheel.filename}"
-        if paths := [path for path in sdist.differences[wheel.filename] if not limits.is_generated(path)]:
-            return (
-                f"{sdist.filename} differs from {wheel.filename} in {len(paths)} file(s), like "
-                f"{', '.join(paths[:3])}: build both from one checkout, or list them under publish.generated"
-            )
-    return None
-
-
-def wheel_publishable(problems: list[str], *, enforced: bool) -> CheckResult:
-    if not problems:
+def wheel_publishable(problems: list[str], *, enforced: bool, asked: bool = False) -> CheckResult:
+    if not problems and asked:
         return finding("passed", "Nothing was found that the index would refuse.")
+    if not problems:
+        return finding(
+            "passed", "The files' names, sizes and metadata are in order. The index was not asked."
+        )
     if enforced:
         return finding(
             "failed", f"The index would refuse it: {'; '.join(problems)}.", observed=len(problems), limit=0

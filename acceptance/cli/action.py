@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shlex
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -55,6 +56,14 @@ def _names(text: str | None) -> tuple[str, ...]:
     return tuple(re.findall(r"(?:[^\s,\[]|\[[^\]]*\]?)+", text or ""))
 
 
+def _temporary() -> Path:
+    return Path(os.environ.get("RUNNER_TEMP") or tempfile.gettempdir())
+
+
+def _attempt() -> str:
+    return os.environ.get("GITHUB_RUN_ATTEMPT") or "1"
+
+
 def _conclude(verdict: "Verdict", **outputs: object) -> None:
     from acceptance.reporting.github import set_outputs, tell_github
 
@@ -88,8 +97,9 @@ def action() -> None:
 @click.pass_obj
 def run(redact: Redactor, /, **given: Any) -> int:
     from acceptance.reporting.github import rejection_mark, set_outputs
+    from acceptance.storage import read_one_run
 
-    temporary = Path(os.environ.get("RUNNER_TEMP") or tempfile.gettempdir())
+    temporary = _temporary()
     output: Path = (given.pop("output") or temporary / f"acceptance-{secrets.token_hex(4)}").absolute()
     pins, upload = _names(given.pop("from_index")), given.pop("upload_evidence")
     wheels = _paths(given.pop("wheels")) or (() if pins else ("dist",))
@@ -97,17 +107,17 @@ def run(redact: Redactor, /, **given: Any) -> int:
     def announce(run_id: str, cases: tuple[str, ...]) -> None:
         # The gate downloads the first kind only. The run's id keeps two jobs of one case apart.
         kind = "acceptance-index" if pins else "acceptance-evidence"
-        attempt = os.environ.get("GITHUB_RUN_ATTEMPT") or "1"
-        name = f"{kind}-{'+'.join(cases)[:_ARTIFACT_CASES]}-attempt-{attempt}-{run_id[:8]}"
+        name = f"{kind}-{'+'.join(cases)[:_ARTIFACT_CASES]}-attempt-{_attempt()}-{run_id[:8]}"
         set_outputs({"evidence": output, "artifact": name if upload else ""})
 
     blames, earlier = given.pop("blame"), tuple(map(Path, _paths(given.pop("compare_with"))))
     quick_start, cases = options.take_quick_start(given), _names(given.pop("cases"))
     given |= {"quick_start": quick_start, "case": cases, "wheels": wheels, "pins": pins}
     verdict, code = carry_out_run(redact, compare_with=earlier, on_start=announce, output=output, **given)
-    if verdict.status == "rejected" and wheels:
-        click.echo(rejection_mark(verdict))
     rejected = tuple(case.name for case in verdict.cases if case.status == "rejected")
+    if verdict.status == "rejected" and wheels:
+        every = [case.name for case in verdict.cases]
+        click.echo(rejection_mark(read_one_run(output).run, list(rejected) or every))
     try:
         if blames and earlier and rejected:
             given |= {"case": rejected, "output": temporary / f"acceptance-blame-{secrets.token_hex(4)}"}
@@ -139,26 +149,44 @@ def _evidence(text: str | None) -> tuple[Path, ...]:
 @_input("offline", type=bool, default=False)
 @_input("stage", type=PATH, default="acceptance-staged")
 @_input("token")
+@_input("rehearsal", type=bool, default=False)
 @click.pass_obj
-def gate(redact: Redactor, /, evidence: str | None, **given: Any) -> int:
+def gate(redact: Redactor, /, evidence: str | None, token: str | None, **given: Any) -> int:
+    from acceptance.release.attempts import earlier_attempts
+
+    redact.learn(token, "TOKEN")
     statement = given["stage"] / "statement.json"
     quick_start = options.take_quick_start(given)
-    verdict, staged = carry_out_gate(
-        redact, quick_start=quick_start, evidence=_evidence(evidence), statement=statement, **given
+    verdict, outputs = carry_out_gate(
+        redact,
+        quick_start=quick_start,
+        evidence=_evidence(evidence),
+        statement=statement,
+        earlier=earlier_attempts(token),
+        **given,
     )
-    _conclude(verdict, digest=verdict.digest, statement=statement, **staged)
+    if "statement" in outputs:
+        # A matrix may have a gate in each job, and two artifacts cannot share a name.
+        name = f"acceptance-statement-attempt-{_attempt()}-{secrets.token_hex(4)}"
+        (folder := _temporary() / name).mkdir()
+        shutil.copy(statement, folder)
+        outputs |= {"artifact": name, "artifact-folder": folder}
+    _conclude(verdict, digest=verdict.digest, **outputs)
     return EXIT_CODES[verdict.status]
 
 
 @action.command()
 @_input("evidence")
+@_input("dist", type=PATH)
 @_input("index-url")
 @_input("wait", type=Duration(), default="15m")
 @click.pass_obj
-def verify(redact: Redactor, evidence: str | None, index_url: str | None, wait: float) -> int:
+def verify(
+    redact: Redactor, evidence: str | None, dist: Path | None, index_url: str | None, wait: float
+) -> int:
     from acceptance.environment.archives import name_and_version
 
-    verdict = carry_out_verify(redact, _evidence(evidence), index_url, wait)
+    verdict = carry_out_verify(redact, _evidence(evidence), dist, index_url, wait)
     pins = sorted({"==".join(name_and_version(file.filename)) for file in verdict.candidates})
     _conclude(verdict, pins=" ".join(pins))
     return EXIT_CODES[verdict.status]

@@ -10,8 +10,9 @@ from typing import NoReturn
 import click
 
 from acceptance import __version__
-from acceptance.cli import accept, action, blame, host, project, release
+from acceptance.cli import accept, action, blame, host, project, release, runner
 from acceptance.errors import EXIT_CODES, AcceptanceError, Cancelled, UsageError, describe_os_error
+from acceptance.planning.host_file import host_settings_applied
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import annotation, inert
 from acceptance.scheduling.signals import cancellable
@@ -19,16 +20,22 @@ from acceptance.scheduling.signals import cancellable
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
-def commands() -> None:
+@click.pass_context
+def commands(context: click.Context) -> None:
     """Let a training library's wheel be released only if training with it is right.
 
     Exit codes: 0 passed, 1 rejected, 2 bad usage or config, 3 inconclusive, 130 or 143 cancelled.
     """
+    # These use neither the cache nor the network, and a leased command keeps its user's own variables.
+    if context.invoked_subcommand not in ("schema", "init", "report", "lease"):
+        context.with_resource(host_settings_applied())
+        context.obj.learn(os.environ.get("HTTPS_PROXY"), "proxy")
 
 
 for command in (
     *(accept.run, accept.demo, accept.report, blame.blame, release.gate, release.verify),
-    *(project.init, project.plan, project.schema, host.gpus, host.doctor, host.runner, action.action),
+    *(project.init, project.plan, project.schema, host.gpus, host.lease, host.doctor),
+    *(runner.runner, action.action),
 ):
     commands.add_command(command)
 

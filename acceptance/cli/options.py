@@ -43,6 +43,7 @@ class ManyValues(click.Command):
 
 
 config = click.option("--config", type=PATH, help="The cases.  [default: acceptance.yml]")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cases = click.option("--case", multiple=True, metavar="NAME...", help="Only these cases.")
 gpu_wait = click.option(
     "--gpu-wait", type=Duration(), default="2h", show_default=True, help="For each lease."
@@ -65,7 +66,7 @@ def candidates(command: Decorated) -> Decorated:
 _QUICK_START = {
     "model": (
         str,
-        "One case with this model, and no config. For run with --config: its cases of this model.",
+        "One case with this model, and no config. Beside --config: its cases of this model, or a new one.",
     ),
     "recipe": (str, "With --model: trainer or llamafactory."),
     "device": (str, "With --model: cuda or cpu."),

@@ -8,13 +8,14 @@ import click
 
 from acceptance.cli import options
 from acceptance.cli.options import PATH, Duration, ManyValues
-from acceptance.errors import EXIT_CODES, RunnerError, UsageError
+from acceptance.errors import EXIT_CODES, UsageError
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import inert
 
 if TYPE_CHECKING:
     from acceptance.contracts.evidence import Evidence
     from acceptance.contracts.verdict import Verdict
+    from acceptance.release.attempts import EarlierAttempts
 
 _evidence = click.option(
     "--evidence", type=PATH, multiple=True, required=True, metavar="DIR...", help="Outputs of run."
@@ -55,6 +56,18 @@ def present(
     return verdict
 
 
+def _ensure_consistent(
+    config: Path | None, model: str | None, index_url: str | None, offline: bool, rehearsal: bool
+) -> None:
+    if index_url and offline:
+        raise UsageError("--index-url and --offline exclude each other.", "Give one of them.")
+    if config and model and not rehearsal:
+        raise UsageError(
+            "The gate needs every case of the config, so it cannot take a model too.",
+            "Give one of them, or add --rehearsal.",
+        )
+
+
 def carry_out_gate(
     redact: Redactor,
     *,
@@ -66,53 +79,44 @@ def carry_out_gate(
     offline: bool,
     stage: Path | None,
     statement: Path | None,
-    token: str | None = None,
+    rehearsal: bool,
+    earlier: "EarlierAttempts | None" = None,
     **files: Path | None,
 ) -> tuple["Verdict", dict[str, object]]:
     """With what a later step needs to know of the staged files."""
     from acceptance.planning.config_file import choose_config
-    from acceptance.planning.workflow import current_origin
+    from acceptance.planning.workflow import current_origin, current_tag
     from acceptance.release import gate as release
     from acceptance.release.staging import Stage
     from acceptance.release.statement import as_statement
     from acceptance.storage import write_atomically
 
-    if index_url and offline:
-        raise UsageError("--index-url and --offline exclude each other.", "Give one of them.")
-    if config and quick_start["model"]:
-        raise UsageError(
-            "The gate needs every case of the config, so it cannot take a model too.", "Give one of them."
-        )
+    model = quick_start["model"]
+    _ensure_consistent(config, model, index_url, offline, rehearsal)
     redact.learn(index_url, "index")
-    loaded, staging, origin = (
-        choose_config(config, **quick_start),
-        Stage(stage) if stage else None,
-        current_origin(),
-    )
+    loaded = choose_config(config, **quick_start)
+    staging = Stage(stage) if stage and not rehearsal else None
+    origin = current_origin()
     index = None
     if not offline:
         from acceptance.release.index import Index
 
         index = Index(index_url)
-    rejections, notes = [], []
-    if token:
-        from acceptance.release.attempts import earlier_rejections
-
-        try:
-            rejections = earlier_rejections(token)
-        except RunnerError as error:  # A workflow that lacks the permissions must keep working.
-            notes = [redact(str(error))]
-    decision = release.gate(loaded, evidence, dist, index, origin, rejections)
-    decision.verdict.notes += notes
+    only = loaded.narrow((), model)
+    decision = release.gate(loaded, evidence, dist, index, origin, earlier, tag=current_tag(), only=only)
+    if rehearsal:
+        scope = f" It covers the case(s) {', '.join(only)} alone." if only else ""
+        decision.verdict.notes.insert(0, f"This is a rehearsal, and allows no upload.{scope}")
     verdict = present(decision.verdict, decision.runs, redact, **files)
-    outputs: dict[str, object] = {}
+    outputs: dict[str, object] = {"projects": "[]", "pending": 0} if rehearsal else {}
     if staging and verdict.status == "passed":
         projects = staging.fill(decision.pending)
         click.echo(inert(f"Staged {len(decision.pending)} file(s) in {staging.everything}."))
         outputs = {"staged": staging.everything, "staged-by-project": staging.by_project}
         outputs |= {"projects": json.dumps(projects), "pending": len(decision.pending)}
-    if statement:
+    if statement and not rehearsal:
         write_atomically(statement, as_statement(verdict, loaded, origin))
+        outputs["statement"] = statement
     return verdict, outputs
 
 
@@ -124,6 +128,9 @@ def carry_out_gate(
 @click.option("--offline", is_flag=True, help="Do not ask the index whether it would take them.")
 @click.option("--stage", type=PATH, metavar="DIR", help="On a pass, copy what is to be uploaded to DIR/all.")
 @click.option("--statement", type=PATH, metavar="FILE", help="Write an in-toto test result.")
+@click.option(
+    "--rehearsal", is_flag=True, help="Stage and state nothing. --model may then narrow the config."
+)
 @options.report_files
 @options.quick_start
 @click.pass_obj
@@ -133,9 +140,10 @@ def gate(redact: Redactor, /, **given: Any) -> int:
 
 
 def carry_out_verify(
-    redact: Redactor, evidence: tuple[Path, ...], index_url: str | None, wait: float
+    redact: Redactor, evidence: tuple[Path, ...], dist: Path | None, index_url: str | None, wait: float
 ) -> "Verdict":
     from acceptance.release import verify as release
+    from acceptance.release.dist import read_dist
     from acceptance.release.index import Index
     from acceptance.reporting.console import LastingConsole
     from acceptance.reporting.progress import Progress
@@ -143,15 +151,17 @@ def carry_out_verify(
 
     redact.learn(index_url, "index")
     runs = read_runs(evidence)
+    released = read_dist(dist) if dist else None
     with Progress(LastingConsole(stderr=True)) as progress:
         verdict = release.verify(
-            runs, Index(index_url), wait, lambda why: progress.stage("verify", redact(why))
+            runs, released, Index(index_url), wait, lambda why: progress.stage("verify", redact(why))
         )
     return present(verdict, runs, redact)
 
 
 @click.command(cls=ManyValues)
 @_evidence
+@click.option("--dist", type=PATH, metavar="DIR", help="What the gate was given, if not all that run was.")
 @_index_url
 @click.option("--wait", type=Duration(), default="15m", show_default=True, help="For the files to appear.")
 @click.pass_obj

@@ -105,6 +105,7 @@ class Environment(Section):
     pass_env: Names = []
     mounts: Names = []
     as_user: bool = False
+    undeclared: Names = []
     container: Container | None = None
 
     @model_validator(mode="after")
@@ -264,9 +265,11 @@ class Publish(Section):
     allow_linux_tags: bool = False
     allow_direct_urls: bool = False
     allow_any_metadata: bool = False
+    allow_any_tag: bool = False
     untested: Names = []
+    sdist_timeout: Duration = 600
     metapackages: Names = []
-    generated: Names = ["_version.py", "version.py", "__version__.py", "*_pb2.py", "*_pb2_grpc.py"]
+    generated: Names = []
 
     def allows_untested(self, filename: str) -> bool:
         return any(fnmatch.fnmatchcase(filename, pattern) for pattern in self.untested)

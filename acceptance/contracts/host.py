@@ -2,21 +2,27 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, StringConstraints
 
 from acceptance.contracts.base import FormatVersion
-from acceptance.contracts.fields import Command, Name, Section, Words, seconds_of
+from acceptance.contracts.fields import Command, Name, Names, Section, Words, seconds_of
 
 Query = Literal["memory", "load", "processes"]
 
 
 class GpuLimits(Section):
-    """When a GPU counts as free."""
+    """When a GPU counts as free, and which ones runs may use."""
 
     max_used_memory: ByteSize = ByteSize(2**30)
     max_load: int = Field(10, ge=0, le=100)
     settle: Annotated[float, Field(ge=0, le=3600), BeforeValidator(seconds_of, str | float)] = 5
     ignore: list[Query] = []
+    ci: list[NonNegativeInt | Annotated[str, StringConstraints(pattern=r"^(GPU|MIG)-\S+$")]] | None = None
+
+    @property
+    def for_people(self) -> "GpuLimits":
+        """They may use every GPU."""
+        return self.model_copy(update={"ci": None})
 
 
 class Containers(Section):
@@ -28,6 +34,13 @@ class Containers(Section):
     install_network: Name = "host"
 
 
+class Proxy(Section):
+    """For the runner, installs, models, indexes and GitHub."""
+
+    url: Annotated[str, StringConstraints(pattern=r"^https?://\S+$")]
+    bypass: Names = []
+
+
 class Host(Section):
     """One machine's settings."""
 
@@ -35,4 +48,8 @@ class Host(Section):
     gpus: GpuLimits = GpuLimits()
     containers: Containers = Containers()
     models: dict[Name, Name] = {}
+    cache: Name | None = None
+    model_cache: Name | None = None
     cache_limit: ByteSize = ByteSize(100 * 2**30)
+    min_free: ByteSize | None = None
+    proxy: Proxy | None = None

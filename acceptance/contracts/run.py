@@ -12,6 +12,14 @@ Activity = Literal["seal", "model", "install", "wait", "import"]
 _LOCK_FIELDS = {"name", "version", "filename", "sha256"}
 
 
+class Contents(Record):
+    """Digests of an archive's members, which are the same for another build of the same sources."""
+
+    sources: str
+    """Of all members, with compiled ones by their names alone."""
+    compiled: str
+
+
 class Candidate(Record):
     """A sealed wheel or sdist."""
 
@@ -30,6 +38,11 @@ class Candidate(Record):
     native_files: int = 0
     built_from: str | None = None
     """For a wheel that the run built: the sdist's file name."""
+    contents: Contents | None = None
+    was_built: bool = False
+    """For an sdist beside wheels: whether `differences` are those of the wheel that it builds."""
+    build_error: str | None = None
+    """Why it could not be built."""
     differences: dict[str, list[str]] = {}
     """For an sdist: by each wheel of its project, the files in which the two differ."""
     problems: list[str] = []
@@ -109,6 +122,8 @@ class RunRecord(Record):
     environments: dict[str, EnvironmentRecord] = {}
     cases: list[CasePlan] = []
     timeline: list[Span] = []
+    gate_will_refuse: list[str] = []
+    """What the gate will refuse however well the training goes."""
     notes: list[str] = []
     """What is worth knowing, and decides nothing."""
     trouble: str | None = None

@@ -74,6 +74,15 @@ class SealedFile(Record):
     sha256: str
 
 
+class DroppedCase(Record):
+    """A case that rejected the released files, and that has since left the config or changed."""
+
+    name: str
+    run_id: str
+    failed: list[str]
+    why: str
+
+
 class Verdict(Record):
     format: FormatVersion
     status: Status
@@ -82,6 +91,8 @@ class Verdict(Record):
     candidates: list[SealedFile]
     untested: list[SealedFile] = []
     """Files that the config lets through the gate though no case installed them."""
+    dropped: list[DroppedCase] = []
+    gate_will_refuse: list[str] = []
     notes: list[str] = []
     checks: list[CheckResult]
     cases: list[CaseVerdict]

@@ -1,9 +1,6 @@
 """Reads wheels and sdists without installing them."""
 
-import base64
 import csv
-import hashlib
-import io
 import lzma
 import re
 import tarfile
@@ -13,7 +10,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from email.parser import BytesParser
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -27,6 +23,7 @@ from packaging.utils import (
 
 from acceptance.contracts.run import Candidate
 from acceptance.environment.metadata_rules import metadata_refusals
+from acceptance.environment.records import parse_record, record_hash
 from acceptance.errors import UsageError
 from acceptance.redaction import without_credentials
 from acceptance.storage import sha256_of
@@ -57,17 +54,6 @@ class Sealed:
     path: Path
     files: dict[str, str] = field(default_factory=dict)
     """What a wheel puts in site-packages, or an sdist holds: each path's hash, as RECORD spells it."""
-
-
-def record_hash(file: IO[bytes], algorithm: str = "sha256") -> str:
-    digest = hashlib.new(algorithm)
-    while block := file.read(2**20):
-        digest.update(block)
-    return f"{algorithm}={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()}"
-
-
-def parse_record(text: str) -> dict[str, str]:
-    return {row[0]: row[1].rstrip("=") for row in csv.reader(io.StringIO(text)) if len(row) > 1}
 
 
 def name_and_version(filename: str) -> tuple[str, str]:

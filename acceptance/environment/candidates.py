@@ -4,6 +4,7 @@ import glob
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel
 
 from acceptance.contracts.config import Environment
 from acceptance.contracts.fields import unknown_name
+from acceptance.contracts.run import Candidate
 from acceptance.environment.archives import Sealed, name_and_version, read_archive
+from acceptance.environment.contents import contents_of
 from acceptance.errors import UsageError
-from acceptance.storage import sha256_of
+from acceptance.storage import files_below, sha256_of
 
 SUFFIXES = (".whl", ".tar.gz")
+NEWEST_PROVEN_PYTHON = (3, 13)
 
 
 def _expand(pattern: str) -> list[Path]:
@@ -28,7 +32,7 @@ def _expand(pattern: str) -> list[Path]:
         raise UsageError(
             f"--wheel {pattern}: no such file or folder.", "Build the wheel first, or fix the path."
         )
-    files = [path for place in places for path in (sorted(place.rglob("*")) if place.is_dir() else [place])]
+    files = [path for place in places for path in (files_below(place) if place.is_dir() else [place])]
     found = [path for path in files if path.name.endswith(SUFFIXES) and path.is_file()]
     if not found:
         raise UsageError(f"--wheel {pattern}: no wheel or sdist is there.", "Name a .whl or .tar.gz file.")
@@ -56,9 +60,12 @@ def seal(path: Path, folder: Path) -> Sealed:
     """Hashes a private copy, so that nothing can change between hashing and installing."""
     folder.mkdir(exist_ok=True)
     try:
-        return read_archive(Path(shutil.copyfile(path, folder / path.name)))
+        sealed = read_archive(Path(shutil.copyfile(path, folder / path.name)))
     except PermissionError:
         raise UsageError(f"{path} cannot be read.", "Check its permissions.") from None
+    if not sealed.candidate.problems:
+        sealed.candidate.contents = contents_of(sealed.path)
+    return sealed
 
 
 def python_of(environment: Environment) -> str:
@@ -67,8 +74,7 @@ def python_of(environment: Environment) -> str:
 
 def proven_python() -> str:
     """For a new config: this one if the training libraries work on it. datasets 4.0 crashes on 3.14."""
-    own = python_of(Environment())
-    return own if own in ("3.11", "3.12", "3.13") else "3.12"
+    return python_of(Environment()) if (3, 11) <= sys.version_info[:2] <= NEWEST_PROVEN_PYTHON else "3.12"
 
 
 @cache
@@ -128,3 +134,12 @@ def choose_wheels(case: str, environment: Environment, sealed: list[Sealed]) -> 
             "Build one that does, or set 'python' under 'environment'.",
         )
     return chosen
+
+
+def installed_by(environments: Mapping[str, Environment], sealed: list[Sealed]) -> list[Candidate]:
+    """The wheels that these cases would install on this machine. Some cases may be for another."""
+    installed = []
+    for case, environment in environments.items():
+        with suppress(UsageError):
+            installed += [wheel.candidate for wheel in choose_wheels(case, environment, sealed)]
+    return installed

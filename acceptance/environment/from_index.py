@@ -9,9 +9,14 @@ import requests
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from acceptance import network
+from acceptance.cache import use_entry
 from acceptance.environment.installer import Installer, InstallError, Locked
 from acceptance.errors import RunnerError, UsageError
 from acceptance.storage import sha256_of
+
+_LARGE_WHEEL_BYTES = 2**28
+_LATEST = "latest"
 
 
 def parse_pins(pins: Iterable[str]) -> dict[str, Requirement]:
@@ -21,9 +26,12 @@ def parse_pins(pins: Iterable[str]) -> dict[str, Requirement]:
             requirement = Requirement(pin)
         except InvalidRequirement:
             requirement = None
-        if not requirement or [s.operator for s in requirement.specifier] != ["=="] or "*" in pin:
+        if requirement and requirement.url == _LATEST:
+            requirement.url = None
+        elif not requirement or [s.operator for s in requirement.specifier] != ["=="] or "*" in pin:
             raise UsageError(
-                f"--from-index {pin}: an exact version is needed.", "Write it like peft==0.17.1."
+                f"--from-index {pin}: an exact version is needed.",
+                "Write it like peft==0.17.1, or peft@latest.",
             )
         if parsed.setdefault(canonicalize_name(requirement.name), requirement) != requirement:
             raise UsageError(f"--from-index names two versions of {requirement.name}.", "Keep one of them.")
@@ -40,20 +48,24 @@ def _credentials(installer: Installer, url: str) -> tuple[str, str] | None:
     return None
 
 
+def _save(reply: requests.Response, target: Path) -> None:
+    with reply, target.open("wb") as file:
+        file.writelines(reply.iter_content(2**20))
+
+
 def _download(installer: Installer, url: str, target: Path) -> None:
     if not url.startswith(("http://", "https://")):
         shutil.copyfile(installer.folder / unquote(urlsplit(url).path), target)
         return
     if installer.offline:
         raise RunnerError(f"{target.name} is not in the cache.", "Run once without --offline.")
-    verify = installer.variables.get("SSL_CERT_FILE", True)
+    session = network.session()
+    session.verify = installer.variables.get("SSL_CERT_FILE", True)
     try:
-        with requests.get(
-            url, auth=_credentials(installer, url), stream=True, timeout=180, verify=verify
-        ) as reply:
-            reply.raise_for_status()
-            with target.open("wb") as file:
-                file.writelines(reply.iter_content(2**20))
+        reply = session.get(url, auth=_credentials(installer, url), stream=True, timeout=180)
+        reply.raise_for_status()
+        size = int(reply.headers.get("Content-Length") or _LARGE_WHEEL_BYTES)
+        network.in_time(lambda: _save(reply, target), size)
     except requests.RequestException as error:
         raise RunnerError(
             f"Could not download {target.name}: {error}", "Check the index, then run again."
@@ -65,6 +77,7 @@ def _fetch(installer: Installer, locked: Locked, cache: Path) -> Path:
     if not (locked.url and package.filename):
         raise UsageError(f"--from-index: {package.name} {package.version} has no file for this machine.")
     stored = cache / "candidates" / (package.sha256 or "unhashed") / package.filename
+    use_entry(stored.parent, installer.folder)
     if not (stored.is_file() and sha256_of(stored) == package.sha256):
         fresh = installer.folder / package.filename
         _download(installer, locked.url, fresh)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ import tomli
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
+from acceptance.cache import use_entry
 from acceptance.contracts.config import Environment
 from acceptance.contracts.run import LockedPackage
 from acceptance.environment.base import SCRIPTS, Base, as_preferences
@@ -144,6 +146,8 @@ class Installer:
         if backend := environment.torch_backend or os.environ.get("TRAIN_ACCEPTANCE_TORCH_BACKEND"):
             self.variables["UV_TORCH_BACKEND"] = backend
         folder.mkdir(parents=True, exist_ok=True)
+        if self.sandbox.image:
+            use_entry(self._cache, folder)
         self._writes = {folder}
         self._uv_binary = Path(find_uv_bin())
         named = " ".join(self.variables.get(name, "") for name in _NAME_FILES)
@@ -183,15 +187,15 @@ class Installer:
             )
         return base
 
-    def _execute(self, *words: str | Path, network: bool) -> Outcome:
+    def _execute(self, *words: str | Path, network: bool, seconds: float | None = None) -> Outcome:
         own = [self._cache, self._cache / "python"] if self.sandbox.image else []
         for folder in own:
             folder.mkdir(parents=True, exist_ok=True)
         access = Access([*readable(self._reads), *writable(*self._writes, *own)], network=network)
-        return run_to_end(self.sandbox.invocation(words, self.variables, self.folder, access))
+        return run_to_end(self.sandbox.invocation(words, self.variables, self.folder, access), seconds)
 
-    def _run(self, *words: str | Path) -> Outcome:
-        return self._execute(self._uv_binary, *words, network=not self.offline)
+    def _run(self, *words: str | Path, seconds: float | None = None) -> Outcome:
+        return self._execute(self._uv_binary, *words, network=not self.offline, seconds=seconds)
 
     def _summary(self, outcome: Outcome) -> str:
         # A build's own last words come before uv's error.
@@ -199,10 +203,12 @@ class Installer:
         text = " ".join(" ".join([error, *last_lines(build_log, 3)]).split())
         return text if len(text) < 1500 else f"{text[:700]} [...] {text[-700:]}"
 
-    def _uv(self, *words: str | Path) -> None:
-        outcome = self._run(*words)
+    def _uv(self, *words: str | Path, seconds: float | None = None) -> None:
+        outcome = self._run(*words, seconds=seconds)
         if not outcome.exit_code:
             return
+        if outcome.timed_out:
+            raise RunnerError(f"its build took more than the {seconds:g} s of publish.sdist-timeout")
         if ran_out_of_disk(outcome.output, self.folder):
             raise RunnerError(
                 "The disk filled up during the install.", "Free space, or move TRAIN_ACCEPTANCE_CACHE."
@@ -352,26 +358,23 @@ class Installer:
             (_locked(entry, self.python) for entry in entries), key=lambda entry: entry.package.name
         )
 
-    def install(self, python: Path, locked: Sequence[Locked]) -> None:
+    def install(self, python: Path, locked: Sequence[Locked], *, cached: bool = True) -> None:
+        """uv would keep an unpacked copy of each candidate for ever, so those are not `cached`."""
+        if not locked:
+            return
         # By name, not from the lock file: uv takes the lock's URLs for direct ones, which it downloads
         # and stores anew on every run if the index sends no cache headers.
         pins = self._list("pins.txt", [entry.pin for entry in locked])
         self._writes.add(python.parents[1])
-        # Copies, not uv's usual hard links: a job that writes to its environment must not reach the cache.
-        if locked:
-            self._uv(
-                "pip",
-                "install",
-                "--quiet",
-                "--no-deps",
-                *["--no-index"] * self._local_only,
-                "--link-mode",
-                "copy",
-                "--python",
-                python,
-                "-r",
-                pins,
-            )
+        options: list[str | Path] = ["--quiet", "--no-deps", "--python", python]
+        if self._local_only:
+            options.append("--no-index")
+        if cached:
+            # Not uv's usual hard links: a job that writes to its environment must not reach the cache.
+            options += ["--link-mode", "copy"]
+        else:
+            options += ["--cache-dir", tempfile.mkdtemp(dir=self.folder)]
+        self._uv("pip", "install", *options, "-r", pins)
 
     def compile(self, prefix: Path, sources: Sequence[str]) -> None:
         """-I -S: nothing that is installed there runs meanwhile."""
@@ -379,10 +382,12 @@ class Installer:
         listing = self._list("sources.txt", [str(prefix / source) for source in sources])
         self._execute(prefix / "bin/python", "-I", "-S", "-B", "-c", _COMPILE, listing, network=False)
 
-    def build_wheel(self, sdist: Path) -> Path:
+    def build_wheel(self, sdist: Path, seconds: float | None = None) -> Path:
         folder = self.folder / "built" / sdist.name
         self._reads.add(sdist)
-        self._uv("build", "--wheel", "--python", self.interpreter, "--out-dir", folder, sdist)
+        self._uv(
+            "build", "--wheel", "--python", self.interpreter, "--out-dir", folder, sdist, seconds=seconds
+        )
         wheel = next(folder.glob("*.whl"))
         if wheel.resolve() != wheel:
             raise InstallError("the build left a link in place of the wheel")

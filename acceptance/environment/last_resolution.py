@@ -8,13 +8,8 @@ from acceptance.contracts.base import digest_of
 from acceptance.contracts.run import LockedPackage
 from acceptance.environment.archives import Sealed
 from acceptance.environment.installer import Locked
+from acceptance.environment.metadata_wheels import as_locked
 from acceptance.storage import write_atomically
-
-
-def _locked(wheel: Sealed) -> Locked:
-    file = wheel.candidate
-    package = LockedPackage(name=file.name, version=file.version, filename=file.filename, sha256=file.sha256)
-    return Locked(package, None, f"{file.name} @ {wheel.path.as_uri()} --hash=sha256:{file.sha256}")
 
 
 class LastResolution:
@@ -36,4 +31,4 @@ class LastResolution:
             ]
         except (OSError, ValueError, TypeError):
             return None
-        return sorted([*entries, *map(_locked, self._wheels)], key=lambda entry: entry.package.name)
+        return sorted([*entries, *map(as_locked, self._wheels)], key=lambda entry: entry.package.name)

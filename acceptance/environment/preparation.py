@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from acceptance.contracts.config import Environment, Recipe
 from acceptance.contracts.plan import FileAudit
 from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation
@@ -14,10 +17,11 @@ from acceptance.environment.imports import try_imports
 from acceptance.environment.installer import BuildError, Installer, InstallError, Locked
 from acceptance.environment.mounts import Mount
 from acceptance.environment.provenance import audit
-from acceptance.environment.requirements import ENTRY_MODULES, candidate_lines, unknown_extra
+from acceptance.environment.requirements import ENTRY_MODULES, recipe_needs, unknown_extra
 from acceptance.environment.resolver import Resolver, pins_of
 from acceptance.environment.runtime import Runtime
 from acceptance.environment.store import CachedEnvironment
+from acceptance.environment.undeclared import UndeclaredSearch
 from acceptance.errors import RunnerError
 from acceptance.scheduling.leases import Lease
 
@@ -36,6 +40,10 @@ class Preparation:
     links: dict[Path, Path] = field(default_factory=dict)
     shared_pins: list[str] = field(default_factory=list)
     soft_pins: bool = False
+    script_imports: list[str] = field(default_factory=list)
+    """The import statements of the cases' scripts."""
+    must_declare: bool = True
+    """Whether the wheels must declare what they need."""
     prefix: Path = field(init=False)
     installed_pins: list[str] = field(init=False, default_factory=list)
     _user_prefix: Path | None = field(init=False, default=None)
@@ -72,7 +80,8 @@ class Preparation:
     def _put_in_place(self, locked: list[Locked], *, build: bool = True) -> Path:
         dependencies = [e for e in locked if not (self._is_candidate(e) or e.package.inherited)]
         self._cached.append(cached := CachedEnvironment(self.installer, dependencies, build=build))
-        self.installer.install(cached.prefix / "bin/python", [e for e in locked if self._is_candidate(e)])
+        candidates = [entry for entry in locked if self._is_candidate(entry)]
+        self.installer.install(cached.prefix / "bin/python", candidates, cached=False)
         if base := self.installer.base:  # Last, so that uv never sees the base.
             inherited = {entry.package.name for entry in locked if entry.package.inherited}
             base.attach(
@@ -104,7 +113,7 @@ class Preparation:
         return locked
 
     def _install_as_user(self) -> list[Locked]:
-        locked = self.installer.resolve(candidate_lines(self.wheels, self.extras))
+        locked = self.resolver.as_user()
         same = self.record.installation and self.record.installation.lock == [e.package for e in locked]
         self._user_prefix = self.prefix if same else self._put_in_place(locked)
         return locked
@@ -146,11 +155,27 @@ class Preparation:
         self.give_back()
         self.record.installation = self.record.before = self.record.as_user = self._user_prefix = None
 
+    @property
+    def _named_modules(self) -> list[str]:
+        return [*self.environment.imports, *(name for one in self.recipes for name in ENTRY_MODULES[one])]
+
+    def _undeclared(self, lease: Lease) -> ImportResult | None:
+        home = self.runtime.new_home()
+        python = partial(self.runtime.python, home, lease, self.import_timeout)
+        lines = [*self.environment.requirements, *recipe_needs(self.recipes, self.environment, self.wheels)]
+        asked_for = {canonicalize_name(Requirement(line).name) for line in lines}
+        lock = self.record.installation.lock if self.record.installation else []
+        platform = {package.name for package in lock if package.inherited} - asked_for
+        candidates = [wheel.candidate for wheel in self.wheels]
+        search = UndeclaredSearch(self.environment, candidates, platform, python, home)
+        used = [*(f"import {name}" for name in self._named_modules), *self.script_imports]
+        found = search.search(self.extras, used)
+        return found and found.model_copy(update={"error": self.redact(found.error or "")})
+
     def _import(self, prefix: Path, lease: Lease, *, only_present: bool) -> list[ImportResult]:
         runtime, timeout = replace(self.runtime, prefix=prefix), self.import_timeout
-        others = [*self.environment.imports, *(name for one in self.recipes for name in ENTRY_MODULES[one])]
         modules = [name for wheel in self.wheels for name in wheel.candidate.modules]
-        modules += [name for name in others if not only_present or runtime.provides(name)]
+        modules += [name for name in self._named_modules if not only_present or runtime.provides(name)]
         python = partial(runtime.python, home := runtime.new_home(), lease, timeout)
         return try_imports(python, list(dict.fromkeys(modules)), home, timeout, self.redact)
 
@@ -159,8 +184,11 @@ class Preparation:
         installation, files = self.record.installation, self.record.before
         if not (installation and files):
             return False
-        installation.imports = self._import(self.prefix, lease, only_present=False)
-        return not (files.differing or files.overlays or any(result.error for result in installation.imports))
+        imports = self._import(self.prefix, lease, only_present=False)
+        if self.must_declare and not any(result.error for result in imports):
+            imports += filter(None, [self._undeclared(lease)])
+        installation.imports = imports
+        return not (files.differing or files.overlays or any(result.error for result in imports))
 
     def import_as_user(self, lease: Lease) -> bool:
         """False if an import fails that another lease could change."""

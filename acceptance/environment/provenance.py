@@ -5,7 +5,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from acceptance.contracts.plan import FileAudit
-from acceptance.environment.archives import Sealed, parse_record, record_hash
+from acceptance.environment.archives import Sealed
+from acceptance.environment.records import parse_record, record_hash
 from acceptance.scheduling.signals import raise_if_cancelled
 from acceptance.storage import open_regular, read_regular
 

@@ -12,14 +12,6 @@ from acceptance.recipes import recipe_named
 ENTRY_MODULES = {name: recipe_named(name).entry_modules for name in RECIPES}
 
 
-def candidate_lines(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> list[str]:
-    lines = []
-    for wheel in wheels:
-        own = ",".join(sorted(extras.get(wheel.candidate.name, ())))
-        lines.append(f"{wheel.candidate.name}{f'[{own}]' if own else ''} @ {wheel.path.as_uri()}")
-    return lines
-
-
 def config_lines(environment: Environment, wheels: Iterable[Sealed]) -> list[str]:
     candidates = {wheel.candidate.name for wheel in wheels}
     forks = environment.replaces.values()

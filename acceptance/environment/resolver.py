@@ -7,7 +7,8 @@ from acceptance.contracts.config import Environment, Recipe
 from acceptance.environment.archives import Sealed
 from acceptance.environment.installer import Installer, InstallError, Locked
 from acceptance.environment.last_resolution import LastResolution
-from acceptance.environment.requirements import candidate_lines, config_lines, recipe_needs
+from acceptance.environment.metadata_wheels import MetadataWheels
+from acceptance.environment.requirements import config_lines, recipe_needs
 from acceptance.errors import RunnerError
 
 
@@ -41,11 +42,16 @@ class Resolver:
         return LastResolution(self.installer.root, self.wheels, settings)
 
     def resolve(self, additions: Sequence[str]) -> list[Locked]:
-        lines = [
-            *candidate_lines(self.wheels, self.extras),
-            *config_lines(self.environment, self.wheels),
-            *additions,
-        ]
+        candidates = MetadataWheels(self.wheels, self.installer)
+        lines = [*candidates.lines(self.extras), *config_lines(self.environment, self.wheels), *additions]
+        return candidates.with_candidates(self._resolve(lines))
+
+    def as_user(self) -> list[Locked]:
+        """With none of the config's pins."""
+        candidates = MetadataWheels(self.wheels, self.installer)
+        return candidates.with_candidates(self.installer.resolve(list(candidates.lines(self.extras))))
+
+    def _resolve(self, lines: list[str]) -> list[Locked]:
         replaced = list(self.environment.replaces)
         if not self.pins:
             return self.installer.resolve(lines, replaced, constraints=self.bounds, preferred=self.preferred)

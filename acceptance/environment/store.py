@@ -105,6 +105,8 @@ class CachedEnvironment:
         try:
             if tidy and self._built:
                 self._refresh()
+            with suppress(OSError):
+                os.utime(self._folder)
         finally:
             os.close(self.hold)
 

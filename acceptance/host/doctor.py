@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.config import Case, Config, Container, Environment
 from acceptance.contracts.host import Host
 from acceptance.environment.container import ContainerSandbox
@@ -19,7 +20,7 @@ from acceptance.environment.installer import Installer, InstallError
 from acceptance.environment.sandbox import Access, writable
 from acceptance.errors import AcceptanceError, RunnerError, describe_os_error
 from acceptance.host.findings import Examination, Finding
-from acceptance.pipeline.workspace import cache_folder, workspace
+from acceptance.pipeline.workspace import workspace
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.models import model_source, provide_model

@@ -15,7 +15,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from acceptance.errors import RunnerError, UsageError
-from acceptance.host.registration import RunnerSettings, default_api_url, read_token
+from acceptance.host.github import default_api_url, read_token
+from acceptance.host.registration import DRAINED, RunnerSettings
 from acceptance.storage import write_atomically
 
 _SCRIPTS = ("start.sh", "job-started.sh", "job-completed.sh")
@@ -69,6 +70,31 @@ def _writable_by(user: pwd.struct_passwd, path: Path) -> Path | None:
     return None
 
 
+def _ensure_runnable(user: pwd.struct_passwd) -> None:
+    """The job hooks run this Python as the runner's user. Only root can try that."""
+    if os.geteuid():
+        return
+    try:
+        result = subprocess.run(
+            [sys.executable, "-I", "-m", "acceptance", "--version"],
+            user=user.pw_uid,
+            group=user.pw_gid,
+            extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
+            cwd="/",
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        cause = (result.stderr.splitlines() or ["it fails"])[-1] if result.returncode else None
+    except OSError as error:
+        cause = error.strerror
+    if cause:
+        raise UsageError(
+            f"{user.pw_name} cannot run {sys.executable} -m acceptance, as the job hooks must: {cause}.",
+            "Install it in /opt/train-acceptance, under umask 022, with a Python outside root's home.",
+        )
+
+
 def _account(name: str, token_file: Path) -> pwd.struct_passwd:
     try:
         user = pwd.getpwnam(name)
@@ -88,6 +114,7 @@ def _account(name: str, token_file: Path) -> pwd.struct_passwd:
                 f"{name} can change {place}, which the service would run as root.",
                 "Install train-acceptance as root, in a place like /opt/train-acceptance.",
             )
+    _ensure_runnable(user)
     return user
 
 
@@ -123,17 +150,34 @@ class Service:
         return self.root / f"etc/systemd/system/train-acceptance-runner-{self.name}.service"
 
     @property
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
         return self.root / "etc/train-acceptance/runners" / self.name
+
+    @property
+    def settings_file(self) -> Path:
+        return self.folder / "runner.json"
+
+    @property
+    def drained_file(self) -> Path:
+        return self.folder / DRAINED
+
+    @property
+    def is_live(self) -> bool:
+        return self.root == Path("/")
+
+    @property
+    def runner_folder(self) -> Path:
+        """Of a service that is installed."""
+        return Path(re.findall(r"(?m)^WorkingDirectory=(.*)$", self.unit.read_text(encoding="utf-8"))[0])
 
     @property
     def _needrestart(self) -> Path:
         return self.root / f"etc/needrestart/conf.d/train-acceptance-runner-{self.name}.conf"
 
-    def _systemctl(self, *words: str) -> list[Step]:
-        return [Step(command=("systemctl", *words))] if self.root == Path("/") else []
+    def systemctl(self, *words: str) -> list[Step]:
+        return [Step(command=("systemctl", *words))] if self.is_live else []
 
-    def installation(
+    def settings(
         self,
         url: str,
         api_url: str | None,
@@ -142,7 +186,8 @@ class Service:
         runner: Path,
         labels: list[str],
         group: int,
-    ) -> Iterator[Step]:
+    ) -> RunnerSettings:
+        """Checks all that can be checked without GitHub."""
         url = url.rstrip("/").removesuffix(".git")
         _check_url("--url", url, r"(/[\w.-]+){1,2}")
         _check_url("--api-url", api_url := (api_url or default_api_url(url)).rstrip("/"), r"[\w/.-]*")
@@ -150,7 +195,7 @@ class Service:
             raise UsageError(f"{runner} has no run.sh.", "Unpack GitHub's actions-runner archive there.")
         if (dependencies := runner / "bin/installdependencies.sh").exists() and not find_library("icuuc"):
             raise RunnerError("The runner needs libicu, which this machine lacks.", f"Run {dependencies}.")
-        for path in (runner, self._folder, Path(sys.executable)):
+        for path in (runner, self.folder, Path(sys.executable)):
             if not _PLAIN_PATH.fullmatch(str(path)):
                 raise UsageError(
                     f"The path {path} cannot go into a unit.", "Use one without spaces or symbols."
@@ -158,7 +203,7 @@ class Service:
         for other in set(self.unit.parent.glob("train-acceptance-runner-*.service")) - {self.unit}:
             if f"WorkingDirectory={runner}\n" in other.read_text(encoding="utf-8"):
                 raise UsageError(f"{other.name} uses {runner} already.", "Unpack a copy for each runner.")
-        settings = RunnerSettings(
+        return RunnerSettings(
             name=self.name,
             url=url,
             api_url=api_url,
@@ -168,30 +213,34 @@ class Service:
             uid=_account(user, token_file).pw_uid,
             state=self.root / "run/train-acceptance" / self.name,
         )
+
+    def files(self, settings: RunnerSettings, runner: Path) -> Iterator[Step]:
+        """Each is replaced whole, and systemd restarts nothing, so a running job is left alone."""
         values: dict[str, object] = {"NAME": self.name, "USER": settings.uid, "PYTHON": sys.executable}
-        values |= {"RUNNER": runner, "FOLDER": self._folder, "STATE": settings.state}
-        yield Step(self._folder / "runner.json", settings.model_dump_json(indent=1) + "\n")
-        yield from (Step(self._folder / script, _kit_file(script, values)) for script in _SCRIPTS)
+        values |= {"RUNNER": runner, "FOLDER": self.folder, "STATE": settings.state}
+        yield Step(self.settings_file, settings.model_dump_json(indent=1) + "\n")
+        yield from (Step(self.folder / script, _kit_file(script, values)) for script in _SCRIPTS)
         yield Step(self._needrestart, _kit_file("needrestart.conf", values))
         yield Step(self.unit, _kit_file("train-acceptance-runner.service", values))
-        yield from self._systemctl("daemon-reload")
-        yield from self._systemctl("enable", "--now", self.unit.name)
+        yield from self.systemctl("daemon-reload")
+
+    def installation(self, settings: RunnerSettings, runner: Path) -> Iterator[Step]:
+        yield from self.files(settings, runner)
+        yield from self.systemctl("enable", "--now", self.unit.name)
 
     def removal(self) -> Iterator[Step]:
         """The token, the runner's folder, the cache and the user stay."""
-        if not self.unit.exists() and not self._folder.exists():
-            raise UsageError(f"No runner named {self.name} is installed.", f"See {self._folder.parent}.")
-        yield from self._systemctl("disable", "--now", self.unit.name) if self.unit.exists() else ()
+        if not self.unit.exists() and not self.folder.exists():
+            raise UsageError(f"No runner named {self.name} is installed.", f"See {self.folder.parent}.")
+        yield from self.systemctl("disable", "--now", self.unit.name) if self.unit.exists() else ()
         yield from (Step(self.unit), Step(self._needrestart))
-        yield from (Step(self._folder / name) for name in ("runner.json", *_SCRIPTS))
-        yield from self._systemctl("daemon-reload")
+        yield from (Step(self.folder / name) for name in (DRAINED, "runner.json", *_SCRIPTS))
+        yield from self.systemctl("daemon-reload")
 
     def ensure_allowed(self) -> None:
-        if self.root == Path("/") and os.geteuid():
+        if self.is_live and os.geteuid():
             raise UsageError(
                 "Changing a system service needs root.", "Use sudo, or look first with --dry-run."
             )
-        if self.root == Path("/") and not (
-            shutil.which("systemctl") and Path("/run/systemd/system").is_dir()
-        ):
+        if self.is_live and not (shutil.which("systemctl") and Path("/run/systemd/system").is_dir()):
             raise RunnerError("systemd is not running on this machine.", "To stage the files, give --root.")

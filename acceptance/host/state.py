@@ -11,7 +11,7 @@ from rich.text import Text
 
 from acceptance.contracts.host import GpuLimits
 from acceptance.reporting.text import inert
-from acceptance.scheduling.inventory import Gpu, driver, inventory
+from acceptance.scheduling.inventory import Gpu, driver, inventory, is_for_ci
 from acceptance.scheduling.lock_folder import Claim, LockFolder
 from acceptance.scheduling.needs import gibibytes
 
@@ -27,6 +27,7 @@ class GpuState(BaseModel):
     load: int | None
     processes: list[int]
     holder: Claim | None
+    for_ci: bool
 
 
 class HostState(BaseModel):
@@ -34,7 +35,7 @@ class HostState(BaseModel):
     queue: list[Claim]
 
 
-def _state(gpu: Gpu, limits: GpuLimits, folder: LockFolder) -> GpuState:
+def _state(gpu: Gpu, gpus: list[Gpu], limits: GpuLimits, folder: LockFolder) -> GpuState:
     holder = folder.note(gpu.uuid) if gpu.uuid and folder.is_held(gpu.uuid) else None
     reason = gpu.why_busy(limits)
     return GpuState(
@@ -48,6 +49,7 @@ def _state(gpu: Gpu, limits: GpuLimits, folder: LockFolder) -> GpuState:
         load=gpu.load,
         processes=list(gpu.processes),
         holder=holder,
+        for_ci=is_for_ci(gpu, gpus, limits),
     )
 
 
@@ -55,9 +57,8 @@ def host_state(limits: GpuLimits) -> HostState:
     folder = LockFolder()
     try:
         with driver():
-            return HostState(
-                gpus=[_state(gpu, limits, folder) for gpu in inventory(limits)], queue=[*folder.waiters()]
-            )
+            gpus = inventory(limits.for_people)
+        return HostState(gpus=[_state(gpu, gpus, limits, folder) for gpu in gpus], queue=[*folder.waiters()])
     except OSError as error:
         raise folder.refusal(error) from None
 
@@ -72,7 +73,8 @@ def show_state(console: Console, state: HostState) -> None:
         memory = " of ".join(
             "?" if size is None else gibibytes(size) for size in (gpu.used_memory, gpu.total_memory)
         )
-        details = "; ".join(filter(None, [_for(gpu.holder) if gpu.holder else None, gpu.reason]))
+        remarks = [_for(gpu.holder) if gpu.holder else None, gpu.reason, None if gpu.for_ci else "not for CI"]
+        details = "; ".join(filter(None, remarks))
         cells = (f"{gpu.index} {gpu.name}", gpu.uuid, memory, "?" if gpu.load is None else f"{gpu.load}%")
         table.add_row(*(Text(inert(cell)) for cell in (*cells, gpu.state, details)))
     for column in table.columns:

@@ -1,37 +1,50 @@
 """What a run can tell its user beyond the verdict."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
-from acceptance.checks.wheels import sdist_mismatch, unpublishable
-from acceptance.contracts.config import Environment
-from acceptance.contracts.run import RunRecord
+from acceptance.checks.shipping import sdist_mismatch, tag_mismatch, why_unbuilt
+from acceptance.checks.wheels import unpublishable
+from acceptance.contracts.config import Environment, Publish
+from acceptance.contracts.run import Candidate, RunRecord
 from acceptance.environment.archives import Sealed
-from acceptance.environment.candidates import choose_wheels
-from acceptance.errors import UsageError
+from acceptance.environment.candidates import installed_by
+from acceptance.environment.sources import sibling_mismatch
 from acceptance.planning.config_file import ConfigFile
 
 
+def _file_problem(
+    file: Sealed, sealed: list[Sealed], installed: list[Candidate], limits: Publish
+) -> str | None:
+    candidate = file.candidate
+    is_listed = limits.allows_untested(candidate.filename)
+    if candidate.kind == "sdist":
+        if candidate.build_error:
+            return why_unbuilt(candidate)
+        return sdist_mismatch(candidate, installed, limits)
+    if candidate in installed or candidate.built_from:
+        return None
+    if not is_listed:
+        return f"on this machine no case installs {candidate.filename}, and publish.untested does not list it"
+    return sibling_mismatch(file, [other for other in sealed if other.candidate in installed], limits)
+
+
 def gate_warnings(
-    config: ConfigFile, sealed: list[Sealed], known: Iterable[Environment] = ()
+    config: ConfigFile, sealed: list[Sealed], known: Iterable[Environment], tag: str | None
 ) -> Iterator[str]:
     """What the gate will refuse however well the training goes. It considers every case of the config."""
-    files, limits, installed = [entry.candidate for entry in sealed], config.config.publish, []
+    files = [entry.candidate for entry in sealed]
+    limits = config.config.publish
     yield from (f"wheel.publishable: {problem}" for problem in unpublishable(files, limits))
     pythons = {environment.inherit: environment.python for environment in known if environment.inherit}
+    environments = {}
     for name, case in config.select().items():
         python = pythons.get(case.environment.inherit or "", case.environment.python)
-        environment = case.environment.model_copy(update={"python": python})
-        with suppress(UsageError):  # A case that was not chosen may be for another machine.
-            installed += [wheel.candidate for wheel in choose_wheels(name, environment, sealed)]
-    for file in files:
-        if file.kind == "sdist" and (mismatch := sdist_mismatch(file, installed, limits)):
-            yield f"gate.dist: {mismatch}"
-        elif file.kind == "wheel" and file not in installed and not limits.allows_untested(file.filename):
-            yield (
-                f"gate.dist: on this machine no case installs {file.filename}, "
-                "and publish.untested does not list it"
-            )
+        environments[name] = case.environment.model_copy(update={"python": python})
+    installed = installed_by(environments, sealed)
+    problems = [_file_problem(file, sealed, installed, limits) for file in sealed]
+    yield from (
+        f"gate.dist: {problem}" for problem in (*problems, tag_mismatch(tag, files, limits)) if problem
+    )
 
 
 def _lock(run: RunRecord, case: str) -> dict[str, tuple[str, str | None]]:

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.config import Environment
 from acceptance.contracts.performance import Baseline
 from acceptance.contracts.run import EnvironmentRecord
@@ -22,7 +23,6 @@ from acceptance.pipeline.case import CaseRun
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.sealing import Sealer
-from acceptance.pipeline.workspace import cache_folder
 from acceptance.scheduling.leases import Lease
 from acceptance.storage import BASELINE, Output
 
@@ -107,6 +107,7 @@ class Baselines:
                 record=own,
                 shared_pins=pins,
                 soft_pins=True,
+                must_declare=False,
             )
             self._installed[key] = candidates, release
             release.install()

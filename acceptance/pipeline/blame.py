@@ -97,7 +97,8 @@ class Blame:
         later = moved(self._good, versions)
         what = f"the later {', '.join(later)}" if later else "the earlier versions"
         what += ", again" if self._tries_of(versions) else ""
-        verdict = self._run(replace(self._request, cases=chosen, lock=lock, output=output), what)
+        request = replace(self._request, cases=chosen, lock=lock, output=output, for_release=False)
+        verdict = self._run(request, what)
         if verdict.status == "inconclusive":
             why = next(wording.open_questions(verdict), "")
             raise RunnerError(f"A try was inconclusive. {why}", f"Its evidence is in {output}.")

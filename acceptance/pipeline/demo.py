@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from acceptance.cache import cache_folder
 from acceptance.environment.candidates import proven_python
 from acceptance.environment.from_index import fetch_pins, parse_pins
 from acceptance.environment.installer import Installer
 from acceptance.errors import UsageError
-from acceptance.pipeline.workspace import cache_folder, workspace
+from acceptance.pipeline.workspace import workspace
 from acceptance.planning.config_file import load_config
 
 _CONFIG = Path(__file__).with_suffix(".yml")

@@ -8,6 +8,7 @@ from threading import Thread
 
 from acceptance.environment.names import doubtful, misspelt
 from acceptance.environment.preparation import Preparation
+from acceptance.environment.undeclared import imports_of
 from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.case_runner import CaseRunner
 from acceptance.pipeline.head_start import HeadStart, is_worth_it
@@ -128,6 +129,7 @@ class Dispatcher(CaseRunner):
         if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
             tasks.wait()
         preparation.recipes = [ready.plan.settings.recipe for ready in cases]
+        preparation.script_imports = [line for ready in cases for line in imports_of(ready.planned.command)]
         preparation.import_timeout = max(
             _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
         )

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from acceptance.cache import cache_folder
 from acceptance.checks.applicability import applies, wanted
 from acceptance.checks.wheels import is_metapackage
 from acceptance.contracts.base import EVIDENCE_FORMAT
@@ -22,7 +23,7 @@ from acceptance.environment.variables import cpu_variables
 from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
-from acceptance.pipeline.workspace import cache_folder, install_probe, remove
+from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.data_file import Row, as_json_lines
 from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
@@ -207,6 +208,7 @@ class Jobs:
 
     def launch(self, phase: str, overrides: Mapping[str, str] | None = None, **changes: Any) -> Phase:
         """A command that turns out to start ranks of its own is started again, and then only once."""
+        self._site_of(phase).lease.restore()
         launched = self._launch(phase, overrides, changes)
         if self._starts_ranks or not (self.folder / phase / STARTS_RANKS).exists():
             return launched

@@ -8,6 +8,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.config import Case, Environment
 from acceptance.contracts.lock import SharedLock
@@ -18,7 +19,7 @@ from acceptance.environment.resolver import Resolver
 from acceptance.errors import UsageError
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.sealing import Sealer
-from acceptance.pipeline.workspace import cache_folder, workspace
+from acceptance.pipeline.workspace import workspace
 from acceptance.planning.config_file import ConfigFile
 from acceptance.redaction import without_credentials
 

@@ -29,6 +29,8 @@ class Request:
     earlier: list[RunRecord] = field(default_factory=list)
     """The runs whose dependencies this one's are compared with."""
     resume: bool = False
+    for_release: bool = True
+    """Whether to look at what only the gate cares about, such as the sdists."""
 
     def __post_init__(self) -> None:
         if bool(self.wheels) == bool(self.pins):
@@ -41,5 +43,7 @@ class Request:
         words += [word for wheel in self.wheels for word in ("--wheel", wheel)]
         words += [word for pin in self.pins for word in ("--from-index", pin)]
         words += for_the_record(["--index-url", self.index_url]) if self.index_url else []
-        words += ["--case", case, "--output", f"{self.output.name}-{case}", *["--offline"] * self.offline]
+        is_added = case == self.config.added_case
+        words += ["--model", self.config.config.cases[case].model] if is_added else ["--case", case]
+        words += ["--output", f"{self.output.name}-{case}", *["--offline"] * self.offline]
         return shlex.join(words)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from acceptance.cache import cache_folder
 from acceptance.checks.judge import case_facts, judge_case, judge_run
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Origin
 from acceptance.errors import UsageError
-from acceptance.pipeline.workspace import cache_folder, remove
+from acceptance.pipeline.workspace import remove
 from acceptance.scheduling.lock_folder import is_locked
-from acceptance.storage import BASELINE, RESERVE, UnreadableError, read_evidence
+from acceptance.storage import BASELINE, EARLIER, RESERVE, UnreadableError, read_evidence
 
-EARLIER = "earlier"
 _OF_A_RUN = ("cases", BASELINE, "verdict.json", "junit.xml", "report.html", "run.json")
 
 

@@ -2,12 +2,14 @@
 
 import itertools
 import secrets
+import sys
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 from functools import cached_property, partial
 from pathlib import Path
 
 from acceptance import __version__
+from acceptance.cache import cache_folder
 from acceptance.checks.judge import judge_run
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.config import Environment
@@ -15,7 +17,15 @@ from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord, RunRecord
 from acceptance.contracts.verdict import Verdict
 from acceptance.environment.archives import Sealed
-from acceptance.environment.candidates import choose_wheels, extras_of, find_files, python_of
+from acceptance.environment.candidates import (
+    NEWEST_PROVEN_PYTHON,
+    best_fit,
+    choose_wheels,
+    extras_of,
+    find_files,
+    proven_python,
+    python_of,
+)
 from acceptance.environment.container import ContainerSandbox
 from acceptance.environment.engine import Engine, find_engine
 from acceptance.environment.from_index import parse_pins
@@ -29,13 +39,14 @@ from acceptance.pipeline.dispatch import Dispatcher
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.locking import other_python, shared_pins
+from acceptance.pipeline.pruning import prune
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
-from acceptance.pipeline.workspace import cache_folder, probe_digest, remove_dead_containers, workspace
+from acceptance.pipeline.workspace import probe_digest, remove_dead_containers, workspace
 from acceptance.planning.cases import plan_case
 from acceptance.planning.models import model_source, order_model, provide_model
-from acceptance.planning.workflow import current_origin
+from acceptance.planning.workflow import current_origin, current_tag
 from acceptance.redaction import Redactor
 from acceptance.reporting.html import as_html
 from acceptance.reporting.junit import as_junit
@@ -133,25 +144,37 @@ class Run:
                         update={"python": self._installer(environment).python}
                     )
 
+    def _choose_quick_starts_python(self) -> None:
+        """It has no config to name one in, and a runner's own may be too new for the training libraries."""
+        python = proven_python()
+        wheels = [path.name for path in self._files if path.suffix == ".whl"]
+        is_too_new = sys.version_info[:2] > NEWEST_PROVEN_PYTHON
+        if self._request.config.quick_start and is_too_new and (not wheels or best_fit(wheels, python)):
+            for key, environment in self._environments.items():
+                self._environments[key] = environment.model_copy(update={"python": python})
+
     def _seal(self) -> list[Sealed]:
         sealer = Sealer(self._scratch / "sealed", partial(self._installer, for_releases=bool(self._pins)))
-        environments, progress = list(self._environments.values()), self._journal.progress
+        environments = list(self._environments.values())
+        on_stage = partial(self._journal.progress.stage, "candidates")
         with self._journal.span("candidates", "seal", "sealing"):
             try:
                 for path in self._files:
                     sealer.add(path)
                 sealer.add_pins(self._pins, environments)
-                sealer.compare_sdists()
-                sealer.build_sdists(environments, lambda stage: progress.stage("candidates", stage))
+                if self._request.for_release:
+                    sealer.compare_sdists(environments, self._record.publish, on_stage)
+                sealer.build_sdists(environments, on_stage)
             finally:
                 self._record.candidates = [entry.candidate for entry in sealer.sealed]
         return sealer.sealed
 
     def _preparations(self, sealed: list[Sealed]) -> dict[str, Preparation]:
         chosen = {key: choose_wheels(key, entry, sealed) for key, entry in self._environments.items()}
-        for problem in (
-            gate_warnings(self._request.config, sealed, self._environments.values()) if self._files else ()
-        ):
+        if self._files and self._request.for_release:
+            problems = gate_warnings(self._request.config, sealed, self._environments.values(), current_tag())
+            self._record.gate_will_refuse = [self._journal.redact(problem) for problem in problems]
+        for problem in self._record.gate_will_refuse:
             self._journal.progress.warn(f"{problem}. The gate will refuse it.")
         preparations = {}
         for key, environment in self._environments.items():
@@ -191,6 +214,7 @@ class Run:
 
     def _stages(self) -> None:
         self._learn_pythons()
+        self._choose_quick_starts_python()
         sealed = self._seal()
         if any(entry.candidate.problems for entry in sealed):
             return
@@ -213,6 +237,12 @@ class Run:
         )
         dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
         self._record.notes += differences_from(request.earlier, self._record)
+
+    def _prune(self) -> None:
+        with suppress(OSError):  # The verdict stands all the same.
+            for line in prune(self._request.host, after_a_run=True):
+                if line.startswith("Removed"):
+                    self._journal.progress.stage("cache", line)
 
     @property
     def run_id(self) -> str:
@@ -244,4 +274,6 @@ class Run:
                 with suppress(OSError):  # On a full disk, the verdict is what matters.
                     write_atomically(output.folder / "junit.xml", as_junit(verdict))
                     write_atomically(output.folder / "report.html", as_html(verdict, [evidence]))
+        if not cancelled:
+            self._prune()
         return verdict, cancelled.exit_code if cancelled else EXIT_CODES[verdict.status]

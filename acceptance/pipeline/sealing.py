@@ -5,13 +5,15 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from acceptance.contracts.config import Environment
-from acceptance.environment.archives import Sealed
+from acceptance.cache import cache_folder
+from acceptance.contracts.config import Environment, Publish
+from acceptance.environment.archives import Sealed, read_archive
 from acceptance.environment.candidates import python_of, seal, wanted_extras
 from acceptance.environment.from_index import fetch_pins
 from acceptance.environment.installer import Installer, InstallError
-from acceptance.environment.sources import differences
-from acceptance.pipeline.workspace import cache_folder
+from acceptance.environment.sources import built_differences, unbuilt_differences
+from acceptance.errors import AcceptanceError
+from acceptance.scheduling.signals import checkpoint
 
 
 class Sealer:
@@ -35,16 +37,40 @@ class Sealer:
                 for path in fetch_pins(self._installer(environment), chosen, cache_folder()):
                     self.add(path)
 
-    def compare_sdists(self) -> None:
-        for sdist in (entry for entry in self.sealed if entry.candidate.kind == "sdist"):
-            own = (
-                e
-                for e in self.sealed
-                if e.candidate.kind == "wheel" and e.candidate.name == sdist.candidate.name
-            )
-            sdist.candidate.differences = {
-                w.candidate.filename: differences(sdist.files, w.files) for w in own
-            }
+    def _built_for_comparison(self, sdist: Sealed, environment: Environment, seconds: float) -> Sealed | None:
+        """The host may lack a compiler, so a failure leaves the sdist untested, and rejects nothing."""
+        try:
+            built = read_archive(self._installer(environment).build_wheel(sdist.path, seconds))
+        except InstallError as error:
+            sdist.candidate.build_error = f"it does not build here: {error}"
+        except AcceptanceError as error:
+            checkpoint()
+            sdist.candidate.build_error = error.problem
+        else:
+            if not built.candidate.problems:
+                return built
+            sdist.candidate.build_error = f"it builds a broken wheel: {built.candidate.problems[0]}"
+        return None
+
+    def compare_sdists(
+        self, environments: list[Environment], limits: Publish, on_stage: Callable[[str], None]
+    ) -> None:
+        """Builds each sdist that has wheels beside it, unless the config lists it as untested."""
+        whole = [entry for entry in self.sealed if not entry.candidate.problems]
+        for sdist in (entry for entry in whole if entry.candidate.kind == "sdist"):
+            candidate = sdist.candidate
+            wheels = [e for e in whole if e.candidate.kind == "wheel" and e.candidate.name == candidate.name]
+            users = [
+                one for one in environments if candidate.name in (wanted_extras(one) or [candidate.name])
+            ]
+            built = None
+            if wheels and users and not limits.allows_untested(candidate.filename):
+                on_stage(f"building {candidate.filename}")
+                built = self._built_for_comparison(sdist, users[0], limits.sdist_timeout)
+            candidate.was_built = built is not None
+            for wheel in wheels:
+                found = built_differences(sdist, built, wheel) if built else unbuilt_differences(sdist, wheel)
+                candidate.differences[wheel.candidate.filename] = found
 
     def build_sdists(self, environments: list[Environment], on_stage: Callable[[str], None]) -> None:
         """An sdist with no wheel beside it is tested through the wheel that an installer would build."""

@@ -1,6 +1,5 @@
 """A run's scratch folder, inside the cache and so outside the checkout."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from acceptance.cache import cache_folder, cache_lock
 from acceptance.environment.engine import Engine
 from acceptance.scheduling.lock_folder import is_locked
 from acceptance.scheduling.processes import Invocation, run_to_end
@@ -19,11 +19,6 @@ from acceptance.scheduling.signals import was_cancelled
 _PROBE = Path(__file__).parent.parent / "probe"
 PROBE_PACKAGE = "train_acceptance_probe"
 _HURRIED_SECONDS = 1.5
-
-
-def cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRAIN_ACCEPTANCE_CACHE") or base / "train-acceptance").expanduser().resolve()
 
 
 def probe_digest() -> str:
@@ -68,23 +63,11 @@ def remove_dead_containers(engine: Engine) -> list[str]:
 
 
 @contextmanager
-def using_cache(*, alone: bool = False) -> Iterator[bool]:
-    """Runs share the cache. One who would delete from it gets False unless it is alone."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / "in-use.lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-            granted = True
-        except BlockingIOError:
-            granted = False
-        yield granted
-
-
-@contextmanager
 def workspace(run_id: str) -> Iterator[Path]:
     folder = cache_folder() / "runs" / run_id
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with using_cache(), FileLock(f"{folder}.lock"):
+    # The runner kit on a host may be older than the action. It prunes whatever it finds unless this is held.
+    with cache_lock("in-use"), FileLock(f"{folder}.lock"):
         remove_dead_runs()
         remove(folder)  # A resumed run has the id of the one that was killed.
         folder.mkdir(mode=0o700)

@@ -27,6 +27,7 @@ from acceptance.redaction import for_the_record, without_credentials
 _BUILTIN = ("builtin", "builtin:unmasked")
 # A tiny model has a token for each byte, and 2,048 positions. The rest is for the template.
 _TINY_ROW_BYTES = 1800
+_MOST_ROWS_IN_A_STEP = 10_000
 
 
 def recorded(settings: Settings) -> Settings:
@@ -50,9 +51,6 @@ class PlannedCase:
     command: list[str] = field(default_factory=list)
     """The case's `script`, with the full path of each file that it names."""
     named_files: list[Path] = field(default_factory=list)
-
-    def is_stated_by(self, ran: Settings) -> bool:
-        return recorded(ran) == self.settings
 
     @property
     def optional_modules(self) -> list[str]:
@@ -169,9 +167,14 @@ def _own_rows(case: Case, path: Path) -> list[Row]:
 def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
     if case.serve:
         return []
+    size, accumulation = recipe_named(case.recipe).batch(args)
+    batch = size * (case.ranks // case.sequence_parallel)
+    if batch * accumulation > _MOST_ROWS_IN_A_STEP:
+        raise UsageError(
+            f"cases.{name}.args: one step would take more than {_MOST_ROWS_IN_A_STEP:,} rows.",
+            "Lower per_device_train_batch_size or gradient_accumulation_steps.",
+        )
     if case.data in _BUILTIN:
-        size, accumulation = recipe_named(case.recipe).batch(args)
-        batch = size * (case.ranks // case.sequence_parallel)
         unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
         rows = builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
         return builtin_data.as_pairs(rows) if recipe_named(case.recipe).takes_pairs(case) else rows

@@ -1,8 +1,9 @@
 """Loads acceptance.yml."""
 
+import difflib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.performance import Baseline, Budgets, Perf
 from acceptance.errors import UsageError
 from acceptance.planning.matrix import expanded
-from acceptance.planning.validation import problems
+from acceptance.planning.validation import environment_problems, problems
 from acceptance.planning.yaml_file import read_yaml
 
 DEFAULT_PATH = Path("acceptance.yml")
@@ -27,6 +28,8 @@ class ConfigFile:
     config: Config
     quick_start: tuple[str, ...] = ()
     """The options that stand in for a file."""
+    added_case: str | None = None
+    """The case that was made for a model which the file does not list."""
 
     def locate(self, name: str) -> Path:
         """Paths in a config are relative to the config."""
@@ -97,11 +100,37 @@ def _validated(data: Any, source: object) -> Config:
         for problem in problems(case):
             raise UsageError(f"{source}: cases.{name}: {problem}")
     config.cases = {name: _completed(case, config.environment) for name, case in config.cases.items()}
+    for name, case in config.cases.items():
+        for problem in environment_problems(case.environment):
+            raise UsageError(f"{source}: cases.{name}: {problem}")
     return config
 
 
 def load_config(path: Path) -> ConfigFile:
     return ConfigFile(path, _validated(read_yaml(path, "config"), path))
+
+
+def _case_name(model: str) -> str:
+    return "-".join(re.findall(r"[A-Za-z0-9][A-Za-z0-9._]*", model))[-100:].lstrip("._-") or "model"
+
+
+def _with_model(file: ConfigFile, model: str) -> ConfigFile:
+    """A model that the config does not list gets a case like the first one that trains."""
+    cases = file.config.cases
+    known = dict.fromkeys([*(case.model for case in cases.values()), *cases])
+    if model in known:
+        return file
+    names_a_model = "/" in model or model.startswith("tiny:") or file.locate(model).is_dir()
+    pattern = next((case for case in cases.values() if not case.serve), None)
+    if pattern is None or (not names_a_model and difflib.get_close_matches(model, known)):
+        raise UsageError(f"{file.path}: {unknown_name('model', model, known)}")
+    name = _case_name(model)
+    while name in cases:
+        name = f"other-{name}"[:100]
+    config = file.config.model_copy(
+        update={"cases": cases | {name: pattern.model_copy(update={"model": model})}}
+    )
+    return replace(file, config=config, added_case=name)
 
 
 def choose_config(path: Path | None, model: str | None = None, **keys: str | int | None) -> ConfigFile:
@@ -112,9 +141,11 @@ def choose_config(path: Path | None, model: str | None = None, **keys: str | int
             f"'{next(iter(given))}' belongs to a quick start, which has a model and no config.",
             "Set it in the config's case instead.",
         )
-    if path or not model:
+    if not model:
         return load_config(path or DEFAULT_PATH)
-    name = "-".join(re.findall(r"[A-Za-z0-9][A-Za-z0-9._]*", model))[-100:].lstrip("._-") or "model"
+    if path:
+        return _with_model(load_config(path), model)
+    name = _case_name(model)
     case = {"model": model} | given
     words = tuple(word for key, value in case.items() for word in (f"--{key}", str(value)))
     return ConfigFile(DEFAULT_PATH, _validated({"cases": {name: case}}, "the quick start"), words)

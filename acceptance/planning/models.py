@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from acceptance.cache import cache_folder, use_entry
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
@@ -93,7 +94,9 @@ def _fetch(name: str, scratch: Path, offline: bool, *, weights: bool) -> Path:
     variables = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if offline:
         variables["HF_HUB_OFFLINE"] = "1"
-    command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result)]
+    entry = cache_folder() / "downloaded-models" / digest_of(repository)
+    use_entry(entry, scratch)
+    command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result), str(entry)]
     outcome = run_to_end(Invocation(command + ["without-weights"] * (not weights), variables, scratch))
     if outcome.exit_code:
         raise RunnerError(

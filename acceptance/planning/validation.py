@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from acceptance.checks.catalog import ADJUSTABLE, DECLARED, WAIVABLE, within_depth
 from acceptance.contracts.catalog import RUN_CHECKS
-from acceptance.contracts.config import RECIPES, Case
+from acceptance.contracts.config import RECIPES, Case, Environment
 from acceptance.contracts.fields import unknown_name
 from acceptance.recipes import recipe_named
 
@@ -34,3 +34,9 @@ def problems(case: Case) -> Iterator[str]:
             yield f"{name} is required, but it needs 'depth: {DECLARED[name].depth}'."
         elif (DECLARED[name].opt_in == "serve") != bool(case.serve):
             yield f"{name} is required, but a case of the {case.recipe} recipe never gets it."
+
+
+def environment_problems(environment: Environment) -> Iterator[str]:
+    for mount in environment.mounts:
+        if mount.endswith(":ro") and not environment.container:
+            yield f"mounts: only a container keeps a job from writing to {mount}. Add one, or remove ':ro'."

@@ -14,13 +14,15 @@ from acceptance.errors import UsageError
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
+_MAX_EXPANDED_CHARACTERS = 4 * MAX_BYTES
+_MAX_DIGITS = 2000
 
 _TAG = "tag:yaml.org,2002:"
 # Keys whose values are text even where they look like a number or a boolean: 3.10, no.
 _TEXT_KEY = re.compile(
     r"python|model|image|command|expect|question|adapter|settle|script|env|timeout|stall|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
 )
-_NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+_NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
 
 
 def read_text(path: Path, what: str, limit: int, opener: Callable[..., Any] = open) -> str:
@@ -51,12 +53,37 @@ def _keep_as_text(node: yaml.Node) -> None:
                 _keep_as_text(item)
 
 
+def _ensure_small(root: yaml.Node, path: Path) -> None:
+    """Counts each alias as the copy that it becomes."""
+    pending = [root]
+    values = characters = 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, yaml.MappingNode):
+            pending += [part for pair in node.value for part in pair]
+            values += len(node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+            values += len(node.value)
+        else:
+            characters += len(node.value)
+            if any(len(digits) > _MAX_DIGITS for digits in re.findall(r"\d[\da-fA-F_:]*", node.value)):
+                raise UsageError(
+                    f"{path}, line {node.start_mark.line + 1}: a number has over {_MAX_DIGITS:,} digits.",
+                    "Write a smaller one.",
+                )
+        if values >= MAX_VALUES:
+            raise UsageError(f"{path} expands to more than {MAX_VALUES:,} values.", "Use fewer aliases.")
+        if characters > _MAX_EXPANDED_CHARACTERS:
+            raise UsageError(
+                f"{path} expands to more than {_MAX_EXPANDED_CHARACTERS >> 20} MiB.", "Use fewer aliases."
+            )
+
+
 def _retag(root: yaml.Node, path: Path) -> None:
-    """Corrects YAML 1.1's guesses, and refuses duplicate keys and aliases that multiply."""
+    """Corrects YAML 1.1's guesses, and refuses duplicate keys."""
     pending: list[tuple[yaml.Node, str]] = [(root, "")]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
+    while pending:
         node, name = pending.pop()
         # An alias is the very node of its anchor. Each place gets its own, to read in its own way.
         if isinstance(node, yaml.SequenceNode):
@@ -89,7 +116,6 @@ def _retag(root: yaml.Node, path: Path) -> None:
                 lines[text] = line
                 inherits = name == "env" or key.tag == _TAG + "merge"
                 pending.append((value, name if inherits else "" if name == "cases" else text))
-    raise UsageError(f"{path} expands to more than {MAX_VALUES:,} values.", "Use fewer aliases.")
 
 
 def read_yaml(path: Path, what: str) -> dict[str, Any]:
@@ -98,6 +124,7 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
         loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
         if root is not None:
+            _ensure_small(root, path)
             _retag(root, path)
         data = None if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:

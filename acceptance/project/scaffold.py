@@ -13,6 +13,7 @@ from acceptance.environment.candidates import proven_python
 from acceptance.errors import RunnerError, UsageError
 from acceptance.planning.config_file import DEFAULT_PATH
 from acceptance.planning.yaml_file import MAX_BYTES, read_text
+from acceptance.project.compiled import build_runners, is_compiled, uncovered_wheels
 from acceptance.project.matrix import HOSTED_MINUTES
 from acceptance.scheduling.inventory import driver, inventory
 from acceptance.storage import write_atomically
@@ -91,33 +92,59 @@ def _ungated(folder: Path) -> Iterator[Path]:
             yield path.relative_to(folder)
 
 
-def scaffold(folder: Path, device: Literal["cuda", "cpu"] | None, action: str | None = None) -> Iterator[str]:
-    """Says what it did, and what is left to do."""
-    if not (source := _ACTION.fullmatch(action or _PLACEHOLDER)):
-        raise UsageError(f"--action {action} names no action.", "Write it like OWNER/train-acceptance@v1.")
-    project, gpus, ungated = _project(folder), _gpus(), list(_ungated(folder))
-    starter = _starter(project)
-    files = {DEFAULT_PATH: ["config.template", f"starters/{starter}.yml"], _WORKFLOW: ["workflow.template"]}
-    files |= {_SCRIPT: ["starters/script.template"]} if starter == "script" else {}
-    if taken := [str(path) for path in files if (folder / path).exists()]:
-        raise UsageError(
-            f"{' and '.join(taken)}: already there, and left as it is.", "Move it away to start anew."
-        )
-    if starter == "ktransformers" and device == "cpu":
-        raise UsageError("KTransformers trains on a GPU alone.", "Leave --device out.")
-    device = device or ("cuda" if gpus or starter == "ktransformers" else "cpu")
-    values: dict[str, object] = source.groupdict() | {
-        "python": "3.11" if starter == "ktransformers" else proven_python(),
+def _values(folder: Path, starter: str, device: str, gpus: int) -> dict[str, object]:
+    python = "3.11" if starter == "ktransformers" else proven_python()
+    untested = uncovered_wheels(python, on_this_machine=device == "cuda" and gpus > 0)
+    values: dict[str, object] = {
+        "python": python,
         "as_user": str(starter not in _NEED_PINS).lower(),
         "device": device,
         "on_cpu": str(device == "cpu").lower(),
         "ranks": 1 if device == "cuda" and gpus < 2 else 2,
         "runner": "[self-hosted, gpu]" if device == "cuda" else "ubuntu-latest",
         "minutes": 480 if device == "cuda" else HOSTED_MINUTES,
+        "build_runners": ", ".join(build_runners(folder)),
+        "untested": "\n".join(f'    - "{pattern}"' for pattern in untested),
     }
+    build = "build-compiled.template" if is_compiled(folder) else "build-pure.template"
+    return values | {"build": _filled(build, values)}
+
+
+def _templates(starter: str, *, compiled: bool) -> dict[Path, list[str]]:
+    files = {DEFAULT_PATH: ["config.template", f"starters/{starter}.yml"], _WORKFLOW: ["workflow.template"]}
+    if compiled:
+        files[DEFAULT_PATH].append("publish.template")
+    if starter == "script":
+        files[_SCRIPT] = ["starters/script.template"]
+    return files
+
+
+def scaffold(folder: Path, device: Literal["cuda", "cpu"] | None, action: str | None = None) -> Iterator[str]:
+    """Says what it did, and what is left to do."""
+    if not (source := _ACTION.fullmatch(action or _PLACEHOLDER)):
+        raise UsageError(f"--action {action} names no action.", "Write it like OWNER/train-acceptance@v1.")
+    project = _project(folder)
+    starter = _starter(project)
+    compiled = is_compiled(folder)
+    ungated = list(_ungated(folder))
+    files = _templates(starter, compiled=compiled)
+    if taken := [str(path) for path in files if (folder / path).exists()]:
+        raise UsageError(
+            f"{' and '.join(taken)}: already there, and left as it is.", "Move it away to start anew."
+        )
+    if starter == "ktransformers" and device == "cpu":
+        raise UsageError("KTransformers trains on a GPU alone.", "Leave --device out.")
+    gpus = _gpus()
+    device = device or ("cuda" if gpus or starter == "ktransformers" else "cpu")
+    values = _values(folder, starter, device, gpus) | source.groupdict()
     for path, templates in files.items():
         write_atomically(folder / path, "".join(_filled(template, values) for template in templates))
         yield f"Wrote {path}."
+    if compiled:
+        yield (
+            "The project has native code, so cibuildwheel builds its wheels. "
+            f"{DEFAULT_PATH} lists the platforms and Pythons that no case covers, under publish.untested."
+        )
     if starter == "script":
         yield (
             f"init does not know how {project or 'this project'} trains, so the case has 'recipe: script'. "

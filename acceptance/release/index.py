@@ -1,41 +1,36 @@
 """A simple index, and whether it would take these files."""
 
-import hashlib
-import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
 from urllib.parse import unquote, urlsplit
 
 import requests
-from packaging.utils import canonicalize_version
+from packaging.utils import canonicalize_name, canonicalize_version
 from pypi_simple import (
     ACCEPT_HTML_PREFERRED,
     ACCEPT_JSON_PREFERRED,
     PYPI_SIMPLE_ENDPOINT,
     DistributionPackage,
-    NoSuchProjectError,
     ProjectPage,
     ProjectStatus,
     PyPISimple,
     UnsupportedContentTypeError,
     UnsupportedRepoVersionError,
 )
-from requests.adapters import HTTPAdapter, Retry
 
+from acceptance import network
 from acceptance.contracts.config import Publish
 from acceptance.contracts.run import Candidate
 from acceptance.errors import RunnerError, UsageError
+from acceptance.release.downloads import Download
 
-_TIMEOUT_SECONDS = 30
-_RETRY = Retry(
-    total=3,
-    connect=0,
-    backoff_factor=0.5,
-    status_forcelist=(429, 500, 502, 503, 504),
-    respect_retry_after_header=False,
+_UNUSABLE = (
+    *(requests.RequestException, UnsupportedContentTypeError, UnsupportedRepoVersionError),
+    *(ValueError, RecursionError),
 )
-_UNUSABLE = (requests.RequestException, UnsupportedContentTypeError, UnsupportedRepoVersionError, ValueError)
+_OF_A_WEB_PAGE = re.compile(r"(?i)<(a|form|input|script)\b|http-equiv=.?refresh")
 
 
 @contextmanager
@@ -43,8 +38,9 @@ def _asking(about: str) -> Iterator[None]:
     try:
         yield
     except _UNUSABLE as error:
+        cause = "its answer is nested too deeply" if isinstance(error, RecursionError) else str(error)[:500]
         raise RunnerError(
-            f"The index could not be asked about {about}: {error}.", "Check --index-url and its credentials."
+            f"The index could not be asked about {about}: {cause}.", "Check --index-url and its credentials."
         ) from None
 
 
@@ -55,7 +51,7 @@ def _beyond_limits(
     for file in new:
         version = canonicalize_version(file.version)
         times = [
-            p.upload_time
+            p.upload_time.replace(tzinfo=p.upload_time.tzinfo or timezone.utc)
             for p in published
             if p.upload_time and canonicalize_version(p.version or "") == version
         ]
@@ -69,6 +65,14 @@ def _by_name(page: ProjectPage | None) -> dict[str, DistributionPackage]:
     return {package.filename: package for package in page.packages} if page else {}
 
 
+def _is_an_indexs(page: ProjectPage, reply: requests.Response) -> bool:
+    """Any HTML reads as a project's page, with no files on it. So does a page to log in."""
+    if page.repository_version or any(package.version for package in page.packages):
+        return True
+    text = canonicalize_name(re.sub(r"<[^<>]*>", "", reply.text).strip())
+    return not _OF_A_WEB_PAGE.search(reply.text) and (not text or canonicalize_name(page.project) in text)
+
+
 class Index:
     def __init__(self, url: str | None) -> None:
         if url and not url.startswith(("https://", "http://")):
@@ -76,57 +80,48 @@ class Index:
                 "--index-url does not start with https:// or http://.", "Write it like https://HOST/simple/."
             )
         self._url = urlsplit(url or PYPI_SIMPLE_ENDPOINT)
-        self._client = PyPISimple(url or PYPI_SIMPLE_ENDPOINT)
-        self._client.s.verify = os.environ.get("SSL_CERT_FILE") or True
-        self._client.s.headers["Cache-Control"] = "max-age=0"
-        self._client.s.mount(f"{self._url.scheme}://", HTTPAdapter(max_retries=_RETRY))
+        self._session = network.session()
+        self._session.headers["Cache-Control"] = "max-age=0"
+        self._client = PyPISimple(url or PYPI_SIMPLE_ENDPOINT, session=self._session)
         self.new_projects: set[str] = set()
 
     def _page(self, project: str, *, html: bool = False) -> ProjectPage | None:
-        accept = ACCEPT_HTML_PREFERRED if html else ACCEPT_JSON_PREFERRED
-        try:
-            with _asking(project):
-                return self._client.get_project_page(project, timeout=_TIMEOUT_SECONDS, accept=accept)
-        except NoSuchProjectError:
-            return None
+        url = self._client.get_project_url(project)
+        headers = {"Accept": ACCEPT_HTML_PREFERRED if html else ACCEPT_JSON_PREFERRED}
+        with _asking(project):
+            reply = network.in_time(lambda: self._session.get(url, headers=headers, timeout=network.SECONDS))
+            if reply.status_code == requests.codes.not_found:
+                return None
+            reply.raise_for_status()
+            page = ProjectPage.from_response(reply, project)
+            if not _is_an_indexs(page, reply):
+                raise ValueError("it answers with a page that is not an index's, such as one to log in")
+        return page
 
     def files(self, project: str, *, html: bool = False) -> dict[str, DistributionPackage]:
         return _by_name(self._page(project, html=html))
 
     def _ensure_it_is_one(self, project: str) -> None:
         """A wrong URL answers for a project as a right one does for a new project."""
-        with (
-            _asking(project),
-            self._client.s.get(self._client.endpoint, stream=True, timeout=_TIMEOUT_SECONDS) as root,
-        ):
-            if root.status_code == requests.codes.not_found:
-                raise RunnerError(
-                    f"The index has no page for {project}, and none at its root, so its URL may be wrong.",
-                    "It usually ends in /simple/. "
-                    "For a first upload to an index that has no root page, use --offline.",
-                )
+        with _asking(project):
+            root = network.in_time(
+                lambda: self._session.get(self._client.endpoint, stream=True, timeout=network.SECONDS)
+            )
+        root.close()
+        if root.status_code == requests.codes.not_found:
+            raise RunnerError(
+                f"The index has no page for {project}, and none at its root, so its URL may be wrong.",
+                "It usually ends in /simple/. "
+                "For a first upload to an index that has no root page, use --offline.",
+            )
 
-    def download_digest(self, package: DistributionPackage) -> str:
-        digest, session = hashlib.sha256(), self._client.s
+    def download_digest(self, package: DistributionPackage, expected: Candidate) -> str:
         own, theirs = self._url, urlsplit(package.url)
         at_home = (own.scheme, own.hostname, own.port) == (theirs.scheme, theirs.hostname, theirs.port)
         auth = (unquote(own.username), unquote(own.password or "")) if own.username and at_home else None
-        # Some servers call a .tar.gz gzip-encoded, and decoding it would change its bytes.
-        with (
-            _asking(package.filename),
-            session.get(
-                package.url,
-                auth=auth,
-                stream=True,
-                timeout=_TIMEOUT_SECONDS,
-                headers={"Accept-Encoding": "identity"},
-            ) as reply,
-        ):
-            reply.raise_for_status()
-            reply.raw.headers.discard("Content-Encoding")
-            for block in reply.iter_content(2**20):
-                digest.update(block)
-        return digest.hexdigest()
+        listed = package.digests.get("sha256", "").lower() or None
+        with _asking(package.filename):
+            return Download(self._session, package.url, auth, listed).digest(expected)
 
     def refusals(self, files: list[Candidate], limits: Publish) -> tuple[list[str], set[str]]:
         """Why it would refuse them, and the names of those that it has already."""
@@ -138,7 +133,9 @@ class Index:
             published, own = _by_name(page), [file for file in files if file.name == project]
             for file in (file for file in own if file.filename in published):
                 package = published[file.filename]
-                if (package.digests.get("sha256") or self.download_digest(package)).lower() != file.sha256:
+                if (
+                    package.digests.get("sha256") or self.download_digest(package, file)
+                ).lower() != file.sha256:
                     problems.append(
                         f"{file.filename} is already on the index with other bytes, "
                         "so the version must be raised"

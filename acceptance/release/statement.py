@@ -27,6 +27,7 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
     loosened = [name for name in loosened if name in lists["passedTests"]]
     lists["passedTests"] = [name for name in lists["passedTests"] if name not in loosened]
     lists["warnedTests"] += loosened
+    lists["warnedTests"] += [f"{case.name}/{check}" for case in verdict.dropped for check in case.failed]
     configuration: list[dict[str, Any]] = [
         {"name": " ".join(config.quick_start), "digest": {"sha256": digest_of(config.quick_start)}}
         if config.quick_start
@@ -34,7 +35,7 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
     ]
     if origin:
         configuration.append({"name": origin.repository, "digest": {"gitCommit": origin.commit}})
-    warned = lists["warnedTests"] or verdict.untested
+    warned = lists["warnedTests"] or verdict.untested or verdict.dropped
     predicate = {
         "result": "FAILED" if verdict.status != "passed" else "WARNED" if warned else "PASSED",
         "configuration": configuration,
@@ -43,6 +44,7 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
         "notApplicableTests": [name for name, status in results.items() if status == "not-applicable"],
         "judged": {case.name: case.judged.model_dump() for case in verdict.cases if case.judged},
         "untestedFiles": _described(verdict.untested),
+        "droppedCases": [case.model_dump() for case in verdict.dropped],
     }
     statement = {
         "_type": "https://in-toto.io/Statement/v1",

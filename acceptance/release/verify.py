@@ -1,4 +1,4 @@
-"""`verify`: does the index serve the tested bytes?"""
+"""`verify`: does the index serve the released bytes, and no others?"""
 
 from collections.abc import Callable
 from time import monotonic, sleep
@@ -13,32 +13,35 @@ from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.run import Candidate
 from acceptance.contracts.verdict import CheckResult, SealedFile, Verdict, status_of
 from acceptance.errors import RunnerError, UsageError
+from acceptance.release.dist import Dist
 from acceptance.release.index import Index
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
+Page = dict[str, DistributionPackage]
 
-def released_files(runs: list[Evidence]) -> tuple[list[Candidate], set[str]]:
-    """What a gate could have let through, and the names of those among them that it would not miss.
+
+def released_files(runs: list[Evidence], dist: Dist | None) -> list[Candidate]:
+    """What a gate could have let through, tested or not.
 
     Of two builds of a file, the later one to pass counts. One that did not pass counts only if there is no
     other, since the gate may have had a waiver that the run did not.
     """
     files: dict[str, Candidate] = {}
-    required = set()
     for evidence in sorted(runs, key=lambda evidence: judge_run(evidence).status == "passed"):
         run = evidence.run
-        wheels = [wheel for key in run.environments for wheel in run.wheels_of(key)]
-        for file in run.candidates if run.source == "files" else ():
-            tested = file in wheels or (file.kind == "sdist" and any(w.name == file.name for w in wheels))
-            if not file.built_from and wheels:
+        if run.source != "files" or not any(run.wheels_of(key) for key in run.environments):
+            continue
+        for file in run.candidates:
+            if dist.holds(file) if dist else not file.built_from:
                 files[file.filename] = file
-                required |= {file.filename} if tested else set()
-    if not required:
+    if not files:
+        among = f" among those in {dist.folder}" if dist else ""
         raise UsageError(
-            "The evidence has no file that a case installed.", "Give the evidence that the gate accepted."
+            f"The evidence has no file that a case installed{among}.",
+            "Give the evidence that the gate accepted.",
         )
-    return list(files.values()), required
+    return list(files.values())
 
 
 def _wrong(file: Candidate, digest: str, how: str) -> CheckResult:
@@ -46,7 +49,7 @@ def _wrong(file: Candidate, digest: str, how: str) -> CheckResult:
     return finding("failed", message, observed=digest, limit=file.sha256)
 
 
-def _look(index: Index, file: Candidate, pages: list[dict[str, DistributionPackage]]) -> CheckResult:
+def _look(index: Index, file: Candidate, pages: list[Page]) -> CheckResult:
     listed = [page[file.filename] for page in pages if file.filename in page]
     for package in listed:
         if (digest := package.digests.get("sha256", file.sha256).lower()) != file.sha256:
@@ -57,54 +60,65 @@ def _look(index: Index, file: Candidate, pages: list[dict[str, DistributionPacka
             )
     if len(listed) < len(pages):
         return finding("not-run", f"The index does not list {file.filename}. Was it uploaded?")
-    if (digest := index.download_digest(listed[0])) != file.sha256:
+    if (digest := index.download_digest(listed[0], file)) != file.sha256:
         return _wrong(file, digest, "serves")
     return finding("passed", f"The index serves {file.filename} as it was tested.")
 
 
-def _strays(files: list[Candidate], page: dict[str, DistributionPackage]) -> set[str]:
+def _strays(files: list[Candidate], pages: list[Page]) -> dict[str, CheckResult]:
     versions = {canonicalize_version(file.version) for file in files}
-    same = {name for name, package in page.items() if canonicalize_version(package.version or "") in versions}
-    return same - {file.filename for file in files}
+    names = {
+        name
+        for page in pages
+        for name, package in page.items()
+        if canonicalize_version(package.version or "") in versions and not package.is_yanked
+    }
+    return {
+        name: finding("failed", f"The release also has {name}, which the gate never saw. Delete or yank it.")
+        for name in sorted(names - {file.filename for file in files})
+    }
 
 
-def verify(runs: list[Evidence], index: Index, wait: float, on_wait: Callable[[str], None]) -> Verdict:
-    files, required = released_files(runs)
+def _poll(index: Index, files: list[Candidate], results: dict[str, CheckResult]) -> None:
+    """Looks once for each file that is still open."""
+
+    def is_open(file: Candidate) -> bool:
+        return file.filename not in results or results[file.filename].status == "not-run"
+
+    try:
+        for project in sorted({file.name for file in files if is_open(file)}):
+            own = [file for file in files if file.name == project]
+            # A CDN caches the two forms apart, and installers differ in which they ask for.
+            pages = [index.files(project, html=html) for html in (False, True)]
+            results |= _strays(own, pages)
+            for file in filter(is_open, own):
+                results[file.filename] = _look(index, file, pages)
+    except RunnerError as error:
+        results |= {file.filename: finding("not-run", str(error)) for file in files if is_open(file)}
+
+
+def verify(
+    runs: list[Evidence], dist: Dist | None, index: Index, wait: float, on_wait: Callable[[str], None]
+) -> Verdict:
+    files = released_files(runs, dist)
     results: dict[str, CheckResult] = {}
-    strays, deadline, pause = set(), monotonic() + wait, _FIRST_PAUSE
+    deadline = monotonic() + wait
+    pause = _FIRST_PAUSE
     while True:
-        pending = [f for f in files if f.filename not in results or results[f.filename].status == "not-run"]
-        for project in sorted({file.name for file in pending}):
-            own = [file for file in pending if file.name == project]
-            try:
-                # A CDN caches the two forms apart, and installers differ in which they ask for.
-                pages = [index.files(project, html=html) for html in (False, True)]
-                strays |= _strays([file for file in files if file.name == project], pages[0])
-                results |= {file.filename: _look(index, file, pages) for file in own}
-                for name in {file.filename for file in own} - required - pages[0].keys():
-                    results[name] = finding(
-                        "not-applicable", f"{name} was not tested, and is not on the index."
-                    )
-            except RunnerError as error:
-                results |= {file.filename: finding("not-run", str(error)) for file in own}
+        _poll(index, files, results)
         status = status_of(results.values())
-        if status != "inconclusive" or (left := deadline - monotonic()) <= 0:
+        left = deadline - monotonic()
+        if status != "inconclusive" or left <= 0:
             break
-        on_wait(
-            "waiting for the index: " + next(r.message for r in results.values() if r.status == "not-run")
-        )
+        reason = next(result.message for result in results.values() if result.status == "not-run")
+        on_wait(f"waiting for the index: {reason}")
         sleep(min(pause, left))
         pause = min(2 * pause, _LONGEST_PAUSE)
     return Verdict(
         format=1,
         status=status,
         run_ids=[evidence.run.run_id for evidence in runs],
-        candidates=[
-            SealedFile(filename=file.filename, sha256=file.sha256)
-            for file in files
-            if results[file.filename].status != "not-applicable"
-        ],
-        notes=[f"The release also has {name}, which is not in the evidence." for name in sorted(strays)],
+        candidates=[SealedFile(filename=file.filename, sha256=file.sha256) for file in files],
         checks=[named("index.serves", result) for result in results.values()],
         cases=[],
     )

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
 from acceptance.reporting import wording
 from acceptance.reporting.summary import as_summary
@@ -45,15 +46,23 @@ def annotations(verdict: Verdict) -> Iterator[str]:
         for c in checks
         if c.status == "waived"
     ]
+    warnings = [*(("the gate will refuse", line) for line in wording.refusals(verdict)), *waived]
     notices = [("train-acceptance", line) for line in wording.remarks(verdict)]
-    for level, entries in (("error", errors), ("warning", waived), ("notice", notices)):
+    for level, entries in (("error", errors), ("warning", warnings), ("notice", notices)):
         yield from (annotation(level, title, message) for title, message in entries[:_MOST_ANNOTATIONS])
 
 
-def rejection_mark(verdict: Verdict) -> str:
+def rejection_mark(run: RunRecord, cases: list[str]) -> str:
     """For the gate of a later attempt. It must be printed before the step's other notices."""
-    wheels = [file.sha256 for file in verdict.candidates if file.filename.endswith(".whl")]
-    return annotation("notice", REJECTION_MARK, " ".join([*verdict.run_ids, *wheels]))
+    installed = [
+        wheel for plan in run.cases if plan.name in cases for wheel in run.wheels_of(plan.environment)
+    ]
+    broken = [file for file in run.candidates if file.problems]
+    built_from = {wheel.built_from for wheel in installed}
+    given = [file for file in run.candidates if file.filename in built_from]
+    given += [wheel for wheel in installed if not wheel.built_from]
+    digests = (file.contents.sources if file.contents else file.sha256 for file in broken or given)
+    return annotation("notice", REJECTION_MARK, " ".join([run.run_id, *dict.fromkeys(digests)]))
 
 
 def tell_github(verdict: Verdict, echo: Callable[[str], None]) -> None:

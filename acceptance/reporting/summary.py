@@ -35,6 +35,7 @@ def _failure(place: str, check: CheckResult) -> str:
 
 def _blocks(verdict: Verdict) -> Iterator[str]:
     yield f"## {_text(wording.headline(verdict))}"
+    yield from (f"- **Warning:** {_text(line)}" for line in wording.refusals(verdict))
     for passed in scope.of_a_pass(verdict):
         extents = (f"  - **{line.label}:** {_text(line.text)}" for line in passed.lines)
         yield "\n".join([f"- **{_text(passed.name)}:** {_text(passed.subject)}", *extents])

@@ -60,6 +60,6 @@ def show_verdict(console: Console, verdict: Verdict, redact: Callable[[str], str
     console.print(_table(verdict))
     show(line for case, checks in verdict.groups for line in _details(case, checks))
     questions = wording.open_questions(verdict, explained_too=True)
-    show((line, "yellow") for line in (*questions, *wording.remarks(verdict)))
+    show((line, "yellow") for line in (*questions, *wording.refusals(verdict), *wording.remarks(verdict)))
     show((f"Rerun: {case.rerun}", "") for case in verdict.cases if case.status != "passed" and case.rerun)
     show([(wording.headline(verdict), _STYLES[verdict.status])])

@@ -101,6 +101,10 @@ def open_questions(verdict: Verdict, *, explained_too: bool = False) -> Iterator
     yield from lines
 
 
+def refusals(verdict: Verdict) -> list[str]:
+    return [f"The gate will refuse this release. {problem}." for problem in verdict.gate_will_refuse]
+
+
 def remarks(verdict: Verdict) -> list[str]:
     return [
         *(f"Untested, and allowed by the config: {file.filename}" for file in verdict.untested),
@@ -113,6 +117,10 @@ def remarks(verdict: Verdict) -> list[str]:
             f"Loosened in {case.name}, beyond the default: {', '.join(case.loosened)}"
             for case in verdict.cases
             if case.loosened
+        ),
+        *(
+            f"Case {case.name} rejected these files in run {case.run_id}, and does not count: it {case.why}."
+            for case in verdict.dropped
         ),
         *verdict.notes,
     ]

@@ -61,6 +61,8 @@ class GpuMonitor:
         self._last = time.monotonic()
         self._still_lost = False
         with suppress(RunnerError):
+            self._lease.restore()
+        with suppress(RunnerError):
             gpus = {gpu.uuid: gpu for gpu in inventory(self._lease.limits)}
             for uuid in self._lease.gpus:
                 if uuid not in gpus or gpus[uuid].unusable:

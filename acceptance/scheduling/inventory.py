@@ -1,6 +1,7 @@
 """What NVML says about this machine's GPUs."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,13 @@ _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
 _REFUSED = (*_ABSENT, pynvml.NVML_ERROR_NO_PERMISSION)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _USUAL_CAUSE = {"memory": ", as with unified memory", "load": ", as under MIG", "processes": ""}
+_PASSING = (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_UNKNOWN)
+GLITCH_SECONDS = 2.0
+"""How long a failure of NVML must last before it is believed."""
+
+
+class NvmlError(RunnerError):
+    """NVML has failed in a way that may pass."""
 
 
 @dataclass
@@ -60,10 +68,22 @@ def describe_process(pid: int) -> str | None:
         return None
 
 
+def _initialise() -> None:
+    deadline = time.monotonic() + GLITCH_SECONDS
+    while True:
+        try:
+            pynvml.nvmlInit()
+            return
+        except pynvml.NVMLError as error:
+            if error.value not in _PASSING or time.monotonic() > deadline:
+                raise
+        time.sleep(GLITCH_SECONDS / 20)
+
+
 @contextmanager
 def driver() -> Iterator[None]:
     try:
-        pynvml.nvmlInit()
+        _initialise()
     except pynvml.NVMLError as error:
         mismatch = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         fix = "Reboot, to load the updated driver." if mismatch else "Use a machine with NVIDIA's driver."
@@ -159,6 +179,19 @@ def _device(index: int, limits: GpuLimits) -> list[Gpu]:
     return [gpu]
 
 
+def _named(gpus: list[Gpu], word: str) -> list[Gpu]:
+    """By an index, or by a UUID or the start of one."""
+    by_uuid = [gpu for gpu in gpus if word[:4] in ("GPU-", "MIG-") and gpu.uuid.startswith(word)]
+    return [gpu for gpu in gpus if word == str(gpu.index)] or (by_uuid if len(by_uuid) == 1 else [])
+
+
+def _ensure_all_answered(gpus: list[Gpu]) -> None:
+    """Before a UUID is taken to name no GPU."""
+    for gpu in gpus:
+        if gpu.unknown and not gpu.uuid:
+            raise NvmlError(f"GPU {gpu.index}: {gpu.unknown}.", "Check the driver.")
+
+
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
     """As CUDA reads its variable: in that order, up to the first entry that names no single GPU."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -166,21 +199,27 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
         return gpus
     chosen: list[Gpu] = []
     for word in map(str.strip, allowed.split(",")):
-        by_uuid = [gpu for gpu in gpus if word[:4] in ("GPU-", "MIG-") and gpu.uuid.startswith(word)]
-        named = [gpu for gpu in gpus if word == str(gpu.index)] or (by_uuid if len(by_uuid) == 1 else [])
-        if not named:
+        if not (named := _named(gpus, word)):
+            _ensure_all_answered(gpus)
             break
         chosen += [gpu for gpu in named if gpu not in chosen]
     return chosen
 
 
+def is_for_ci(gpu: Gpu, gpus: list[Gpu], limits: GpuLimits) -> bool:
+    return limits.ci is None or any(gpu in _named(gpus, str(word)) for word in limits.ci)
+
+
 def inventory(limits: GpuLimits) -> list[Gpu]:
-    """The visible GPUs, as they are now. Call it inside `driver`."""
+    """The visible GPUs that the host settings allow, as they are now. Call it inside `driver`."""
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        raise RunnerError(f"NVML cannot count the GPUs ({error}).", "Check the driver.") from None
-    return _visible([gpu for index in range(count) for gpu in _device(index, limits)])
+        raise NvmlError(f"NVML cannot count the GPUs ({error}).", "Check the driver.") from None
+    gpus = [gpu for index in range(count) for gpu in _device(index, limits)]
+    if not all(_named(gpus, str(word)) for word in limits.ci or ()):
+        _ensure_all_answered(gpus)
+    return [gpu for gpu in _visible(gpus) if is_for_ci(gpu, gpus, limits)]
 
 
 def bus_indices(uuids: list[str]) -> list[int] | None:

@@ -6,19 +6,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from acceptance.contracts.host import GpuLimits
 from acceptance.errors import RunnerError
-from acceptance.scheduling.inventory import Gpu, driver, inventory
-from acceptance.scheduling.lock_folder import Claim, LockFolder
-from acceptance.scheduling.needs import Want, gibibytes
-from acceptance.scheduling.settling import Settling
+from acceptance.scheduling.inventory import Gpu, NvmlError, driver, inventory
+from acceptance.scheduling.lock_folder import Claim, LockFolder, Ticket
+from acceptance.scheduling.needs import Shortage, Want, gibibytes
 from acceptance.scheduling.signals import checkpoint, shielded
+from acceptance.scheduling.survey import Lending, Survey, Surveyor
 
 _POLL_SECONDS = 0.1
+_in_use: set[str] = set()
+"""The ids of the leases under which this process is still at work."""
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Lease:
     files: list[Path] = field(default_factory=list)
     """The files behind `holds`, for processes that inherit no descriptors."""
     disturbed: bool = False
+    restore: Callable[[], None] = lambda: None
+    """Makes its files again, if something has removed them."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +50,15 @@ class Applicant:
     url: str | None = None
 
 
-def _grouped(reasons: list[tuple[Gpu, str]]) -> str:
-    indices: dict[str, list[str]] = {}
-    for gpu, reason in reasons:
-        indices.setdefault(reason, []).append(str(gpu.index))
-    return "; ".join(f"GPU {', '.join(numbers)}: {reason}" for reason, numbers in indices.items())
-
-
 class _Waiter:
     def __init__(self, applicant: Applicant, case: str, want: Want) -> None:
-        self._applicant, self._want, self._folder = applicant, want, LockFolder()
-        self._settling = Settling(applicant.limits)
+        self._applicant = applicant
+        self._want = want
+        self._folder = LockFolder()
+        self._surveyor = Surveyor(self._folder, applicant.limits)
+        self._shortage = Shortage(want, applicant.limits)
+        self._lending = Lending()
         self._behind_own_run = False
-        eligible = [gpu.uuid for gpu in self._eligible()]
         self._claim = Claim(
             id=secrets.token_hex(8),
             user=psutil.Process().username(),
@@ -66,31 +67,15 @@ class _Waiter:
             case=case,
             url=applicant.url,
             since=time.time(),
-            count=len(eligible) if want.exclusive else want.gpus,
-            eligible=eligible,
+            count=want.gpus,
+            unsure=True,
             host_memory=want.host_memory,
         )
 
-    def _eligible(self) -> list[Gpu]:
-        """Those that fit come first."""
-        gpus = inventory(self._applicant.limits) if self._want.gpus else []
-        fitting = self._want.fitting(gpus)
-        return fitting + [
-            gpu for gpu in gpus if self._want.exclusive and not (gpu in fitting or gpu.unusable)
-        ]
-
-    def _survey(self, gpus: list[Gpu]) -> tuple[list[str], list[tuple[Gpu, str]], dict[str, Claim]]:
-        free, reasons, holders = [], [], {}
-        for gpu in gpus:
-            held, note = self._folder.is_held(gpu.uuid), self._folder.note(gpu.uuid)
-            if held:
-                self._settling.forget(gpu)
-                holders[note.id] = note
-            if reason := f"leased to {note}" if held else self._settling.why_not_free(gpu, note.released):
-                reasons.append((gpu, reason))
-            else:
-                free.append(gpu.uuid)
-        return free, reasons, holders
+    def _update_claim(self, eligible: list[Gpu]) -> None:
+        self._claim.eligible = [gpu.uuid for gpu in eligible if gpu.uuid]
+        self._claim.unsure = len(self._claim.eligible) < len(eligible)
+        self._claim.count = len(eligible) if self._want.exclusive else self._want.gpus
 
     def _memory_lacking(self, ahead: list[Claim]) -> str | None:
         """What others have asked for is theirs, even while they have not loaded it yet."""
@@ -101,18 +86,17 @@ class _Waiter:
         lacking = self._want.host_memory > max(room, 0)
         return f"{gibibytes(self._want.host_memory)} of host memory are not free" if lacking else None
 
-    def _choose(self, ticket: Path) -> list[str] | str:
+    def _choose(self, survey: Survey, ticket: Ticket) -> list[str] | str:
         """The GPUs to take, or what is being waited for."""
-        gpus = self._eligible()
-        count = len(gpus) if self._want.exclusive else self._want.gpus
-        free, reasons, holders = self._survey(gpus)
-        self._behind_own_run = any(holder.run == self._claim.run for holder in holders.values())
+        free, count = survey.free, self._claim.count
         if len(free) < count:
-            return _grouped(reasons)
+            return survey.explanation()
         ahead = []
-        for waiter in self._folder.waiters(before=ticket):
+        for waiter in self._folder.waiters(before=ticket.path):
+            if waiter.lends:
+                continue
             # One that cannot be served yet keeps all that it could use, or small cases would starve it.
-            theirs = [uuid for uuid in free if uuid in waiter.eligible][: waiter.count]
+            theirs = [uuid for uuid in free if waiter.unsure or uuid in waiter.eligible][: waiter.count]
             free = [uuid for uuid in free if uuid not in theirs]
             if len(free) < count:
                 return f"{waiter} is ahead in the queue"
@@ -122,9 +106,11 @@ class _Waiter:
     def _take(self, uuids: list[str], locks: ExitStack) -> Lease | None:
         limits = self._applicant.limits
         with ExitStack() as taken:
-            holds = [hold for uuid in uuids if (hold := self._folder.take(uuid, taken)) is not None]
-            if len(holds) < len(uuids):
-                return None
+            holds: list[int] = []
+            for uuid in uuids:
+                if (descriptors := self._folder.take(uuid, taken)) is None:
+                    return None
+                holds += descriptors
             # The last look: nothing is left to do between here and the launch.
             now = {gpu.uuid: gpu for gpu in inventory(limits)}
             if any(uuid not in now or now[uuid].why_busy(limits, count_load=False) for uuid in uuids):
@@ -134,14 +120,45 @@ class _Waiter:
                 self._folder.write_note(uuid, claim)
             files = [self._folder.busy_file(uuid) for uuid in uuids]
             lease = Lease(limits, claim.id, uuids[: self._want.gpus], holds, files)
+            lease.restore = partial(self._restore, uuids, claim, locks)
+            _in_use.add(lease.id)
             taken.callback(self._hand_back, lease, uuids)
             locks.enter_context(taken.pop_all())
             return lease
 
+    def _restore(self, uuids: list[str], claim: Claim, locks: ExitStack) -> None:
+        """Ranks lock these files, and runners in other containers see nothing else."""
+        try:
+            for uuid in (uuid for uuid in uuids if not self._folder.busy_file(uuid).exists()):
+                self._folder.mark_busy(uuid, locks)
+                self._folder.write_note(uuid, claim)
+        except OSError as error:
+            raise self._folder.refusal(error) from None
+
     def _hand_back(self, lease: Lease, uuids: list[str]) -> None:
+        _in_use.discard(lease.id)
         for uuid in () if lease.disturbed else uuids:
             with suppress(OSError):  # Without the note, the next waiter only settles longer.
                 self._folder.write_note(uuid, self._claim.model_copy(update={"released": time.time()}))
+
+    def _attempt(self, ticket: Ticket, locks: ExitStack) -> Lease | str:
+        self._behind_own_run = False
+        try:
+            eligible = self._shortage.eligible()
+            self._update_claim(eligible)
+            survey = self._surveyor.survey(eligible)
+            self._claim.lends = self._lending.is_willing(self._claim, survey)
+            ticket.show(self._claim)
+            self._behind_own_run = any(holder.id in _in_use for holder in survey.holders.values())
+            if isinstance(choice := self._choose(survey, ticket), str):
+                return choice
+            with shielded():
+                return self._take(choice, locks) or "a GPU was taken at the last moment"
+        except NvmlError as error:
+            ticket.show(self._claim)
+            return error.problem.removesuffix(".")
+        except FileNotFoundError:
+            return "the lock folder was removed"
 
     def _poll(self, attempt: Callable[[], Lease | str], on_wait: Callable[[str], None]) -> Lease:
         # Settling is no delay of anyone's making, so even the shortest patience allows for it.
@@ -164,17 +181,9 @@ class _Waiter:
         if not self._want.gpus:
             return self._poll(lambda: self._memory_lacking([]) or Lease(), on_wait)
         self._folder.prepare()
-
-        def attempt() -> Lease | str:
-            os.utime(ticket)
-            if isinstance(choice := self._choose(ticket), str):
-                return choice
-            with shielded():
-                return self._take(choice, locks) or "a GPU was taken at the last moment"
-
         try:
-            with self._folder.queued(self._claim) as ticket:
-                return self._poll(attempt, on_wait)
+            with self._folder.queued() as ticket:
+                return self._poll(lambda: self._attempt(ticket, locks), on_wait)
         except OSError as error:
             raise self._folder.refusal(error) from None
 

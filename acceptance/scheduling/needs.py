@@ -1,6 +1,8 @@
 """What a case asks of the machine, and whether the machine could ever give it."""
 
 import shutil
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import psutil
 from acceptance.contracts.config import Case
 from acceptance.contracts.host import GpuLimits
 from acceptance.errors import RunnerError
-from acceptance.scheduling.inventory import Gpu, driver, inventory
+from acceptance.scheduling.inventory import GLITCH_SECONDS, Gpu, NvmlError, driver, inventory
 from acceptance.scheduling.lock_folder import LockFolder
 
 
@@ -29,26 +31,58 @@ class Want:
         gpus = case.ranks if case.device == "cuda" else 0
         return cls(gpus, case.needs.gpu_memory, case.needs.host_memory, case.exclusive)
 
-    def _why_unfit(self, gpu: Gpu) -> str | None:
+    def why_unfit(self, gpu: Gpu) -> str | None:
         if gpu.is_instance and self.gpus > 1:
             return "MIG instances serve cases of one rank only"
+        if gpu.unusable or (gpu.unknown and gpu.total is None):
+            return gpu.unusable
         # Without a figure of its own, a GPU shares the host's memory.
         total = gpu.total or psutil.virtual_memory().total
-        return gpu.unusable or (f"it has {gibibytes(total)}" if total < self.gpu_memory else None)
+        return f"it has {gibibytes(total)}" if total < self.gpu_memory else None
 
-    def fitting(self, gpus: list[Gpu]) -> list[Gpu]:
-        """The GPUs that could serve. Too few is an error, since waiting would not help."""
-        reasons = [self._why_unfit(gpu) for gpu in gpus]
-        fitting = [gpu for gpu, reason in zip(gpus, reasons, strict=True) if not reason]
-        if len(fitting) < self.gpus:
-            size = f" of {gibibytes(self.gpu_memory)}" if self.gpu_memory else ""
-            unfit = (f" GPU {gpu.index}: {why}." for gpu, why in zip(gpus, reasons, strict=True) if why)
-            raise RunnerError(
-                f"The case needs {self.gpus} GPU(s){size}. {len(gpus)} are visible, and {len(fitting)} can "
-                f"serve.{''.join(dict.fromkeys(unfit))}",
-                "Run it on a machine with enough GPUs, or set 'device: cpu'.",
-            )
-        return fitting
+
+class Shortage:
+    """Tells a machine that can never serve a case from one whose NVML fails for a moment."""
+
+    def __init__(self, want: Want, limits: GpuLimits) -> None:
+        self._want = want
+        self._limits = limits
+        self._since: float | None = None
+
+    def _too_few(self, gpus: list[Gpu], fitting: list[Gpu]) -> RunnerError:
+        want = self._want
+        size = f" of {gibibytes(want.gpu_memory)}" if want.gpu_memory else ""
+        visible = "visible" if self._limits.ci is None else "visible and under gpus.ci in the host settings"
+        unfit = (f" GPU {gpu.index}: {want.why_unfit(gpu)}." for gpu in gpus if gpu not in fitting)
+        self._since = self._since or time.monotonic()
+        may_pass = any(gpu.unusable for gpu in gpus) and time.monotonic() - self._since < GLITCH_SECONDS
+        return (NvmlError if may_pass else RunnerError)(
+            f"The case needs {want.gpus} GPU(s){size}. {len(gpus)} are {visible}, and {len(fitting)} can "
+            f"serve.{''.join(dict.fromkeys(unfit))}",
+            "Run it on a machine with enough GPUs, or set 'device: cpu'.",
+        )
+
+    def eligible(self) -> list[Gpu]:
+        """The GPUs that may serve, then those that only an exclusive case holds.
+
+        Too few is an error: an NvmlError if it is worth asking again.
+        """
+        gpus = inventory(self._limits)
+        fitting = [gpu for gpu in gpus if not self._want.why_unfit(gpu)]
+        if len(fitting) < self._want.gpus:
+            raise self._too_few(gpus, fitting)
+        self._since = None
+        others = [gpu for gpu in gpus if gpu not in fitting and not gpu.unusable]
+        return fitting + others if self._want.exclusive else fitting
+
+    def ensure_none(self) -> None:
+        deadline = time.monotonic() + 2 * GLITCH_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(NvmlError):
+                self.eligible()
+                return
+            time.sleep(GLITCH_SECONDS / 20)
+        self.eligible()
 
 
 def ensure_disk(needed: int, folder: Path) -> None:
@@ -68,10 +102,11 @@ def ensure_possible(want: Want, limits: GpuLimits) -> None:
         )
     if not want.gpus:
         return
-    try:
-        with driver():
-            gpus = inventory(limits)
-    except RunnerError as error:
-        raise RunnerError(f"The case needs {want.gpus} GPU(s). {error}", "Or set 'device: cpu'.") from None
-    want.fitting(gpus)
+    with ExitStack() as nvml:
+        try:
+            nvml.enter_context(driver())
+        except RunnerError as error:
+            problem = f"The case needs {want.gpus} GPU(s). {error}"
+            raise RunnerError(problem, "Or set 'device: cpu'.") from None
+        Shortage(want, limits).ensure_none()
     LockFolder().prepare()

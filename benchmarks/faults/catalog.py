@@ -1,5 +1,6 @@
 """The faults. The gate knows none of their names or versions."""
 
+import re
 from pathlib import Path
 
 from benchmarks.faults import in_excuses, in_kt, in_methods, in_one_layer, in_rows, in_settings
@@ -78,6 +79,14 @@ PACKAGING = [
         {"fast_kernels/__init__.py": append("import yaml")},
         {"args": {"max_steps": 1}},
         environment={"requirements": [TORCH, PEFT], "as-user": True},
+    ),
+    Fault(
+        "dependency-left-to-the-recipe",
+        "env.imports",
+        PEFT,
+        {"METADATA": lambda text: re.sub(r"Requires-Dist: accelerate.*\n", "", text)},
+        {"args": {"max_steps": 1}},
+        says="it needs accelerate",
     ),
     Fault(
         "kernels-never-switched-on",

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from acceptance.pipeline.workspace import cache_folder
+from acceptance.cache import cache_folder
 from benchmarks.speed import controller, real, verdicts
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from acceptance.checks.judge import judge_run
 from acceptance.contracts.run import RunRecord
-from acceptance.environment.archives import record_hash
+from acceptance.environment.records import record_hash
 from acceptance.storage import read_evidence
 from benchmarks.record import ARCHIVE
 from benchmarks.stacks import cases

@@ -9,9 +9,9 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.config import Case
 from acceptance.contracts.plan import LAYERS
-from acceptance.pipeline.workspace import cache_folder
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.data_file import as_json_lines
 from acceptance.planning.tiny import build_tiny_model

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.config import Case, Environment
 from acceptance.environment.variables import cpu_variables, installer_variables, job_variables
-from acceptance.pipeline.workspace import cache_folder
 from acceptance.planning.arguments import trainer_arguments
 from acceptance.planning.builtin_data import training_rows
 from acceptance.planning.data_file import as_json_lines

@@ -2,7 +2,8 @@
    Every call reads the file STAND_IN_GPUS names. It has a line for each GPU: a letter, then process ids.
 
    i idle          m memory in use   l under load    s small (16 GiB)   t queries time out
-   x lost          h gives no handle u unified memory                   g split by MIG in two */
+   x lost          h gives no handle u unified memory                   g split by MIG in two
+   c the count fails, if it is the first   n the handle times out       r the memory query times out */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,11 +47,11 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size,
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) { snprintf(text, size, "Stand-in"); return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *count) {
     for (*count = 0; read_gpu(*count).state; ++*count) {}
-    return SUCCESS;
+    return read_gpu(0).state == 'c' ? TIMEOUT : SUCCESS;
 }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
     *handle = (void *)((size_t)index + 1);
-    return state(*handle) == 'h' ? GPU_IS_LOST : SUCCESS;
+    return state(*handle) == 'h' ? GPU_IS_LOST : state(*handle) == 'n' ? TIMEOUT : SUCCESS;
 }
 int nvmlDeviceGetUUID(void *handle, char *uuid, unsigned size) {
     snprintf(uuid, size, instance_of(handle) ? "MIG-stand-in-%u-%u" : "GPU-stand-in-%u", index_of(handle), instance_of(handle));
@@ -61,7 +62,7 @@ int nvmlDeviceGetMemoryInfo_v2(void *handle, Memory *memory) {
     memory->reserved = 2ULL << 30;
     memory->used = state(handle) == 'm' ? 40ULL << 30 : 0;
     memory->free = memory->total - memory->reserved - memory->used;
-    return state(handle) == 'u' ? NOT_SUPPORTED : health(handle);
+    return state(handle) == 'u' ? NOT_SUPPORTED : state(handle) == 'r' ? TIMEOUT : health(handle);
 }
 int nvmlDeviceGetMemoryInfo(void *handle, void *memory) { return NOT_SUPPORTED; }
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned *rates) {

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from acceptance.cache import cache_folder
 from acceptance.contracts.config import Config, Environment
-from acceptance.environment.archives import record_hash
 from acceptance.environment.from_index import fetch_pins, parse_pins
 from acceptance.environment.installer import Installer
-from acceptance.pipeline.workspace import cache_folder
+from acceptance.environment.records import record_hash
 from acceptance.planning.config_file import ConfigFile
 
 Edit = Callable[[str], str | None]
@@ -125,4 +125,5 @@ def small_wheel(
 
 def offload_trainer(folder: Path) -> Path:
     source = Path(__file__).with_name("offload_trainer") / "offload_trainer.py"
-    return small_wheel(folder, "offload_trainer", {source.name: source.read_text(encoding="utf-8")})
+    sources = {source.name: source.read_text(encoding="utf-8")}
+    return small_wheel(folder, "offload_trainer", sources, metadata="Requires-Dist: peft\n")

@@ -11,20 +11,22 @@ jobs:
   look-up:
     runs-on: ubuntu-latest
     permissions:
-      actions: read
+      actions: write
     outputs:
-      pin: ${{ steps.find.outputs.pin }}
       passed: ${{ steps.find.outputs.passed }}
+    env:
+      GH_TOKEN: ${{ github.token }}
     steps:
       - id: find
-        env:
-          PROJECT: your-project
-          GH_TOKEN: ${{ github.token }}
         run: |
-          version=$(python3 -m pip index versions "$PROJECT" | sed -n '1s/.*(\(.*\))/\1/p')
           passed=$(gh run list --repo "$GITHUB_REPOSITORY" --workflow "$GITHUB_WORKFLOW" --status success \
             --limit 1 --json databaseId --jq '.[].databaseId')
-          printf 'pin=%s==%s\npassed=%s\n' "$PROJECT" "$version" "$passed" >> "$GITHUB_OUTPUT"
+          echo "passed=$passed" >> "$GITHUB_OUTPUT"
+      # GitHub disables a public repository's schedule after 60 idle days. Enabling it starts them anew.
+      - if: github.event_name == 'schedule'
+        run: |
+          file=${GITHUB_WORKFLOW_REF%@*}
+          gh api --method PUT "repos/$GITHUB_REPOSITORY/actions/workflows/${file##*/}/enable"
 
   accept:
     needs: look-up
@@ -47,7 +49,7 @@ jobs:
           github-token: ${{ github.token }}
       - uses: org/train-acceptance@v1
         with:
-          from-index: ${{ needs.look-up.outputs.pin }}
+          from-index: your-project@latest # The newest that fits the config's Python.
           gpu-wait: 4h
           compare-with: ${{ hashFiles('last-pass/**/run.json') && 'last-pass' || '' }}
           blame: true

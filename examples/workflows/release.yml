@@ -51,6 +51,9 @@ jobs:
           name: dist
           path: dist
       - uses: org/train-acceptance@v1
+        env:
+          # A hosted runner has no GPU, and no room for torch's CUDA build.
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: ${{ runner.environment == 'github-hosted' && 'cpu' || '' }}
         with:
           wheels: dist
           cases: ${{ matrix.case }}
@@ -84,7 +87,7 @@ jobs:
         uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
         with:
           packages-dir: ${{ steps.gate.outputs.staged }}
-          repository-url: ${{ vars.UPLOAD_URL || 'https://upload.pypi.org/legacy/' }}
+          repository-url: ${{ vars.UPLOAD_URL }}
       - id: verify
         uses: org/train-acceptance/verify@v1
         with:
@@ -109,6 +112,9 @@ jobs:
           pattern: acceptance-evidence-*
           path: candidate-evidence
       - uses: org/train-acceptance@v1
+        env:
+          # A hosted runner has no GPU, and no room for torch's CUDA build.
+          TRAIN_ACCEPTANCE_TORCH_BACKEND: ${{ runner.environment == 'github-hosted' && 'cpu' || '' }}
         with:
           from-index: ${{ needs.publish.outputs.pins }}
           index-url: ${{ vars.INDEX_URL }}

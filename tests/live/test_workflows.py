@@ -4,19 +4,17 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
-import requests
 import yaml
 
-from acceptance.release.index import Index
 from acceptance.storage import sha256_of
 from benchmarks.faults.catalog import FAULTS
 from benchmarks.stacks import cases
-from benchmarks.stacks.wheels import PEFT, TRAINER_STACK
+from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, replace
 from tests.act import ROOT, Act, pypiserver
 from tests.conftest import checks_of, failed, need, read
+from tests.live.test_first_hour import unpacked
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 
@@ -30,6 +28,7 @@ build-backend = "flit_core.buildapi"
 name = "offload_trainer"
 version = "1.0"
 description = "A small trainer"
+dependencies = ["peft"]
 """
 SMOKE = cases.OFFLOAD | {"depth": "smoke", "ranks": 1}
 
@@ -95,35 +94,64 @@ def test_a_wheel_rebuilt_after_acceptance_never_arrives(act, project, index, tmp
     assert "none-any.whl has changed" in result.stdout
 
 
-def test_manual_dispatch_runs_only_the_named_model_and_opens_no_gate(act, project):
-    chosen = {"llama": SMOKE, "qwen": SMOKE | {"model": "tiny:qwen2"}}
-    cases.write_config(project, {"requirements": TRAINER_STACK}, chosen)
+def test_manual_dispatch_rehearses_a_model_that_the_config_lacks_and_opens_no_gate(act, project, index):
     workflow = ROOT / "examples/workflows/dispatch.yml"
-    result = act.run(project, "workflow_dispatch", workflow, payload={"inputs": {"model": "tiny:qwen2"}})
-    assert result.returncode == 0, result.stdout
+    result = act.run(
+        project, "workflow_dispatch", workflow, payload={"inputs": {"model": "tiny:qwen2"}}, index=index
+    )
+    assert (result.returncode, "This is a rehearsal" in result.stdout) == (0, True), result.stdout
     (evidence,) = act.evidence()
-    assert [case["name"] for case in read(evidence / "verdict.json")["cases"]] == ["qwen"]
-    assert evidence.name.startswith("acceptance-evidence-qwen-attempt-1-")
+    assert [case["name"] for case in read(evidence / "verdict.json")["cases"]] == ["tiny-qwen2"]
     gate = cases.command(project, "gate", "--evidence", evidence, "--dist", ".", "--offline")
     assert (gate.returncode, "no evidence of case llama" in gate.stdout) == (1, True)
 
 
-def test_what_init_writes_passes_on_pefts_sdist(act, tmp_path):
-    name = f"{PEFT.replace('==', '-')}.tar.gz"
-    (tmp_path / name).write_bytes(requests.get(Index(None).files("peft")[name].url, timeout=180).content)
-    with tarfile.open(tmp_path / name) as archive:
-        archive.extractall(tmp_path, filter="data")
-    project = tmp_path / name.removesuffix(".tar.gz")
-    assert cases.command(project, "init", variables={"CUDA_VISIBLE_DEVICES": ""}).returncode == 0
-    result = act.run(project, "workflow_dispatch", ".github/workflows/acceptance.yml")
-    assert result.returncode == 0, result.stdout
-    gate = cases.command(
-        project, "gate", "--evidence", act.evidence()[0], "--dist", act.artifacts / "dist", "--offline"
+EXTENSION = """
+#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native"};
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }
+"""
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    """peft, with a C extension that it imports, and with what `init` writes."""
+    project = unpacked(PEFT, tmp_path)
+    (project / "src/peft/_native.c").write_text(EXTENSION)
+    with (project / "src/peft/__init__.py").open("a") as source:
+        source.write("from . import _native\n")
+    extension = "Extension('peft._native', ['src/peft/_native.c'])"
+    with_extension = replace(
+        "\nsetup(", f"\nfrom setuptools import Extension\nsetup(ext_modules=[{extension}],"
     )
-    assert gate.returncode == 0, gate.stdout
+    (project / "setup.py").write_text(with_extension((project / "setup.py").read_text()))
+    assert cases.command(project, "init", variables={"CUDA_VISIBLE_DEVICES": ""}).returncode == 0
+    return project
+
+
+def test_a_compiled_project_goes_from_init_to_a_verified_release(act, compiled, index, tmp_path):
+    tag = {"ref": f"refs/tags/v{PEFT.partition('==')[2]}"}
+    result = act.run(compiled, "push", ".github/workflows/acceptance.yml", payload=tag, index=index)
+    assert result.returncode == 0, result.stdout
+    uploaded = sorted(path.name.rpartition("_28_")[2] for path in (tmp_path / "packages").iterdir())
+    assert uploaded == ["aarch64.whl", f"{PEFT.replace('==', '-')}.tar.gz", "x86_64.whl"]
+    assert "PASSED: 3 checks passed" in result.stdout  # By verify.
+    statement = read(next(act.artifacts.glob("acceptance-statement-*/statement.json")))
+    assert (len(statement["subject"]), statement["predicate"]["result"]) == (2, "WARNED")
+    assert [file["name"][-11:] for file in statement["predicate"]["untestedFiles"]] == ["aarch64.whl"]
     checks = checks_of(read(act.evidence()[0] / "verdict.json"))
     assert [name for name, check in checks.items() if check["status"] != "passed"] == ["eval.replay"]
-    assert "env.as-user" in (act.evidence()[0] / "junit.xml").read_text()
+    assert "env.as-user" in checks
+
+
+def test_its_rehearsal_runs_the_gate_and_uploads_nothing(act, compiled, index, tmp_path):
+    inputs = {"inputs": {"model": "tiny:qwen2"}}
+    result = act.run(
+        compiled, "workflow_dispatch", ".github/workflows/acceptance.yml", payload=inputs, index=index
+    )
+    assert (result.returncode, "This is a rehearsal" in result.stdout) == (0, True), result.stdout
+    assert [case["name"] for case in read(act.evidence()[0] / "verdict.json")["cases"]] == ["tiny-qwen2"]
+    assert list((tmp_path / "packages").iterdir()) == []
 
 
 def test_the_action_installs_from_a_wheelhouse_with_no_index(tmp_path):
