@@ -34,10 +34,18 @@ def earlier_run():
     restamp("out", "bad", run_id="0" * 16, started="2020-01-01T00:00:00Z")
 
 
-def assert_superseded(gate, *words):
-    result = gate("bad")
+def assert_inconclusive(result, *words):
     assert result.code == 3, result.text
     assert [word for word in words if word not in " ".join(result.text.split())] == []
+
+
+def assert_may_hold_a_rejection(gate, *words):
+    assert_inconclusive(gate("bad"), *words)
+    assert_inconclusive(gate("bad", "out"), "may hold a rejection", *words)
+
+
+def assert_superseded(gate, *words):
+    assert_inconclusive(gate("bad"), *words)
     assert gate("bad", "out").code == gate("out", "bad").code == 0
 
 
@@ -68,20 +76,26 @@ def from_a_newer_release(path):
     edit(path, lambda facts: facts.update(format=99, more=1))
 
 
-@pytest.mark.parametrize("file", ["train/rank-1.json", "train/launch.json", "layers/rank-0.json"])
+FILES = ["train/rank-1.json", "train/launch.json", "layers/rank-0.json"]
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_file_that_is_missing(gate, file):
+    earlier_run()
+    (TRAIN.parent / file).unlink()
+    assert_superseded(gate, Path(file).name, "is missing", "again")
+
+
+@pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [
-        (Path.unlink, "is missing"),
-        (cut, "breaks its contract"),
-        (from_a_newer_release, "upgrade train-acceptance"),
-    ],
-    ids=["lost", "cut", "newer"],
+    [(cut, "breaks its contract"), (from_a_newer_release, "upgrade train-acceptance")],
+    ids=["cut", "newer"],
 )
 def test_a_file_that_cannot_be_read(gate, file, damage, cause):
     earlier_run()
     damage(TRAIN.parent / file)
-    assert_superseded(gate, Path(file).name, cause, "again")
+    assert_may_hold_a_rejection(gate, Path(file).name, cause, "again")
 
 
 @pytest.mark.parametrize(
@@ -90,13 +104,13 @@ def test_a_file_that_cannot_be_read(gate, file, damage, cause):
 def test_a_run_that_cannot_be_read(gate, damage, cause):
     earlier_run()
     damage(Path("bad/run.json"))
-    assert_superseded(gate, "run.json", cause)
+    assert_may_hold_a_rejection(gate, "run.json", cause)
 
 
 def test_a_rank_file_with_no_steps(gate):
     earlier_run()
     edit(TRAIN / "rank-0.json", lambda facts: facts.update(steps=[]))
-    assert_superseded(gate, "rank-0.json")
+    assert_may_hold_a_rejection(gate, "rank-0.json")
 
 
 def test_losing_a_file_does_not_lift_a_rejection_that_another_shows(gate):

@@ -9,6 +9,7 @@ from acceptance.checks.judge import judge_run
 from acceptance.storage import read_evidence
 from benchmarks.faults.__main__ import caught
 from benchmarks.faults.catalog import FAULTS
+from tests.conftest import edit
 
 GATE = ("gate", "--evidence", "out", "--dist", "dist", "--offline")
 
@@ -60,7 +61,5 @@ def test_requiring_a_newer_check_asks_for_a_new_run(cli, earlier):
 
 def test_newer_evidence_cannot_pose_as_older(cli, release):
     for path in (release / "out").rglob("*.json"):
-        path.write_text(
-            path.read_text().replace('"format":2', '"format":1').replace('"format": 2', '"format": 1')
-        )
+        edit(path, lambda facts: facts.update(format=1))
     assert cli(*GATE).code == 1

@@ -124,7 +124,7 @@ def test_an_absent_fact_never_passes(healthy, field):
     assert healthy.status == "inconclusive"
 
 
-@pytest.mark.parametrize("phase", ["train", "layers", "reload", "interrupt", "resume-1", "resume-2"])
+@pytest.mark.parametrize("phase", ["train", "layers", "reload", "resume-1", "resume-2"])
 def test_an_absent_launch_never_passes(healthy, phase):
     del healthy.phases[phase]
     assert healthy.status == "inconclusive"
@@ -154,11 +154,10 @@ def test_an_absent_launch_never_passes(healthy, phase):
         ("steps.completed", lambda case: setattr(case.rank(1), "unstepped_batches", 1)),
         ("steps.completed", lambda case: setattr(case.rank(1).trainer, "reported_steps", 7)),
         ("setup.effective", lambda case: setattr(case.rank(1).setup, "dtype", "bf16")),
-        ("setup.effective", lambda case: setattr(case.rank().steps[0], "learning_rate", 1e-6)),
+        ("setup.effective", lambda case: setattr(case.rank().steps[0], "rates", [1e-6, 1e-6])),
         ("setup.effective", lambda case: setattr(case.rank().steps[0], "clip", None)),
         ("ranks.in-sync", lambda case: setattr(case.rank(2).steps[1], "replicated_digest", "other")),
         ("resume.state", lambda case: case.rank(1, "resume-2").resumed_state.parts.pop("scheduler")),
-        ("resume.continuity", lambda case: setattr(case.rank(0, "resume-2"), "final_distance", 0.4)),
         ("resume.continuity", lambda case: case.rank(0, "resume-2").steps.clear()),
         ("env.provenance", lambda case: case.rank().usage.origins.update(transformers="/checkout/x.py")),
     ],
@@ -169,11 +168,24 @@ def test_one_wrong_fact_fails_its_check(healthy, name, change):
     assert (healthy.check(name).status, healthy.status) == ("failed", "rejected")
 
 
-def test_the_final_distance_is_not_enforced_between_runs_that_already_differed(healthy):
+@pytest.fixture
+def started_twice(format_1):
+    """Runs of that format always made a second start. Later ones do only if the resumed run differs."""
+    case = Case(format_1 / "healthy/ddp", "llama-3")
+    case.rank(0, "resume-2").final_distance = 0.4
+    return case
+
+
+def test_a_final_distance_rejects_only_beside_a_second_start(healthy, started_twice):
     healthy.rank(0, "resume-2").final_distance = 0.4
-    healthy.rank(0, "interrupt").saved_state.next_gradient = "other"
-    assert "differ by 0.4, not enforced" in healthy.check("resume.continuity").message
-    assert healthy.status == "passed"
+    assert (healthy.check("resume.continuity").status, healthy.status) == ("not-run", "inconclusive")
+    assert (started_twice.check("resume.continuity").status, started_twice.status) == ("failed", "rejected")
+
+
+def test_the_final_distance_is_not_enforced_between_runs_that_already_differed(started_twice):
+    started_twice.rank(0, "interrupt").saved_state.next_gradient = "other"
+    assert "differ by 0.4, not enforced" in started_twice.check("resume.continuity").message
+    assert started_twice.status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -211,6 +223,7 @@ def test_a_full_disk_during_a_job_is_not_the_wheels_fault(recorded):
 def test_checks_say_what_a_script_does_not_offer(recorded, offer, names):
     case = Case(recorded / "healthy/fsdp2", "fsdp2-gpt2")
     case.plan.settings.offers.remove(offer)
+    restated(case)
     for check in map(case.check, names):
         assert check.status == "not-applicable"
         assert f"'{offer}' is not under 'offers'" in check.message
@@ -241,5 +254,6 @@ def test_kts_experts_are_covered(recorded):
 def test_noisy_runs_really_differ_and_pass(recorded):
     for name in STACKS["noisy"].cases:
         case = Case(recorded / "healthy/noisy", name)
-        assert case.rank().steps[0].grad_digest != case.rank(0, "interrupt").steps[0].grad_digest
+        again = case.rank(0, "resume-1").steps[0]
+        assert again.grad_digest != case.rank().steps[again.number - 1].grad_digest
         assert case.check("resume.continuity").status == "passed"

@@ -109,7 +109,7 @@ def test_a_package_that_the_build_renames_matches_by_content():
 
 def test_run_warns_before_it_trains_of_what_the_gate_will_refuse(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
-    write_config(tmp_path, {}, {"a": {}})
+    write_config(tmp_path, {"requirements": ["not-in-any-index"]}, {"a": {}})
     small_wheel(tmp_path / "dist", "lib", {"lib.py": "x = 1"})
     windows = small_wheel(tmp_path / "dist", "lib", {"lib.py": "x = 1"}, tag="cp311-cp311-win_amd64")
     sdist(tmp_path / "dist", {"lib/more.py": ""})

@@ -157,7 +157,7 @@ def test_the_page_of_a_pass(show, recorded, width):
         }
         assert lines["Loss per rank"] == ["rank 0", "rank 1"]
         assert len(lines["Gradient norm per layer"]) >= 2
-        assert lines["Resumed loss"] == ["uninterrupted", "interrupt", "resume-1", "resume-2"]
+        assert lines["Resumed loss"] == ["uninterrupted", "resume-1", "resume-2"]
         assert all(line.bounding_box()["width"] > 200 for line in case.locator("polyline").all())
         bars = [
             page.locator(f".track .{name}").first.bounding_box()["x"]

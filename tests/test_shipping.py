@@ -26,7 +26,7 @@ WINDOWS = "cp311-cp311-win_amd64"
 def sealed(cli, tmp_path, monkeypatch):
     """Runs as far as sealing goes, and gives the sdist's facts and what the gate is said to refuse."""
     monkeypatch.setenv("TRAIN_ACCEPTANCE_CACHE", str(tmp_path / "cache"))
-    write_config(tmp_path, {}, {"a": {}})
+    write_config(tmp_path, {"requirements": ["not-in-any-index"]}, {"a": {}})
 
     def call(**limits):
         publish(tmp_path, **limits)
