@@ -182,7 +182,7 @@ ZERO = [
     _under_zero(
         "zero-scales-for-accumulation-twice",
         "grad.replay",
-        "not that of the objective",
+        "the reported norm is",
         TRANSFORMERS,
         {_TRAINER: replace('kwargs["scale_wrt_gas"] = False', "pass")},
         2,

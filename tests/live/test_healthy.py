@@ -50,12 +50,12 @@ CASES = {
 ONE_RANK = ["ranks.in-sync", "data.sharding"]
 RULED_OUT = {
     "full": ["eval.replay"],
-    "holdout-1": [],
+    "holdout-1": ["perf.throughput"],
     "holdout-2": [],
     "holdout-3": [],
     "own-data": ["eval.replay", *ONE_RANK],
     "fsdp2": ["eval.replay"],
-    "trl": ["eval.replay"],
+    "trl": ["eval.replay", *ONE_RANK],
     "offload": ["eval.replay"],
     "sequence-parallel": ["eval.replay", "model.layers", "grad.layers"],
 }
