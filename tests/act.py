@@ -1,7 +1,7 @@
 """Runs workflows under act, on this machine.
 
 The artifact and upload actions are stand-ins. So is cibuildwheel, which needs a container engine and its
-images: the stand-in compiles here, and tags the wheel for the platform of the job's runner.
+images: the stand-in compiles here, and tags the first job's wheel for x86-64 and the second's for Arm.
 """
 
 import json
@@ -34,7 +34,7 @@ _STAND_INS = {
     ),
     "pypa/cibuildwheel": (
         ["output-dir"],
-        'machine=x86_64; [[ "${{ matrix.os }}" != *-arm ]] || machine=aarch64; '
+        'machine=x86_64; mkdir "$ARTIFACTS/../first-build" 2>/dev/null || machine=aarch64; '
         f'{find_uv_bin()} build --quiet --wheel --python {sys.executable} --out-dir "$OUTPUT_DIR"; '
         f"{find_uv_bin()} tool run wheel tags --remove "
         '--platform-tag "manylinux_2_28_$machine" "$OUTPUT_DIR"/*.whl',

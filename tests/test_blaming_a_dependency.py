@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from uv import find_uv_bin
 
 from benchmarks.stacks.cases import write_config
@@ -30,6 +31,7 @@ def blamed(folder, broken, environment=None, install=lambda _wheels: None):
     return result.returncode, " ".join(result.stdout.split())
 
 
+@pytest.mark.slow
 def test_two_that_fail_only_together_are_both_named(tmp_path):
     code, text = blamed(tmp_path, "return first.version == second.version == 2")
     assert (code, "first 1.0 -> 2.0 and second 1.0 -> 2.0 make it fail serve.answer" in text) == (0, True), (

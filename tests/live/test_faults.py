@@ -50,14 +50,8 @@ def test_a_nan_on_rank_1_only(tmp_path):
         assert part in log
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "rank-exits-early-with-0",
-        pytest.param("missing-module", marks=pytest.mark.slow),
-        pytest.param("kernels-never-switched-on", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rank-exits-early-with-0", "missing-module", "kernels-never-switched-on"])
 def test_the_right_check_rejects(tmp_path, name):
     assert FAULTS[name].check in failed(reject(FAULTS[name], tmp_path))
 

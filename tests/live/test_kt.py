@@ -11,10 +11,10 @@ from benchmarks.stacks import cases, kt
 from benchmarks.stacks.bare import BareStack
 from tests.conftest import checks_of, read
 
-pytestmark = [pytest.mark.live, pytest.mark.xdist_group("kt")]
+pytestmark = [pytest.mark.live, pytest.mark.slow, pytest.mark.xdist_group("kt")]
 
 
-@pytest.mark.parametrize(("depth", "ranks"), [("smoke", 1), pytest.param("full", 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("depth", "ranks"), [("smoke", 1), ("full", 2)])
 def test_the_gate_opens_for_them(tmp_path, depth, ranks):
     cases.write_config(tmp_path, kt.ENVIRONMENT, {"kt": kt.case({"depth": depth, "ranks": ranks})})
     assert cases.run(tmp_path, ["--wheel", kt.lay_out(tmp_path)]) == 0, (tmp_path / "run.log").read_text()
@@ -25,13 +25,11 @@ def test_the_gate_opens_for_them(tmp_path, depth, ranks):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kt-experts-in-reverse", "kt-stale-pointer"])
 def test_one_step_shows_a_fault_in_the_experts(tmp_path, name):
     assert FAULTS[name].check in caught(FAULTS[name], tmp_path)[-1]
 
 
-@pytest.mark.slow
 def test_the_stand_in_for_native_experts_agrees_with_a_native_kernel(tmp_path):
     stack = BareStack(tmp_path, [kt.KERNEL, *kt.ENVIRONMENT["requirements"]])
     said = stack.run(Path(__file__).with_name("kt_native.py"), variables={"PYTHONPATH": str(kt.SHIM)})

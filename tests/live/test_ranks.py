@@ -23,6 +23,7 @@ def test_zero_3_shards_a_tiny_model_and_clips_it_by_default(tmp_path):
     assert verdict["cases"][0]["judged"]["ranks"]["extent"] == "full"
 
 
+@pytest.mark.slow
 def test_a_sum_over_ranks_is_rejected_though_clipping_hides_its_size(tmp_path):
     fault = FAULTS["gradients-summed-over-ranks"]
     assert fault.run(tmp_path, fault.depths) == 1, (tmp_path / "run.log").read_text()
