@@ -2,6 +2,7 @@
 
 import errno
 import signal
+from pathlib import Path
 
 EXIT_CODES = {"passed": 0, "rejected": 1, "inconclusive": 3}
 
@@ -26,6 +27,14 @@ class RunnerError(AcceptanceError):
     """The machine, an index or the model hub failed, which says nothing about the wheel."""
 
     exit_code = EXIT_CODES["inconclusive"]
+
+
+class NoRoomError(RunnerError):
+    """A disk lacks `needed` free bytes, which pruning may find."""
+
+    def __init__(self, problem: str, fix: str, place: Path, needed: int) -> None:
+        super().__init__(problem, fix)
+        self.place, self.needed = place, needed
 
 
 class Cancelled(BaseException):

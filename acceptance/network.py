@@ -1,13 +1,13 @@
 """HTTP requests, all with the same retries and a limit on their whole time."""
 
 import os
-import threading
 from collections.abc import Callable
-from concurrent import futures
-from typing import TypeVar
+from pathlib import Path
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
+
+from acceptance.time_limit import Answer, within
 
 SECONDS = 30.0
 """For a page or an answer of an API, retries included."""
@@ -22,8 +22,6 @@ _RETRY = Retry(
     raise_on_status=False,
 )
 
-Answer = TypeVar("Answer")
-
 
 def session() -> requests.Session:
     client = requests.Session()
@@ -33,22 +31,30 @@ def session() -> requests.Session:
     return client
 
 
-def in_time(ask: Callable[[], Answer], size: int = 0) -> Answer:
-    """Raises requests.Timeout if the whole answer, of about `size` bytes, does not come in time.
+def in_time(ask: Callable[[], Answer]) -> Answer:
+    """The timeout of requests is for one read, so a server that sends a byte now and then never meets it."""
+    try:
+        return within(SECONDS, ask)
+    except TimeoutError:
+        raise requests.Timeout(f"no whole answer came within {SECONDS:.0f} s") from None
 
-    The timeout of requests is for one read, so a server that sends a byte now and then never meets it.
-    """
-    seconds = SECONDS + size / _SLOWEST_BYTES_PER_SECOND
-    answer: futures.Future[Answer] = futures.Future()
 
-    def work() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
+def save(reply: requests.Response, target: Path, size: int) -> None:
+    """Gives up once the download has all but stalled, or goes on far past its `size`."""
+    received = counted = 0
 
-    # An executor's threads are joined at exit, which would wait for the server all the same.
-    threading.Thread(target=work, daemon=True).start()
-    if not futures.wait([answer], seconds).done:
-        raise requests.Timeout(f"no whole answer came within {seconds:.0f} s")
-    return answer.result()
+    def write() -> None:
+        nonlocal received
+        with reply, target.open("wb") as file:
+            for chunk in reply.iter_content(2**16):
+                received += file.write(chunk)
+
+    def advanced() -> bool:
+        nonlocal counted
+        before, counted = counted, min(received, size)
+        return counted - before >= SECONDS * _SLOWEST_BYTES_PER_SECOND
+
+    try:
+        within(SECONDS, write, advanced)
+    except TimeoutError:
+        raise requests.Timeout(f"the download stalled after {received:,} bytes") from None

@@ -73,12 +73,40 @@ def test_only_models_that_a_run_downloaded_are_pruned(cli, host, tmp_path, monke
         (repository / "snapshots" / commit / "model.safetensors").symlink_to("../../blobs/0")
 
     download("theirs", "a" * 40)
-    for digit, name in enumerate(("theirs", "ours")):
-        hub._note_if_new(f"org/{name}", tmp_path / "cache/downloaded-models" / (str(digit) * 64))
+    for digit, name in enumerate(("theirs", "ours", "shared")):
+        entry = tmp_path / "cache/downloaded-models" / (str(digit) * 64)
+        hub._note(f"org/{name}", entry, [f"{'b' * 40}/model.safetensors"])
     download("ours", "b" * 40)
-    host("cache-limit: 0.5MiB\nmin-free: 0")
+    download("shared", "c" * 40)  # Its user has fetched another revision.
+    host("cache-limit: 0\nmin-free: 0")
     assert "Removed the model org/ours" in cli("runner", "clean").text
-    assert [path.name for path in (tmp_path / "hub").glob("models--*")] == ["models--org--theirs"]
+    kept = sorted(path.name for path in (tmp_path / "hub").glob("models--*"))
+    assert kept == ["models--org--shared", "models--org--theirs"]
+
+
+def test_an_entry_that_cannot_be_removed_stops_no_pruning(cli, cache, tmp_path):
+    stuck = tmp_path / f"cache/environments/{'0' * 24}-0"
+    stuck.mkdir()
+    os.utime(stuck, (0, 0))
+    Path(f"{stuck}.lock").mkdir()
+    assert "Could not remove environments/" in cli("runner", "clean").text
+    assert OLD not in cache()
+
+
+@pytest.mark.parametrize(("needed", "left"), [("1.5MiB", {NEW}), ("1GiB", {OLD, NEW})], ids=["fits", "never"])
+def test_room_is_made_for_what_a_case_needs(cli, cache, host, tmp_path, monkeypatch, needed, left):
+    """The disk is a stand-in, which has 1 MiB free and what has been removed."""
+    host("min-free: 0")
+    usage = shutil.disk_usage(tmp_path)
+
+    def disk_usage(place):
+        removed = len({OLD, NEW} - cache())
+        return usage if Path(place).name == "environments" else usage._replace(free=(1 + removed) * 2**20)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    write_config(tmp_path, {"requirements": ["not-in-any-index"]}, {"a": {"needs": {"disk": needed}}})
+    text = cli("run", "--wheel", small_wheel(tmp_path, "lib", {"lib.py": ""}), "--offline").text
+    assert (cache() & {OLD, NEW}, "of disk, and" in text) == (left, OLD in left), text
 
 
 def size_of(folder):

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -81,6 +81,22 @@ def test_an_answer_that_never_ends_is_given_up(gate, verify, monkeypatch, piece)
         results = [gate(index=address), verify(address, "1s")]
         over.set()
     assert [result.code for result in results] == [3, 3]
+
+
+@pytest.mark.parametrize(("piece", "stalls"), [(1, True), (2**16, False)], ids=["trickling", "steady"])
+def test_a_large_download_gets_more_time_only_while_it_advances(tmp_path, monkeypatch, piece, stalls):
+    monkeypatch.setattr(network, "SECONDS", 1)
+
+    def pieces():
+        for _ in range(75):
+            time.sleep(0.02)
+            yield b"x" * piece
+
+    with answering(lambda _path: ("application/zip", pieces())) as address:
+        reply = network.session().get(f"http://{address}/file", stream=True)
+        with pytest.raises(OSError, match="stalled") if stalls else nullcontext():
+            network.save(reply, tmp_path / "file", 10**9)
+    assert stalls or (tmp_path / "file").stat().st_size == 75 * piece
 
 
 def test_an_upload_time_with_no_zone_is_read(gate, release):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from acceptance.contracts.config import Publish
 from acceptance.contracts.run import Origin
 from acceptance.environment.candidates import seal as seal_file
 from acceptance.environment.contents import contents_of
@@ -37,7 +38,8 @@ def rejected(cli, release):
     return release / "all/rejected"
 
 
-_REJECTED_CASE = {"name": "offload", "status": "rejected", "checks": []}
+_FAILED = {"id": "grad.replay", "status": "failed", "message": ""}
+_REJECTED_CASE = {"name": "offload", "status": "rejected", "checks": [_FAILED]}
 
 
 def test_the_control_passes_without_the_rejected_run(gate, rejected):
@@ -85,6 +87,13 @@ def test_evidence_that_may_hold_a_rejection_keeps_the_gate_shut(gate, rejected, 
     # Without its launch, the ranks' files may still show the fault.
     assert result.code == 3 or (result.code, "launch.json" in damage) == (1, True), result.text
     assert result.code == 1 or "remove that folder" in result.text
+
+
+def test_a_rejection_is_not_lost_with_a_file_of_a_run_that_was_then_cancelled(gate, rejected):
+    edit(rejected / "run.json", lambda run: run.update(trouble="The run was cancelled by SIGINT."))
+    (rejected / TRAIN / "rank-1.json").unlink()
+    result = gate("all")
+    assert (result.code, "it failed grad.replay" in result.text) == (3, True), result.text
 
 
 def test_a_killed_run_lost_nothing_and_a_later_pass_supersedes_it(gate, release):
@@ -139,6 +148,25 @@ def test_compiled_files_count_unless_the_commit_is_the_same(tmp_path):
     assert read_dist(second.parent, commit).holds_a_build_of(first.candidate, commit)
     assert not read_dist(second.parent, other).holds_a_build_of(first.candidate, commit)
     assert not read_dist(second.parent).holds_a_build_of(first.candidate, None)
+
+
+@pytest.mark.parametrize(
+    ("varying", "is_the_same"),
+    [
+        ("lib/_build_info.py", True),
+        ("lib/_version.py", True),
+        ("lib.libs/libk-{}.so", True),
+        ("lib/a.py", False),
+    ],
+)
+def test_what_a_build_stamps_does_not_make_another_wheel(tmp_path, varying, is_the_same):
+    limits, commit = Publish(generated=["_build_info.py"]), Origin(repository="org/lib", commit="a" * 40)
+    first, second = (
+        small_wheel(tmp_path / stamp, "lib", {"lib/__init__.py": "", varying.format(stamp): stamp})
+        for stamp in "12"
+    )
+    rejected = seal_file(first, tmp_path / "sealed", limits).candidate
+    assert read_dist(second.parent, commit, limits).holds_a_build_of(rejected, commit) == is_the_same
 
 
 def test_the_statement_names_a_rejected_case_that_left_the_config(gate, release):

@@ -82,7 +82,7 @@ def github():
 
 @pytest.fixture
 def install(cli, tmp_path, github, monkeypatch):
-    monkeypatch.setattr(service, "_ensure_runnable", lambda _user: None)  # This Python may be private.
+    monkeypatch.setattr(service, "_ensure_runnable", lambda *_: None)  # This Python may be private.
     (tmp_path / "actions-runner/_work/last-job").mkdir(parents=True)
     (tmp_path / "actions-runner/run.sh").write_text(RUN_SH)
     (tmp_path / "actions-runner/run.sh").chmod(0o755)

@@ -2,11 +2,15 @@
 
 import json
 import os
+import pwd
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
+from acceptance.errors import UsageError
 from acceptance.host import fleet, service
 from acceptance.host.registration import Registration
 from acceptance.redaction import Redactor
@@ -61,8 +65,28 @@ def test_a_python_that_the_runners_user_cannot_run_is_refused(install, tmp_path,
     monkeypatch.setattr(service.sys, "executable", str(tmp_path / "private/python"))
     result = install()
     assert (result.code, "nobody cannot run" in result.text) == (2, True)
-    monkeypatch.setattr(service.sys, "executable", "/bin/true")
-    assert install().code == 0
+
+
+@as_root
+def test_folders_and_settings_that_the_runners_user_cannot_use_are_refused(monkeypatch):
+    with tempfile.TemporaryDirectory() as name:  # That user cannot reach pytest's folders.
+        top, user = Path(name), pwd.getpwnam("nobody")
+        top.chmod(0o755)
+        (top / "python").write_text(f'#!/bin/sh\n[ "$4" = --version ] || cat {top}/host.yml\n')
+        (top / "python").chmod(0o755)
+        monkeypatch.setattr(service.sys, "executable", str(top / "python"))
+        (top / "host.yml").touch(0o600)
+        (top / "runner").mkdir(0o755)
+        (top / "etc").mkdir(0o700)
+        for part, cause in (
+            ("host.yml", "host settings"),
+            ("runner", "cannot write"),
+            ("etc", "cannot reach"),
+        ):
+            with pytest.raises(UsageError, match=cause):
+                ensure_runnable(user, top / "runner", top / "etc/runners/gpu")
+            (top / part).chmod(0o777)
+        ensure_runnable(user, top / "runner", top / "etc/runners/gpu")
 
 
 @pytest.fixture
@@ -115,6 +139,13 @@ def test_an_idle_runner_is_withdrawn_unless_a_job_has_just_reached_it(runner, gi
     assert "draining" in runner.command("drain").text
     github.busy.clear()
     assert ("drained" in runner.command("drain").text, github.runners) == (True, set())
+
+
+def test_draining_does_not_wait_for_a_job_that_was_cancelled_before_it_started(runner, github, monkeypatch):
+    runner.start()
+    github.busy |= github.runners
+    monkeypatch.setattr(fleet, "checkpoint", github.busy.clear)
+    assert ("All are drained" in runner.command("drain", "--wait").text, github.runners) == (True, set())
 
 
 def test_status_says_why_a_runner_cannot_start(runner, tmp_path):

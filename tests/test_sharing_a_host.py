@@ -35,6 +35,35 @@ def test_a_lease_and_the_queue_outlast_the_lock_folder(machine):
     third.says("leased to second")
 
 
+def test_a_lease_outlasts_a_link_to_the_lock_folder(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "locks").symlink_to("elsewhere")
+    monkeypatch.setenv("TRAIN_ACCEPTANCE_LOCKS", str(tmp_path / "locks"))
+    with ExitStack() as locks:
+        assert LockFolder().take("GPU-0", locks)
+        (tmp_path / "locks").unlink()
+        assert (LockFolder().is_held("GPU-0"), LockFolder().take("GPU-0", locks)) == (True, None)
+
+
+WITH_A_HUNG_DRIVER = """
+import pynvml, threading
+from acceptance.cli.main import invoke
+from acceptance.scheduling import inventory
+
+inventory._HUNG_SECONDS = 1
+pynvml.nvmlDeviceGetCount = threading.Event().wait
+raise SystemExit(invoke(["lease", "--", "true"]))
+"""
+
+
+def test_a_driver_that_hangs_ends_the_wait(machine):
+    words = [sys.executable, "-c", WITH_A_HUNG_DRIVER]
+    result = subprocess.run(
+        words, env=os.environ | machine.variables, capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, "NVML has not answered" in result.stdout + result.stderr) == (3, True)
+
+
 IN_ONE_RUN = """
 import os
 from acceptance.contracts.host import GpuLimits

@@ -62,8 +62,9 @@ def error_of(cache, folder, source, metadata="", script="", extras=(), **keys):
         {"source": BY_VERSION},
         {"source": BY_ITS_OWN_ERROR},
         {"source": LAZY, "script": "import os\nfrom lib import Trainer\n"},
+        {"source": LAZY, "script": "def main():\n    from lib import Trainer\n"},
     ],
-    ids=["plain", "other system", "extra not installed", "by version", "own error", "lazy"],
+    ids=["plain", "other system", "extra not installed", "by version", "own error", "lazy", "in main"],
 )
 def test_it_is_found(cache, tmp_path, keys):
     assert "it needs helper, which no candidate declares" in error_of(cache, tmp_path, **keys)

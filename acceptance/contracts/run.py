@@ -16,8 +16,9 @@ class Contents(Record):
     """Digests of an archive's members, which are the same for another build of the same sources."""
 
     sources: str
-    """Of all members, with compiled ones by their names alone."""
+    """Of all members, with those that a build writes by their names alone."""
     compiled: str
+    """Of those that a build writes."""
 
 
 class Candidate(Record):

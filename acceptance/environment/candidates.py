@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel_filename
 
-from acceptance.contracts.config import Environment
+from acceptance.contracts.config import Environment, Publish
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.run import Candidate
 from acceptance.environment.archives import Sealed, name_and_version, read_archive
@@ -56,7 +56,7 @@ def find_files(patterns: Iterable[str]) -> list[Path]:
     return list(by_name.values())
 
 
-def seal(path: Path, folder: Path) -> Sealed:
+def seal(path: Path, folder: Path, limits: Publish | None = None) -> Sealed:
     """Hashes a private copy, so that nothing can change between hashing and installing."""
     folder.mkdir(exist_ok=True)
     try:
@@ -64,7 +64,7 @@ def seal(path: Path, folder: Path) -> Sealed:
     except PermissionError:
         raise UsageError(f"{path} cannot be read.", "Check its permissions.") from None
     if not sealed.candidate.problems:
-        sealed.candidate.contents = contents_of(sealed.path)
+        sealed.candidate.contents = contents_of(sealed.path, limits)
     return sealed
 
 

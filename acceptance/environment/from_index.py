@@ -48,11 +48,6 @@ def _credentials(installer: Installer, url: str) -> tuple[str, str] | None:
     return None
 
 
-def _save(reply: requests.Response, target: Path) -> None:
-    with reply, target.open("wb") as file:
-        file.writelines(reply.iter_content(2**20))
-
-
 def _download(installer: Installer, url: str, target: Path) -> None:
     if not url.startswith(("http://", "https://")):
         shutil.copyfile(installer.folder / unquote(urlsplit(url).path), target)
@@ -65,7 +60,7 @@ def _download(installer: Installer, url: str, target: Path) -> None:
         reply = session.get(url, auth=_credentials(installer, url), stream=True, timeout=180)
         reply.raise_for_status()
         size = int(reply.headers.get("Content-Length") or _LARGE_WHEEL_BYTES)
-        network.in_time(lambda: _save(reply, target), size)
+        network.save(reply, target, size)
     except requests.RequestException as error:
         raise RunnerError(
             f"Could not download {target.name}: {error}", "Check the index, then run again."

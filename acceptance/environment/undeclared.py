@@ -26,16 +26,25 @@ class _Failure(BaseModel):
     error: str
 
 
+def _unguarded(tree: ast.AST) -> Iterator[ast.AST]:
+    """Outermost first. What is under `try` may be meant to fail."""
+    nodes = [tree]
+    for node in nodes:
+        yield node
+        if not isinstance(node, ast.Try):
+            nodes += ast.iter_child_nodes(node)
+
+
 def imports_of(command: list[str]) -> list[str]:
-    """The import statements that a case's script begins with, whatever else it does."""
+    """The import statements of a case's script, also those in its functions."""
     if command[:1] == ["-m"]:
         return [] if "." not in command[1] else [f"import {command[1]}"]
     try:
-        body = ast.parse(Path(command[0]).read_bytes()).body if command else []
+        tree = ast.parse(Path(command[0]).read_bytes() if command else "")
     except (OSError, SyntaxError, ValueError):  # A command, or a script for a newer Python.
         return []
     statements = []
-    for node in body:
+    for node in _unguarded(tree):
         if isinstance(node, ast.Import):
             statements += [f"import {alias.name}" for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:

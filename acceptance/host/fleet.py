@@ -17,7 +17,7 @@ from acceptance.host.service import Service, Step
 from acceptance.redaction import Redactor
 from acceptance.scheduling.signals import checkpoint
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 3.0
 
 Activity = Literal["idle", "working", "draining", "drained", "starting", "failing", "stopped"]
 
@@ -94,16 +94,20 @@ class Fleet:
         for service in self.services:
             service.ensure_allowed()
             service.drained_file.touch()
-        for service in self.services:
-            if Registration(service.settings_file, self.redact).withdraw():
-                _carry_out(service.systemctl("stop", service.unit.name))
+        self._stop_the_idle()
         yield from map(str, self.statuses())
         if wait and self._is_draining():
             yield "Waiting for the running jobs to end."
             while self._is_draining():
                 checkpoint()
                 time.sleep(_POLL_SECONDS)
+                self._stop_the_idle()  # A job that had been assigned may be cancelled before it starts.
             yield "All are drained."
+
+    def _stop_the_idle(self) -> None:
+        for service in self.services:
+            if Registration(service.settings_file, self.redact).withdraw():
+                _carry_out(service.systemctl("stop", service.unit.name))
 
     def _is_draining(self) -> bool:
         return any(status.state == "draining" for status in self.statuses())

@@ -70,13 +70,11 @@ def _writable_by(user: pwd.struct_passwd, path: Path) -> Path | None:
     return None
 
 
-def _ensure_runnable(user: pwd.struct_passwd) -> None:
-    """The job hooks run this Python as the runner's user. Only root can try that."""
-    if os.geteuid():
-        return
+def _refusal(user: pwd.struct_passwd, *command: str | Path) -> str | None:
+    """Why the command fails when this user runs it."""
     try:
         result = subprocess.run(
-            [sys.executable, "-I", "-m", "acceptance", "--version"],
+            command,
             user=user.pw_uid,
             group=user.pw_gid,
             extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
@@ -85,13 +83,30 @@ def _ensure_runnable(user: pwd.struct_passwd) -> None:
             text=True,
             errors="replace",
         )
-        cause = (result.stderr.splitlines() or ["it fails"])[-1] if result.returncode else None
     except OSError as error:
-        cause = error.strerror
-    if cause:
+        return error.strerror
+    return (result.stderr.splitlines() or ["it fails"])[-1] if result.returncode else None
+
+
+def _ensure_runnable(user: pwd.struct_passwd, runner: Path, scripts: Path) -> None:
+    """Tries what the service does as the runner's user. Only root can."""
+    if os.geteuid():
+        return
+    name, kit = user.pw_name, (sys.executable, "-I", "-m", "acceptance")
+    if cause := _refusal(user, *kit, "--version"):
         raise UsageError(
-            f"{user.pw_name} cannot run {sys.executable} -m acceptance, as the job hooks must: {cause}.",
+            f"{name} cannot run {sys.executable} -m acceptance, as the job hooks must: {cause}.",
             "Install it in /opt/train-acceptance, under umask 022, with a Python outside root's home.",
+        )
+    if cause := _refusal(user, *kit, "runner", "variables"):
+        raise UsageError(f"{name} cannot use the host settings: {cause}", f"Let {name} read them.")
+    if _refusal(user, "test", "-w", runner):
+        raise UsageError(f"{name} cannot write to {runner}.", f"Unpack the runner as {name}.")
+    nearest = next(folder for folder in (scripts, *scripts.parents) if folder.exists())
+    if _refusal(user, "test", "-x", nearest):
+        raise UsageError(
+            f"{name} cannot reach {nearest}, below which the job hooks go.",
+            "Give it and its parents mode 0755. The token's own mode protects it.",
         )
 
 
@@ -114,7 +129,6 @@ def _account(name: str, token_file: Path) -> pwd.struct_passwd:
                 f"{name} can change {place}, which the service would run as root.",
                 "Install train-acceptance as root, in a place like /opt/train-acceptance.",
             )
-    _ensure_runnable(user)
     return user
 
 
@@ -203,6 +217,8 @@ class Service:
         for other in set(self.unit.parent.glob("train-acceptance-runner-*.service")) - {self.unit}:
             if f"WorkingDirectory={runner}\n" in other.read_text(encoding="utf-8"):
                 raise UsageError(f"{other.name} uses {runner} already.", "Unpack a copy for each runner.")
+        account = _account(user, token_file)
+        _ensure_runnable(account, runner, self.folder)
         return RunnerSettings(
             name=self.name,
             url=url,
@@ -210,7 +226,7 @@ class Service:
             labels=list(dict.fromkeys(["self-hosted", *labels])),
             group=group,
             token_file=token_file,
-            uid=_account(user, token_file).pw_uid,
+            uid=account.pw_uid,
             state=self.root / "run/train-acceptance" / self.name,
         )
 

@@ -115,6 +115,16 @@ def _remove(entry: _Entry) -> bool:
     return True
 
 
+def _try_removing(entry: _Entry) -> tuple[bool, str]:
+    """Whether it is gone, and a line that says so. One that stays must not stop the pruning of the others."""
+    try:
+        if _remove(entry):
+            return True, f"Removed {entry.name} ({gibibytes(entry.size)})."
+    except OSError as error:
+        return False, f"Could not remove {entry.name}: {error}."
+    return False, f"Kept {entry.name}, which a run is using."
+
+
 def _is_disk_short(place: Path, host: Host) -> bool:
     with suppress(FileNotFoundError):
         disk = shutil.disk_usage(place)
@@ -131,11 +141,21 @@ def prune(host: Host, *, after_a_run: bool = False) -> Iterator[str]:
         is_spared = after_a_run and entry.path.name == "uv"
         if total <= host.cache_limit and (is_spared or not _is_disk_short(entry.content, host)):
             continue
-        if _remove(entry):
-            total -= entry.size
-            yield f"Removed {entry.name} ({gibibytes(entry.size)})."
-        else:
-            yield f"Kept {entry.name}, which a run is using."
+        is_gone, line = _try_removing(entry)
+        total -= entry.size if is_gone else 0
+        yield line
     free = gibibytes(shutil.disk_usage(cache_folder()).free)
     limit = gibibytes(host.cache_limit)
     yield f"The cache holds {gibibytes(total)}; its limit is {limit}, and {free} of the disk are free."
+
+
+def make_room(place: Path, needed: int) -> Iterator[str]:
+    """Frees so many bytes on the disk of `place`. It removes nothing if all of the cache would not do."""
+    disk = place.stat().st_dev
+    entries = [entry for entry in _entries() if entry.size and entry.content.stat().st_dev == disk]
+    if shutil.disk_usage(place).free + sum(entry.size for entry in entries) < needed:
+        return
+    for entry in entries:
+        if shutil.disk_usage(place).free >= needed:
+            return
+        yield _try_removing(entry)[1]

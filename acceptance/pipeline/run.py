@@ -32,14 +32,14 @@ from acceptance.environment.from_index import parse_pins
 from acceptance.environment.installer import Installer
 from acceptance.environment.mounts import config_mounts
 from acceptance.environment.preparation import Preparation
-from acceptance.errors import EXIT_CODES, Cancelled, RunnerError, UsageError
+from acceptance.errors import EXIT_CODES, Cancelled, NoRoomError, RunnerError, UsageError
 from acceptance.pipeline.advice import differences_from, gate_warnings
 from acceptance.pipeline.baselines import Baselines
 from acceptance.pipeline.dispatch import Dispatcher
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.locking import other_python, shared_pins
-from acceptance.pipeline.pruning import prune
+from acceptance.pipeline.pruning import make_room, prune
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
@@ -154,7 +154,8 @@ class Run:
                 self._environments[key] = environment.model_copy(update={"python": python})
 
     def _seal(self) -> list[Sealed]:
-        sealer = Sealer(self._scratch / "sealed", partial(self._installer, for_releases=bool(self._pins)))
+        installer = partial(self._installer, for_releases=bool(self._pins))
+        sealer = Sealer(self._scratch / "sealed", installer, self._record.publish)
         environments = list(self._environments.values())
         on_stage = partial(self._journal.progress.stage, "candidates")
         with self._journal.span("candidates", "seal", "sealing"):
@@ -199,11 +200,23 @@ class Run:
                 preparations[key] = preparation
         return preparations
 
+    def _make_ready_with_room(self, plan: CasePlan) -> ReadyCase:
+        asked = set()
+        while True:
+            try:
+                return self._make_ready(plan)
+            except NoRoomError as lack:
+                if lack.place in asked:
+                    raise
+                asked.add(lack.place)
+                for line in make_room(lack.place, lack.needed):
+                    self._journal.progress.stage("cache", line)
+
     def _make_ready(self, plan: CasePlan) -> ReadyCase:
         planned, folder = self._planned[plan.name], self._scratch / "cases" / plan.name
         ensure_possible(Want.of(planned.case), self._request.host.gpus)
         ensure_disk(planned.case.needs.disk, self._scratch)
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with self._journal.span(plan.name, "model", f"preparing the model {plan.settings.model}"):
             source = self._sources[plan.name]
             if source.is_built_in_environment:
@@ -221,7 +234,7 @@ class Run:
         preparations, ready = self._preparations(sealed), []
         for plan in (plan for plan in self._record.cases if plan.environment in preparations):
             with self._journal.attempt(plan):
-                ready.append(self._make_ready(plan))
+                ready.append(self._make_ready_with_room(plan))
         origin, request = self._record.origin, self._request
         applicant = Applicant(
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None

@@ -17,8 +17,10 @@ from acceptance.scheduling.signals import checkpoint
 
 
 class Sealer:
-    def __init__(self, folder: Path, installer: Callable[[Environment], Installer]) -> None:
-        self._folder, self._installer = folder, installer
+    def __init__(
+        self, folder: Path, installer: Callable[[Environment], Installer], limits: Publish | None = None
+    ) -> None:
+        self._folder, self._installer, self._limits = folder, installer, limits
         self._sealed: dict[str, Sealed] = {}
 
     @property
@@ -27,7 +29,7 @@ class Sealer:
 
     def add(self, path: Path) -> Sealed:
         if path.name not in self._sealed:
-            self._sealed[path.name] = seal(path, self._folder)
+            self._sealed[path.name] = seal(path, self._folder, self._limits)
         return self._sealed[path.name]
 
     def add_pins(self, pins: dict[str, Requirement], environments: list[Environment]) -> None:

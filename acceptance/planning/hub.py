@@ -3,24 +3,34 @@
 Usage: python -m acceptance.planning.hub REPOSITORY REVISION RESULT_FILE CACHE_ENTRY [without-weights]
 
 The hub's cache may be shared with its user's own work. So a repository that was not there before is noted in
-CACHE_ENTRY, and only such a one is ever pruned.
+CACHE_ENTRY with the files that runs fetch, and it is pruned only while it holds no others.
+If the disk has no room for those, it exits with NO_ROOM, and RESULT_FILE says how much is needed, and where.
 """
 
+import errno
+import json
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 SUPPORT_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_NOTE = "repository"
+NO_ROOM = errno.ENOSPC
+_SPARE_BYTES = 2**30
+_NOTE, _FETCHED = "repository", "fetched"
 
 
 def downloaded_repository(entry: Path) -> Path | None:
+    """None once someone else has added to it."""
     try:
         folder = Path(os.fsdecode((entry / _NOTE).read_bytes()))
+        fetched = (entry / _FETCHED).read_text(encoding="utf-8").splitlines()
+        held = [path.relative_to(folder) for path in folder.glob("snapshots/**/*") if not path.is_dir()]
     except OSError:
         return None
-    return folder if folder.name.startswith("models--") else None
+    return folder if folder.name.startswith("models--") and set(map(str, held)) <= set(fetched) else None
 
 
 def remove_repository(folder: Path) -> None:
@@ -39,39 +49,49 @@ def remove_repository(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _note_if_new(repository: str, entry: Path) -> None:
+def _note(repository: str, entry: Path, files: list[str]) -> None:
     from huggingface_hub import constants
 
     folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").absolute()
-    if not folder.exists() and not constants.HF_HUB_OFFLINE:
-        entry.mkdir(parents=True, exist_ok=True)
-        (entry / _NOTE).write_bytes(os.fsencode(folder))
+    if any(folder.glob("snapshots/*/*")) and downloaded_repository(entry) != folder:
+        return
+    entry.mkdir(parents=True, exist_ok=True)
+    (entry / _NOTE).write_bytes(os.fsencode(folder))
+    with (entry / _FETCHED).open("a", encoding="utf-8") as fetched:
+        fetched.writelines(f"snapshots/{name}\n" for name in files)
 
 
-def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
+def _ensure_room(size: int, result: Path) -> None:
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(folder).free < size + _SPARE_BYTES:
+        result.write_text(json.dumps([size + _SPARE_BYTES, str(folder)]), encoding="utf-8")
+        sys.exit(NO_ROOM)
+
+
+def _fetch(repository: str, revision: str | None, patterns: list[str], entry: Path, result: Path) -> Path:
     from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.errors import DryRunError
 
-    def fetch(patterns: list[str]) -> Path:
-        folder = snapshot_download(
-            repository,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            local_files_only=constants.HF_HUB_OFFLINE,
-        )
-        return Path(str(folder))
-
-    if not weights:
-        return fetch(SUPPORT_FILES)
-    folder = fetch([*SUPPORT_FILES, "*.safetensors"])
-    if not any(folder.glob("*.safetensors")):
-        folder = fetch([*SUPPORT_FILES, "pytorch_model*.bin"])
-    return folder
+    choice: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    if not constants.HF_HUB_OFFLINE:
+        with suppress(DryRunError):  # The hub is out of reach, and the cache may do.
+            files = snapshot_download(repository, dry_run=True, **choice)
+            if lacking := [file for file in files if file.will_download]:
+                _ensure_room(sum(file.file_size or 0 for file in lacking), result)
+                _note(repository, entry, [f"{file.commit_hash}/{file.filename}" for file in lacking])
+    return Path(str(snapshot_download(repository, local_files_only=constants.HF_HUB_OFFLINE, **choice)))
 
 
 def main(repository: str, revision: str, result: str, entry: str, without_weights: str = "") -> None:
-    _note_if_new(repository, Path(entry))
-    folder = _download(repository, revision or None, weights=not without_weights)
+    def fetch(*weights: str) -> Path:
+        return _fetch(repository, revision or None, [*SUPPORT_FILES, *weights], Path(entry), Path(result))
+
+    folder = fetch() if without_weights else fetch("*.safetensors")
+    if not without_weights and not any(folder.glob("*.safetensors")):
+        folder = fetch("pytorch_model*.bin")
     Path(result).write_text(str(folder), encoding="utf-8")
 
 

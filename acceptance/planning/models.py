@@ -14,12 +14,13 @@ from acceptance.cache import cache_folder, use_entry
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import Dtype, ModelFacts, Settings
-from acceptance.errors import RunnerError, UsageError
+from acceptance.errors import NoRoomError, RunnerError, UsageError
 from acceptance.planning import families
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.hub import SUPPORT_FILES
+from acceptance.planning.hub import NO_ROOM, SUPPORT_FILES
 from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model, write_tokenizer
 from acceptance.recipes import recipe_named
+from acceptance.scheduling.needs import gibibytes
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
 
@@ -98,6 +99,14 @@ def _fetch(name: str, scratch: Path, offline: bool, *, weights: bool) -> Path:
     use_entry(entry, scratch)
     command = [sys.executable, "-m", "acceptance.planning.hub", repository, revision, str(result), str(entry)]
     outcome = run_to_end(Invocation(command + ["without-weights"] * (not weights), variables, scratch))
+    if outcome.exit_code == NO_ROOM:
+        needed, place = json.loads(result.read_bytes())
+        raise NoRoomError(
+            f"The model {name} needs {gibibytes(needed)} of disk, which {place} does not have free.",
+            "Free some space, or set 'model-cache' in the host settings.",
+            Path(place),
+            needed,
+        )
     if outcome.exit_code:
         raise RunnerError(
             f"Could not fetch the model {name}: {' '.join(outcome.tail(1))}",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.run import Origin, RunRecord
-from acceptance.contracts.verdict import Verdict
+from acceptance.contracts.verdict import CaseVerdict, Verdict
 from acceptance.errors import UsageError
 from acceptance.storage import BASELINE, EARLIER, UnreadableError, read_document, read_evidence, walk
 
@@ -17,12 +17,12 @@ class FoundRun:
     place: Path
     evidence: Evidence
 
-    def said_rejected(self, case: str) -> bool:
+    def rejection_of(self, case: str) -> CaseVerdict | None:
         """By its own verdict.json. That never opens the gate, but it can show that facts have been lost."""
         with suppress(UnreadableError):
             cases = read_document(self.place / "verdict.json", Verdict).cases
-            return any((one.name, one.status) == (case, "rejected") for one in cases)
-        return False
+            return next((one for one in cases if (one.name, one.status) == (case, "rejected")), None)
+        return None
 
 
 @dataclass

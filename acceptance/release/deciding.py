@@ -7,6 +7,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.job import is_mixed_up
 from acceptance.checks.judge import case_facts, judge_case
 from acceptance.checks.launches import LOST_CURE
+from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Candidate
 from acceptance.contracts.verdict import CaseVerdict, DroppedCase
@@ -78,9 +79,18 @@ class Attempt:
         if ended and not self.facts.trouble:
             for message in (message for message in messages if LOST_CURE in message):
                 return message.partition(f". {LOST_CURE}")[0]
-        lacks_a_launch = not self.facts.started or any("did not take place" in text for text in messages)
-        if lacks_a_launch and self.source.said_rejected(self.verdict.name):
+        said = self.source.rejection_of(self.verdict.name)
+        if said is None:
+            return None
+        if not self.facts.started or any("did not take place" in text for text in messages):
             return "a launch is missing"
+        # An earlier release also rejected for what is now known to be the host's fault.
+        if self.facts.run.format == EVIDENCE_FORMAT:
+            unjudged = {check.id for check in self.verdict.checks if check.status == "not-run"}
+            for check in (
+                check for check in said.checks if check.status == "failed" and check.id in unjudged
+            ):
+                return f"it failed {check.id}, and the facts for that are gone"
         return None
 
 

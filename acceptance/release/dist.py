@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from acceptance.contracts.config import Publish
 from acceptance.contracts.run import Candidate, Contents, Origin
 from acceptance.environment.contents import contents_of
 from acceptance.errors import UsageError
@@ -16,6 +17,7 @@ class Dist:
     files: dict[tuple[str, str], Path]
     """By name and SHA-256."""
     origin: Origin | None = None
+    limits: Publish | None = None
 
     def path_of(self, candidate: Candidate) -> Path:
         return self.files[candidate.filename, candidate.sha256]
@@ -25,7 +27,7 @@ class Dist:
 
     @cached_property
     def _contents(self) -> list[Contents]:
-        return [contents for path in self.files.values() if (contents := contents_of(path))]
+        return [contents for path in self.files.values() if (contents := contents_of(path, self.limits))]
 
     @property
     def digests(self) -> set[str]:
@@ -43,11 +45,11 @@ class Dist:
         return candidate.contents in self._contents
 
 
-def read_dist(folder: Path, origin: Origin | None = None) -> Dist:
+def read_dist(folder: Path, origin: Origin | None = None, limits: Publish | None = None) -> Dist:
     if not folder.is_dir():
         raise UsageError(f"--dist {folder} is not a folder.", "Name the folder that will be uploaded.")
     # uv leaves a .gitignore there, and the publish action an attestation beside each file.
     paths = [
         path for path in files_below(folder) if path.name != ".gitignore" and path.suffix != ".attestation"
     ]
-    return Dist(folder, {(path.name, sha256_of(path)): path for path in paths}, origin)
+    return Dist(folder, {(path.name, sha256_of(path)): path for path in paths}, origin, limits)

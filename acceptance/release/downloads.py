@@ -19,16 +19,15 @@ class Download:
     auth: tuple[str, str] | None
     listed_sha256: str | None
 
-    def _save(self, target: Path) -> None:
+    def _ask(self) -> requests.Response:
         headers = {"Accept-Encoding": "identity"}
-        with self.session.get(
+        reply = self.session.get(
             self.url, auth=self.auth, stream=True, timeout=network.SECONDS, headers=headers
-        ) as reply:
-            reply.raise_for_status()
-            # Some servers call a .tar.gz gzip-encoded, and decoding it would change its bytes.
-            reply.raw.headers.discard("Content-Encoding")
-            with target.open("wb") as file:
-                file.writelines(reply.iter_content(2**20))
+        )
+        reply.raise_for_status()
+        # Some servers call a .tar.gz gzip-encoded, and decoding it would change its bytes.
+        reply.raw.headers.discard("Content-Encoding")
+        return reply
 
     def _why_not_the_file(self, path: Path, expected: Candidate) -> str | None:
         with path.open("rb") as file:
@@ -45,7 +44,7 @@ class Download:
         """Raises RequestException unless it is the whole of what the index has under that name."""
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, expected.filename)
-            network.in_time(lambda: self._save(path), expected.size)
+            network.save(network.in_time(self._ask), path, expected.size)
             digest = sha256_of(path)
             if digest != expected.sha256 and (reason := self._why_not_the_file(path, expected)):
                 raise requests.RequestException(reason)

@@ -156,8 +156,8 @@ def gate(
     """`only` is for a rehearsal, which may leave cases out."""
     planned = {name: plan_case(name, case, config) for name, case in config.with_adapters(only).items()}
     left_out = {name: case for name, case in config.select().items() if name not in planned}
-    dist = read_dist(dist_folder, origin)
     limits = config.config.publish
+    dist = read_dist(dist_folder, origin, limits)
     found = collect(evidence, origin)
     decisions = {name: decide(case, found.runs, dist, config) for name, case in planned.items()}
     attempts = [attempt for decision in decisions.values() for attempt in decision.attempts]

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import pynvml
 
 from acceptance.contracts.host import GpuLimits, Query
 from acceptance.errors import RunnerError
+from acceptance.time_limit import Answer, within
 
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _REFUSED = (*_ABSENT, pynvml.NVML_ERROR_NO_PERMISSION)
@@ -20,6 +21,8 @@ _USUAL_CAUSE = {"memory": ", as with unified memory", "load": ", as under MIG", 
 _PASSING = (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_UNKNOWN)
 GLITCH_SECONDS = 2.0
 """How long a failure of NVML must last before it is believed."""
+_HUNG_SECONDS = 60.0
+"""Without persistence mode, waking eight GPUs can take half of this."""
 
 
 class NvmlError(RunnerError):
@@ -68,6 +71,15 @@ def describe_process(pid: int) -> str | None:
         return None
 
 
+def _unless_hung(call: Callable[[], Answer]) -> Answer:
+    try:
+        return within(_HUNG_SECONDS, call)
+    except TimeoutError:
+        raise RunnerError(
+            f"NVML has not answered for {_HUNG_SECONDS:.0f} s.", "If nvidia-smi hangs too, reboot the host."
+        ) from None
+
+
 def _initialise() -> None:
     deadline = time.monotonic() + GLITCH_SECONDS
     while True:
@@ -83,7 +95,7 @@ def _initialise() -> None:
 @contextmanager
 def driver() -> Iterator[None]:
     try:
-        _initialise()
+        _unless_hung(_initialise)
     except pynvml.NVMLError as error:
         mismatch = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         fix = "Reboot, to load the updated driver." if mismatch else "Use a machine with NVIDIA's driver."
@@ -91,7 +103,8 @@ def driver() -> Iterator[None]:
     try:
         yield
     finally:
-        pynvml.nvmlShutdown()
+        with suppress(TimeoutError):
+            within(GLITCH_SECONDS, pynvml.nvmlShutdown)
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -212,6 +225,10 @@ def is_for_ci(gpu: Gpu, gpus: list[Gpu], limits: GpuLimits) -> bool:
 
 def inventory(limits: GpuLimits) -> list[Gpu]:
     """The visible GPUs that the host settings allow, as they are now. Call it inside `driver`."""
+    return _unless_hung(lambda: _inventory(limits))
+
+
+def _inventory(limits: GpuLimits) -> list[Gpu]:
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:

@@ -151,9 +151,10 @@ class LockFolder:
     def busy_file(self, uuid: str) -> Path:
         return self.path / f"{uuid}.busy"
 
-    def _socket_name(self, uuid: str) -> str:
-        place = os.fsencode(os.path.realpath(self.path / uuid))
-        return f"\0train-acceptance/{hashlib.sha256(place).hexdigest()}"
+    def _socket_names(self, uuid: str) -> list[str]:
+        """By its real path too, and not alone: a link to the folder can be removed like the folder."""
+        places = sorted({str((self.path / uuid).absolute()), os.path.realpath(self.path / uuid)})
+        return [f"\0train-acceptance/{hashlib.sha256(os.fsencode(place)).hexdigest()}" for place in places]
 
     def note(self, uuid: str) -> Claim:
         return _read(self.path / f"{uuid}.json")
@@ -163,7 +164,7 @@ class LockFolder:
 
     def _is_bound(self, uuid: str) -> bool:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            return probe.connect_ex(self._socket_name(uuid)) == 0
+            return any(probe.connect_ex(name) == 0 for name in self._socket_names(uuid))
 
     def is_held(self, uuid: str) -> bool:
         return (
@@ -179,20 +180,23 @@ class LockFolder:
 
     def take(self, uuid: str, locks: ExitStack) -> list[int] | None:
         """The descriptors that the job's processes are to hold, or None if the GPU is someone else's."""
-        bound = locks.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        try:
-            bound.bind(self._socket_name(uuid))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            return None
+        sockets = []
+        for name in self._socket_names(uuid):
+            bound = locks.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            try:
+                bound.bind(name)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                return None
+            sockets.append(bound.fileno())
         try:
             locks.enter_context(self.lock(f"{uuid}.lock"))
         except Timeout:
             return None
         if _has_users(self.busy_file(uuid)):
             return None
-        return [self.mark_busy(uuid, locks), bound.fileno()]
+        return [self.mark_busy(uuid, locks), *sockets]
 
     def mark_busy(self, uuid: str, locks: ExitStack) -> int:
         busy = self.busy_file(uuid)

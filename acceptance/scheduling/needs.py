@@ -10,7 +10,7 @@ import psutil
 
 from acceptance.contracts.config import Case
 from acceptance.contracts.host import GpuLimits
-from acceptance.errors import RunnerError
+from acceptance.errors import NoRoomError, RunnerError
 from acceptance.scheduling.inventory import GLITCH_SECONDS, Gpu, NvmlError, driver, inventory
 from acceptance.scheduling.lock_folder import LockFolder
 
@@ -87,9 +87,11 @@ class Shortage:
 
 def ensure_disk(needed: int, folder: Path) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
-        raise RunnerError(
+        raise NoRoomError(
             f"The case needs {gibibytes(needed)} of disk, and {folder} has {gibibytes(free)} free.",
             "Free some space, or move TRAIN_ACCEPTANCE_CACHE.",
+            folder,
+            needed,
         )
 
 
