@@ -80,17 +80,14 @@ FILES = ["train/rank-1.json", "train/launch.json", "layers/rank-0.json"]
 
 
 @pytest.mark.parametrize("file", FILES)
-def test_a_file_that_is_missing(gate, file):
-    earlier_run()
-    (TRAIN.parent / file).unlink()
-    assert_superseded(gate, Path(file).name, "is missing", "again")
-
-
-@pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(cut, "breaks its contract"), (from_a_newer_release, "upgrade train-acceptance")],
-    ids=["cut", "newer"],
+    [
+        (Path.unlink, "is missing"),
+        (cut, "breaks its contract"),
+        (from_a_newer_release, "upgrade train-acceptance"),
+    ],
+    ids=["missing", "cut", "newer"],
 )
 def test_a_file_that_cannot_be_read(gate, file, damage, cause):
     earlier_run()
