@@ -38,6 +38,50 @@ def test_a_waived_check_holds_nothing(recorded):
     assert "args.adam_beta2" in judge_run(case.evidence).cases[0].unchecked
 
 
+@pytest.fixture
+def slow_sgd(recorded):
+    """A healthy run in which one of four A matrices got updates below its rounding."""
+    return Case(recorded / "healthy/sweep-llamafactory-0", "llamafactory-1")
+
+
+def stand_still(case, *tensors):
+    names = [f"base_model.model.model.layers.{tensor}.default.weight" for tensor in tensors]
+    unmoved = case.rank().coverage.unmoved.tensors
+    unmoved.count, unmoved.first = len(names), names
+    return case
+
+
+ONE_A = "1.self_attn.q_proj.lora_A"
+
+
+def test_an_update_by_sgd_that_is_below_rounding_is_counted_and_passes(slow_sgd):
+    result = stand_still(slow_sgd, ONE_A).check("adapter.moved")
+    assert (result.status, result.message[:30]) == ("passed", "8 of 9 adapter tensors changed")
+
+
+def test_most_a_matrices_must_be_seen_to_move(slow_sgd):
+    stand_still(slow_sgd, ONE_A, "0.self_attn.q_proj.lora_A", "0.self_attn.v_proj.lora_A")
+    result = slow_sgd.check("adapter.moved")
+    assert (result.status, "Raise 'learning_rate'" in result.message) == ("not-run", True)
+
+
+def test_rounding_does_not_excuse_a_b_matrix(slow_sgd):
+    assert stand_still(slow_sgd, ONE_A, "1.self_attn.q_proj.lora_B").check("adapter.moved").status == "failed"
+
+
+def test_rounding_does_not_excuse_a_matrix_without_a_gradient(slow_sgd):
+    coverage = stand_still(slow_sgd, ONE_A).rank().coverage
+    coverage.no_gradient = coverage.unmoved
+    assert slow_sgd.check("adapter.moved").status == "failed"
+
+
+def test_rounding_excuses_nothing_under_adam(recorded):
+    case = Case(recorded / "healthy/sweep-llamafactory-0", "llamafactory-0")
+    for step in case.rank().steps:
+        step.grad_norm = 1e-3
+    assert "never changed" in stand_still(case, ONE_A).check("adapter.moved").message
+
+
 @pytest.mark.parametrize(
     ("lora", "message"),
     [

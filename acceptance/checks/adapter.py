@@ -7,10 +7,11 @@ from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.optimizer import rule_mismatches
 from acceptance.checks.reads import Read
-from acceptance.checks.tolerances import LEAST_SHARE, UPDATE_ERROR
+from acceptance.checks.tolerances import LEAST_SHARE, SGD_DISTANCE, UPDATE_ERROR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
 from acceptance.contracts.verdict import CheckResult
+from acceptance.probe.naming import unfold
 
 # An unrouted expert cannot change the loss at all, beyond the noise between two identical passes.
 _NOISE_FACTOR = 10
@@ -54,13 +55,15 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
     return finding("passed", message, observed=total)
 
 
-def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str) -> CheckResult:
+def _judge_idle(
+    case: CaseFacts, idle: dict[int, Idle], never: str, always: str, rounded: int = 0
+) -> CheckResult:
     coverage = case.each("coverage", lambda facts: facts.coverage)
     what = "trained tensors" if case.expected.weights else "adapter tensors"
     for rank, facts in idle.items():
         concerned = [other for other in idle if idle[other].tensors == facts.tensors]
         limit = max(_NOISE_FACTOR * facts.noise, _LEAST_INFLUENCE[case.precision])
-        if facts.tensors.count:
+        if facts.tensors.count > rounded:
             message = (
                 f"{facts.tensors.count} of {coverage[rank].units} {what} {never}: {listing(facts.tensors)}."
             )
@@ -77,13 +80,14 @@ def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str)
     if not coverage[0].units:
         raise NotRunError("'unused' leaves no adapter tensor to judge. List fewer there.")
     first = coverage[0]
-    routed = first.units - idle[0].experts.count
+    routed = first.units - idle[0].experts.count - rounded
     declared = first.unused if case.plan.settings.unused else 0
     left_out = {
         "of unrouted experts": idle[0].experts.count,
         "declared unused": declared,
         "that text does not reach": first.unused - declared + (first.unreached or 0),
         "that wait for a second update": first.waiting or 0,
+        "whose update by SGD is below rounding": rounded,
     }
     aside = " and ".join(f"{count} {why}" for why, count in left_out.items() if count)
     if not aside:
@@ -96,6 +100,34 @@ def _judge_idle(case: CaseFacts, idle: dict[int, Idle], never: str, always: str)
 def grad_coverage(case: CaseFacts) -> CheckResult:
     idle = case.each("coverage", lambda facts: facts.coverage.no_gradient if facts.coverage else None)
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
+
+
+def _is_a_matrix(name: str) -> bool:
+    return ".lora_A." in name
+
+
+def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
+    """How many A matrices stood still because SGD's steps were too small for them.
+
+    A's gradient is proportional to B, which starts at zero. So A moves by about the square of what B does.
+    """
+    first, still, setup = case.ranks()[0], idle[0].tensors, case.setups[0]
+    distance = sum(step.learning_rate * step.grad_norm for step in first.steps)
+    if case.told.optimizer.name != "sgd" or exceeds(distance, SGD_DISTANCE):
+        return 0
+    if not setup.placement or setup.placement.started or grad_coverage(case).status != "passed":
+        return 0
+    if not still.count or not all(map(_is_a_matrix, still.first)):
+        return 0
+    if any(other.tensors != still for other in idle.values()):
+        return 0
+    matrices = sum(_is_a_matrix(name) for group in setup.groups or () for name in unfold(group.tensors))
+    if still.count > len(still.first) or matrices - still.count < LEAST_SHARE * matrices:
+        raise NotRunError(
+            f"{still.count} adapter tensors never changed: {listing(still)}. SGD's updates of A matrices may "
+            "be below rounding at this learning rate. Raise 'learning_rate'."
+        )
+    return still.count
 
 
 def _ensure_updates_redone(case: CaseFacts) -> None:
@@ -152,7 +184,7 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
             # The case does not say so, so all that such a step can show is still asked of it.
             result = grad_coverage(case)
             return result.model_copy(update={"message": f"{reason} {result.message}"})
-    result = _judge_idle(case, idle, "never changed", "changed")
+    result = _judge_idle(case, idle, "never changed", "changed", _lost_to_rounding(case, idle))
     if result.status != "passed":
         return result
     for rank, facts in case.ranks().items():

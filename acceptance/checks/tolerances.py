@@ -27,6 +27,9 @@ LOSS_NOISE: dict[Precision, float] = {"fp32": 1e-5, "fp16": 3e-4, "bf16": 2e-3}
 REQUIRED_DROP = 0.01
 REQUIRED_SHARE = 0.03
 
+# While SGD has moved the adapter by less than this, the update of an A matrix can be lost to rounding.
+SGD_DISTANCE = 1e-2
+
 # Of one fp32 tensor's update, against AdamW's formula on the same gradients.
 UPDATE_ERROR = 1e-2
 

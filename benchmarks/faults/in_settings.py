@@ -121,6 +121,21 @@ OPTIMIZERS = [
         only_at="smoke",
         says="as AdamW does",
     ),
+    _moved(
+        "sgd-skips-one-matrix",
+        "1 of 28 adapter tensors never changed",
+        ACCELERATE,
+        {
+            "accelerate/optimizer.py": around(
+                "AcceleratedOptimizer.step",
+                "matrix = self.param_groups[0]['params'][0]\n"
+                "before = matrix.data.clone()\n"
+                "original(*args, **kwargs)\n"
+                "matrix.data.copy_(before)",
+            )
+        },
+        {"args": {"optim": "sgd", "learning_rate": 0.05, "max_steps": 3}},
+    ),
 ]
 
 ADAPTERS = [
