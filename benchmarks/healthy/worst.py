@@ -26,6 +26,8 @@ def measurements(evidence: Evidence) -> Iterator[Measurement]:
                     check.limit if isinstance(check.limit, float) else None,
                 )
         falls = judged.get("loss.falls")
+        # Where the updates are too small to show a drop, the check gives the loss and its ceiling.
+        has_fallen = falls and falls.observed and falls.observed >= falls.limit
         others = {
             "grad.replay, one tensor": [
                 one.error for r in ranks for step in r.replay or () for one in step.worst
@@ -34,7 +36,7 @@ def measurements(evidence: Evidence) -> Iterator[Measurement]:
                 one.error for r in ranks if r.coverage for one in r.coverage.updates
             ],
             "resume.continuity, B": [r.final_distance for r in ranks if r.final_distance is not None],
-            "loss.falls, limit / drop": [falls.limit / falls.observed] if falls and falls.observed else [],
+            "loss.falls, limit / drop": [falls.limit / falls.observed] if has_fallen else [],
         }
         yield from ((name, facts.precision, max(values), None) for name, values in others.items() if values)
 
