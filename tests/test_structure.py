@@ -30,9 +30,7 @@ def names_a_recipe(node):
 def reads_arguments(node):
     plans = ("plan", "planned", "settings", "case", "self")
     return isinstance(node, ast.Attribute) and (
-        node.attr
-        in ("args", "uses_kt", "uses_adam", "planned_objective", "planned_sharding", "planned_dtype")
-        or (node.attr in ("lora", "number") and ast.unparse(node.value).endswith(plans))
+        node.attr == "args" or (node.attr == "lora" and ast.unparse(node.value).endswith(plans))
     )
 
 

@@ -1,20 +1,8 @@
 """Which checks a case gets, and so which facts. This follows from the plan alone, never from evidence."""
 
-from collections.abc import Callable
-
 from acceptance.checks.catalog import DECLARED
 from acceptance.contracts.plan import CasePlan
 from acceptance.recipes import expect
-
-Rule = Callable[[CasePlan], str | None]
-
-
-def is_asked_for(check: str, plan: CasePlan) -> bool:
-    return DECLARED[check].is_asked_for(plan.settings)
-
-
-def why_not_applicable(check: str, plan: CasePlan) -> str | None:
-    return DECLARED[check].why_not(expect(plan))
 
 
 def applies(check: str, plan: CasePlan) -> bool:

@@ -37,7 +37,6 @@ def _place(name: str) -> tuple[int, int]:
 
 DECLARED = {name: declaration.DECLARED[name] for name in sorted(declaration.DECLARED, key=_place)}
 CASE_CHECKS = {name: one.depth for name, one in DECLARED.items()}
-SERVING_CHECKS = tuple(name for name, one in DECLARED.items() if one.for_servers)
 WAIVABLE = tuple(name for name, one in DECLARED.items() if one.waivable or one.depth in DEPTHS[1:])
 ADJUSTABLE = tuple(name for name, one in DECLARED.items() if one.adjustable or one.tolerance)
 TOLERANCES = {

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
-from acceptance.checks.findings import Mismatch as Mismatch
-from acceptance.checks.findings import finding
+from acceptance.checks.findings import Mismatch, finding
 from acceptance.checks.methods import unasked_start
 from acceptance.checks.optimizer import rate_mismatches, stays_far_below
 from acceptance.checks.placement import placement_mismatches

@@ -2,11 +2,7 @@
 
 from typing import Literal
 
-from acceptance.former import moved
-
 Precision = Literal["fp32", "fp16", "bf16"]
-
-__getattr__ = moved("checks.catalog", "TOLERANCES")
 
 # The layer checks add this many times the error that the plain layer has in the dtype of training.
 NOISE_FACTOR = 2

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from acceptance.former import moved
-
 Depth = Literal["smoke", "standard", "full"]
 DEPTHS: tuple[Depth, ...] = ("smoke", "standard", "full")
 
@@ -17,5 +15,3 @@ RUN_CHECKS = (
     "candidate.exercised",
 )
 GATE_CHECKS = ("gate.evidence", "gate.dist", "index.serves")
-
-__getattr__ = moved("checks.catalog", "CASE_CHECKS SERVING_CHECKS WAIVABLE ADJUSTABLE within_depth")

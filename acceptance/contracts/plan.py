@@ -1,13 +1,11 @@
 """What a case is meant to do, fixed before it starts."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import JsonValue
 
 from acceptance.contracts.base import Record
 from acceptance.contracts.config import Policy, Training
-from acceptance.former import find
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -22,11 +20,6 @@ AGAIN = "-again"
 """Follows the name of a perf launch that is repeated, because the first one was too slow."""
 UNCACHED = "-uncached"
 """Follows the name of a perf launch that is repeated without oneDNN's caches, to confirm a leak."""
-
-
-def _former(pick: Callable[[Any], Any]) -> Any:
-    """A released property, which is now a field of Expected."""
-    return property(lambda self: pick(find("recipes:expect")(self)))
 
 
 class Settings(Training):
@@ -46,14 +39,6 @@ class Settings(Training):
     @property
     def tiny(self) -> bool:
         return self.model.startswith("tiny:")
-
-    uses_kt: ClassVar[Any] = _former(lambda expected: bool(expected.kt))
-    quantised: ClassVar[Any] = _former(lambda expected: expected.quantised_on_loading)
-    planned_objective: ClassVar[Any] = _former(lambda expected: expected.objective or "custom")
-    planned_sharding: ClassVar[Any] = _former(lambda expected: expected.sharding or None)
-    planned_dtype: ClassVar[Any] = _former(
-        lambda one: one.dtypes[0] if one.dtypes and "fp32" not in one.dtypes else None
-    )
 
     @property
     def main_phase(self) -> str:
@@ -148,12 +133,6 @@ class CasePlan(Record):
     inputs: Inputs | None = None
     audit: FileAudit | None = None
     """Made as the case ended. It stands in for the environment's last one, if the run was killed."""
-
-    uses_adam: ClassVar[Any] = _former(lambda expected: expected.adam)
-    epochs: ClassVar[Any] = _former(lambda expected: expected.epochs)
-
-    def number(self, argument: str) -> float:
-        return float(find("recipes:stated")(self).number(argument))
 
 
 def resume_stops(steps: int, epochs: float) -> list[int]:

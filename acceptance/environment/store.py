@@ -109,6 +109,3 @@ class CachedEnvironment:
                 os.utime(self._folder)
         finally:
             os.close(self.hold)
-
-
-Loan = CachedEnvironment  # Its released name.

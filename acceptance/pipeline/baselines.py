@@ -146,8 +146,6 @@ class Baselines:
                 return CaseRun(baseline, self._installed[plan.environment][1], self._journal)
         return None
 
-    twin_of = run_of  # Its released name.
-
     def finish(self, candidates: Preparation) -> None:
         for release in self._beside(candidates).values():
             release.finish()

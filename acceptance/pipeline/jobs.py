@@ -25,7 +25,8 @@ from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
-from acceptance.planning.data_file import Row, as_json_lines
+from acceptance.planning.data_file import as_json_lines
+from acceptance.planning.row_forms import Row
 from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
 from acceptance.recipes import expect
 from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun

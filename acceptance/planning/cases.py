@@ -15,9 +15,10 @@ from acceptance.errors import UsageError
 from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.data_file import MAX_BYTES, Row, as_json_lines, read_rows
+from acceptance.planning.data_file import MAX_BYTES, as_json_lines, read_rows
 from acceptance.planning.named_files import command_of, texts_in, texts_with_modules, with_files_read
 from acceptance.planning.pair_forms import is_pair
+from acceptance.planning.row_forms import Row
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in

@@ -11,8 +11,7 @@ from typing import Any
 
 from acceptance.errors import UsageError
 from acceptance.planning.pair_forms import as_pair, is_pair
-from acceptance.planning.row_forms import Row as Row
-from acceptance.planning.row_forms import as_row, texts_of
+from acceptance.planning.row_forms import Row, as_row, texts_of
 from acceptance.planning.yaml_file import read_text
 
 MAX_BYTES = 32 * 2**20
