@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, get_args
 
-from acceptance.checks.declaration import DECLARED
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.launches import LOST_CURE, launch_problem, probe_cure
 from acceptance.checks.reads import LATE_IN_FORMAT_1, Read, lacks
+from acceptance.checks.specification import DECLARED
 from acceptance.checks.tolerances import Precision
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Phase

@@ -4,7 +4,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from acceptance import checks
-from acceptance.checks import declaration
+from acceptance.checks import specification
 from acceptance.contracts.catalog import DEPTHS, Depth
 
 _ABOVE = ("applicability", "catalog", "judge")
@@ -32,10 +32,10 @@ for _module in iter_modules(checks.__path__):
 def _place(name: str) -> tuple[int, int]:
     """Causes come before what follows from them."""
     family = name.partition(".")[0]
-    return (*DEPTHS, "opt-in").index(declaration.DECLARED[name].depth), (*_FIRST, family).index(family)
+    return (*DEPTHS, "opt-in").index(specification.DECLARED[name].depth), (*_FIRST, family).index(family)
 
 
-DECLARED = {name: declaration.DECLARED[name] for name in sorted(declaration.DECLARED, key=_place)}
+DECLARED = {name: specification.DECLARED[name] for name in sorted(specification.DECLARED, key=_place)}
 CASE_CHECKS = {name: one.depth for name, one in DECLARED.items()}
 WAIVABLE = tuple(name for name, one in DECLARED.items() if one.waivable or one.depth in DEPTHS[1:])
 ADJUSTABLE = tuple(name for name, one in DECLARED.items() if one.adjustable or one.tolerance)

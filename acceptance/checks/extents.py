@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import DECLARED
 from acceptance.checks.epochs import UNKNOWN
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.layers import layers_of
 from acceptance.checks.loosening import loosened
 from acceptance.checks.outcomes import outcome, was_judged
+from acceptance.checks.specification import DECLARED
 from acceptance.contracts.verdict import Extent, Judged, Scope
 
 Gaps = Callable[[CaseFacts], Iterator[str]]

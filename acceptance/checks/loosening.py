@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import DECLARED
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.layers import layers_of
+from acceptance.checks.specification import DECLARED
 from acceptance.checks.tolerances import REQUIRED_DROP, RESUMED_LOSS_MARGIN, Precision
 from acceptance.contracts.config import Overfit
 from acceptance.contracts.performance import Budgets

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import DECLARED
+from acceptance.checks.declaration import JUDGES
 from acceptance.checks.findings import NotRunError, finding
+from acceptance.checks.specification import DECLARED
 from acceptance.contracts.verdict import CheckResult
 
 
@@ -25,7 +26,7 @@ def attempt(name: str, check: Callable[[], CheckResult]) -> CheckResult:
 def _measured(name: str, case: CaseFacts) -> CheckResult:
     for read in DECLARED[name].reads_for(case.expected):
         case.ensure_stated(read)
-    return DECLARED[name].judge(case)
+    return JUDGES[name](case)
 
 
 def _outcome(name: str, case: CaseFacts) -> CheckResult:
