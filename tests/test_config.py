@@ -1,5 +1,6 @@
 import pytest
 
+from acceptance.contracts.fields import seconds_of
 from acceptance.errors import UsageError
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
@@ -39,6 +40,42 @@ def test_values_mean_what_their_author_meant(tmp_path):
         "run_name": "1e-4",
     }
     assert one.case.timeout == 5400
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        *[("010", 10), ("08", 8), ("-010", -10), ("0x10", 16), ("1_000", 1000), ("1:30", "1:30")],
+        *[
+            ("1e-4", 0.0001),
+            ("2.E3", 2000.0),
+            (".5e3", 500.0),
+            ("off", False),
+            ("Yes", True),
+            ("'no'", "no"),
+            ("n", "n"),
+        ],
+    ],
+)
+def test_a_scalar_is_read_as_a_person_reads_it(tmp_path, written, value):
+    case = planned(tmp_path, f"cases:\n  a:\n    model: tiny:llama\n    args:\n      x: {written}")["a"].case
+    assert (case.args["x"], type(case.args["x"])) == (value, type(value))
+
+
+@pytest.mark.parametrize("written", ["5400", "5400.0", "5400s", "90m", "90 min", "1.5h", "1h 30m", "30m1h"])
+def test_each_spelling_of_a_duration(tmp_path, written):
+    assert (
+        planned(tmp_path, f"cases: {{a: {{model: 'tiny:llama', timeout: {written}}}}}")["a"].case.timeout
+        == 5400
+    )
+
+
+@pytest.mark.parametrize(
+    "written", ["1h30", "1m30", "1 30m", "1..5s", "-5s", "nan", "9" * 400 + "h"], ids=range(7)
+)
+def test_a_duration_that_could_be_misread_is_refused(written):
+    with pytest.raises(ValueError, match="Write it like 90s"):
+        seconds_of(written)
 
 
 def test_a_case_overrides_only_the_environment_keys_that_it_names(tmp_path):
@@ -107,6 +144,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("cases: {a: {model: m, ranks: 0}}", "cases.a.ranks"),
         ("cases: {a: {model: m, ranks: true}}", "cases.a.ranks"),
         ("cases: {a: {model: m, timeout: soon}}", "is not a duration"),
+        ('cases: {a: {model: m, ranks: !!int ""}}', "is not valid YAML"),
+        ('cases: {a: {model: "\\UFFFFFFFF"}}', "is not valid YAML"),
         ("cases:\n  a:\n    model: m\n    timeout: 1:30", "is not a duration"),
         ("cases: {a: {model: !!bool m, ranks: !!bool maybe}}", "not valid YAML"),
         ("cases: {a: {model: m, data: ~nobody-at-all/x}}", "Cannot read the data file"),

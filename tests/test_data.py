@@ -32,6 +32,7 @@ def rows_of(tmp_path, text):
     [
         f"{LINE}\n{json.dumps(CHAT)}",
         f"\ufeff{LINE}\r\n\r\n  \r\n{LINE}\r\n",
+        f"{LINE}\r{LINE}\r",
         json.dumps([ALPACA, SHAREGPT], indent=2),
         "\ufeff" + json.dumps([CHAT, CHAT], indent=1).replace("\n", "\r\n"),
     ],
@@ -50,7 +51,8 @@ def test_history_and_system_become_turns(tmp_path):
     [
         (f'{LINE}\n\n{{"instruction": "a"\n{LINE}', "line 3: this is not JSON"),
         (f'{LINE}\n{{"instruction": "a"}}', "line 2: a row needs"),
-        (f'[\n{LINE},\n{{"instruction": "a", "output": 3}}\n]', "line 3: 'output' must be text"),
+        (f'[\n{LINE},\n{{"instruction": "a", "output": 3}}\n]', "row 2: 'output' must be text"),
+        (json.dumps(ALPACA, indent=1), "line 1: this is not JSON"),
         (f'[\n{LINE},\n{{"instruction": }}\n]', "line 3: this is not JSON"),
         ('{"instruction": "a", "output": " "}', "line 1: the answer is empty"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "end with the assistant"),
@@ -60,7 +62,7 @@ def test_history_and_system_become_turns(tmp_path):
         ("[]", "has no rows"),
         (f"{LINE}\n" * 10_001, "more than 10,000 rows"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):

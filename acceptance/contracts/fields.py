@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any
 
+import durationpy
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import (
     AfterValidator,
@@ -30,11 +31,15 @@ def unknown_name(kind: str, name: str, known: Iterable[str], *, or_all: bool = T
 def seconds_of(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    part = r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*"
-    if not re.fullmatch(f"(?:{part})+", value.strip()):
-        raise ValueError(f"{value!r} is not a duration. Write it like 90s, 20m or 1h30m.")
-    units = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
-    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, value))
+    text = re.sub(r"\s*([hms])\s*", r"\1", value.strip().replace("min", "m"))
+    is_bare_number = text.replace(".", "", 1).isdecimal()
+    try:
+        seconds = durationpy.from_str(f"{text}s" if is_bare_number else text).total_seconds()
+    except durationpy.DurationError:
+        raise ValueError(f"{value!r} is not a duration. Write it like 90s, 20m or 1h30m.") from None
+    if seconds < 0:
+        raise ValueError(f"{value!r} is negative. Write it like 90s, 20m or 1h30m.")
+    return seconds
 
 
 def requirement(text: str) -> str:

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,48 +18,30 @@ MAX_ROWS = 10_000
 
 Placed = Iterator[tuple[str, Any]]
 """Each row, with where it stands."""
-_SPACE = re.compile(r"\s*")
 _FIX = "Correct or remove that row."
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each row of a JSON array or of JSON Lines, with its offset."""
-    decoder = json.JSONDecoder()
-
-    def skip(at: int) -> int:
-        match = _SPACE.match(text, at)
-        return match.end() if match else at
-
-    at = skip(0)
-    if not text.startswith("[", at):
-        while at < len(text):
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                # A row that is cut short swallows the next line; the fault is where the row starts.
-                raise json.JSONDecodeError(error.msg, text, at) from None
-            yield at, value
-            at = skip(end)
-        return
-    json.loads(text)
-    at = skip(at + 1)
-    while text[at] != "]":
-        value, end = decoder.raw_decode(text, at)
-        yield at, value
-        at = skip(end)
-        at = skip(at + 1) if text[at] == "," else at
-
-
-def _json(path: Path, text: str) -> Placed:
-    text, line, counted = text.replace("\r\n", "\n").replace("\r", "\n"), 1, 0
+def _decoded(path: Path, text: str, first_line: int) -> Any:
     try:
-        for offset, value in _values(text):
-            line, counted = line + text.count("\n", counted, offset), offset
-            yield f"line {line}", value
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).", _FIX) from None
+        raise UsageError(
+            f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg}).",
+            "Correct it there. A file holds one row on each line, or all its rows in one array.",
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}, from line {line} on: {error}.", _FIX) from None
+        raise UsageError(f"{path}, from line {first_line} on: {error}.", _FIX) from None
+
+
+def _json_array(path: Path, text: str) -> Placed:
+    for number, value in enumerate(_decoded(path, text, first_line=1), start=1):
+        yield f"row {number}", value
+
+
+def _json_lines(path: Path, text: str) -> Placed:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        if line.strip():
+            yield f"line {number}", _decoded(path, line.strip(), first_line=number)
 
 
 def _table(path: Path, text: str, dialect: str) -> Placed:
@@ -101,13 +82,14 @@ def _parquet(path: Path) -> Placed:
 
 
 def _placed(path: Path) -> Placed:
-    """The file's name says what it is."""
     name = path.name.lower()
     if name.endswith(".parquet"):
         return _parquet(path)
     text = read_text(path, "data file", MAX_BYTES, gzip.open if name.endswith(".gz") else open)
     dialect = {".csv": "excel", ".tsv": "excel-tab"}.get(Path(name.removesuffix(".gz")).suffix)
-    return _table(path, text, dialect) if dialect else _json(path, text)
+    if dialect:
+        return _table(path, text, dialect)
+    return _json_array(path, text) if text.lstrip().startswith("[") else _json_lines(path, text)
 
 
 def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:

@@ -23,6 +23,25 @@ _TEXT_KEY = re.compile(
     r"python|model|image|command|expect|question|adapter|settle|script|env|timeout|stall|.*_strategy|mixed_precision|distributed_type|dynamo_backend|downcast_bf16"
 )
 _NUMBER_WITH_EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
+_DECIMAL_TAG = "!decimal"
+_DECIMAL_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as Python does. YAML 1.1 takes 010 for octal, 1:30 for base 60, and 1e-4 for text."""
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is yaml.ScalarNode and implicit[0]:
+            if _DECIMAL_INTEGER.fullmatch(value):
+                return _DECIMAL_TAG
+            if _NUMBER_WITH_EXPONENT.fullmatch(value):
+                return _TAG + "float"
+            if ":" in value:
+                return _TAG + "str"
+        return str(super().resolve(kind, value, implicit))  # type: ignore[no-untyped-call]
+
+
+_Loader.add_constructor(_DECIMAL_TAG, lambda loader, node: int(node.value))
 
 
 def read_text(path: Path, what: str, limit: int, opener: Callable[..., Any] = open) -> str:
@@ -45,7 +64,7 @@ def read_text(path: Path, what: str, limit: int, opener: Callable[..., Any] = op
 
 def _keep_as_text(node: yaml.Node) -> None:
     if isinstance(node, yaml.ScalarNode):
-        if node.tag in (_TAG + "bool", _TAG + "int", _TAG + "float", _TAG + "timestamp"):
+        if node.tag in (_DECIMAL_TAG, _TAG + "bool", _TAG + "int", _TAG + "float", _TAG + "timestamp"):
             node.tag = _TAG + "str"
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
@@ -99,8 +118,6 @@ def _retag(root: yaml.Node, path: Path) -> None:
                 raise UsageError(
                     f"{path}, line {node.start_mark.line + 1}: {node.value} is not finite.", "Write a number."
                 )
-            if _NUMBER_WITH_EXPONENT.fullmatch(node.value):
-                node.tag = _TAG + "float"
         elif isinstance(node, yaml.SequenceNode):
             pending += [(item, "") for item in node.value]
         if isinstance(node, yaml.MappingNode):
@@ -121,7 +138,7 @@ def _retag(root: yaml.Node, path: Path) -> None:
 def read_yaml(path: Path, what: str) -> dict[str, Any]:
     text = read_text(path, what, MAX_BYTES)
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
         root = loader.get_single_node()
         if root is not None:
             _ensure_small(root, path)
@@ -130,7 +147,7 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}: {error.problem}.", "Correct the YAML there.") from None
-    except (yaml.YAMLError, RecursionError, ValueError, KeyError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, OverflowError, TypeError) as error:
         raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(data, dict):
         raise UsageError(f"The {what} {path} holds no keys.", "It must be a YAML mapping.")
