@@ -80,8 +80,9 @@ def test_memory_budgets(sweep):
     assert "rank 1 leaks: its allocated memory" in sweep.check("perf.memory").message
 
 
-def test_host_growth_is_a_leak_only_if_it_stays_without_the_kernel_caches(recorded):
-    case = Case(recorded / "healthy/budgets", "sweep-moe-bf16")
+def test_host_growth_is_a_leak_only_if_it_stays_without_the_kernel_caches(format_1):
+    """The caches grow only on a CPU with AVX-512, which made that recording."""
+    case = Case(format_1 / "healthy/budgets", "sweep-moe-bf16")
     assert case.rank(0, "perf-100").perf.host_growth > 5 * MIB
     assert case.check("perf.memory").status == "passed"
     case.rank(0, "perf-100-uncached").perf.host_growth = 3 * MIB

@@ -190,7 +190,7 @@ def test_text_stays_text_on_the_page(show):
         "every-third-update-dropped",
         "last-layer-skipped",
         "nan-on-rank-1",
-        "undeclared-dependency",
+        "dependency-left-to-the-recipe",
     ],
 )
 def test_each_report_opens_with_the_planted_cause_and_its_command(cli, recorded, tmp_path, fault):

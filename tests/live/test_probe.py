@@ -10,10 +10,11 @@ from benchmarks.stacks.wheels import BITSANDBYTES, TRAINER_STACK
 pytestmark = pytest.mark.live
 
 FOLDER = Path(__file__).parents[1] / "probe"
+FOR_THE_JUDGE = ["pydantic", "durationpy"]
 
 
 def test_the_probe_in_the_trainers_process(tmp_path):
-    stack = BareStack(tmp_path, [*TRAINER_STACK, "pytest", "coverage", "pydantic", BITSANDBYTES])
+    stack = BareStack(tmp_path, [*TRAINER_STACK, *FOR_THE_JUDGE, "pytest", "coverage", BITSANDBYTES])
     variables = {"COVERAGE_FILE": str(tmp_path / "coverage")}
     tests = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--confcutdir", FOLDER, FOLDER]
     report = stack.run(
