@@ -45,6 +45,7 @@ def job_of(podman, case):
     return next((line.split()[0] for line in names if f"cases/{case}/train/job.json" in line), None)
 
 
+@pytest.mark.slow
 def test_a_lora_case_passes_and_cancelling_the_next_leaves_no_container(podman, tmp_path):
     (tmp_path / "mailbox").mkdir()
     guest = [Path(__file__).with_name("gpu_guest.py"), "/mailbox", "guest"]

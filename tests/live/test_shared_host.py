@@ -93,6 +93,7 @@ def test_cases_share_a_host_with_each_other_and_with_a_stranger(tmp_path):
     assert (a, [stranger["pid"] for stranger in b]) == ([], [STRANGER])
 
 
+@pytest.mark.slow
 def test_fail_fast_stops_the_running_and_the_waiting(tmp_path):
     gpus = ScriptedGpus(tmp_path, "ii")
     with running(tmp_path, gpus, {name: {} for name in "abc"}, "--fail-fast") as run:
