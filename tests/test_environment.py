@@ -1,5 +1,6 @@
 """Installing, with the real uv and small real wheels."""
 
+import itertools
 import marshal
 import os
 import shutil
@@ -85,6 +86,34 @@ def test_a_dependency_that_does_not_build_is_the_hosts_fault(config, tmp_path):
     wheel = small_wheel(tmp_path, "lib", {"lib.py": ""}, metadata="Requires-Dist: native\n")
     with pytest.raises(RunnerError, match=r"(?s)does not build on this host.*native"):
         prepare(config, wheel)
+
+
+def install_from_a_lagging_index(config, monkeypatch, *, stale_answers):
+    """The index lists native 2.0 to the resolver, and then answers as a mirror that has only 1.0."""
+    folder = config.path.parent
+    monkeypatch.setattr("acceptance.environment.installer._RELISTING_PAUSES", (0, 0.01, 0.01))
+    old, new = (small_wheel(folder / "index", "native", {"native.py": ""}, version=v) for v in ("1.0", "2.0"))
+    is_listed = itertools.chain([True], [False] * stale_answers, itertools.repeat(True))
+
+    def lagging(entry, _html):
+        return entry if entry["filename"] == old.name or next(is_listed) else None
+
+    wheel = small_wheel(folder, "lib", {"lib.py": ""}, metadata="Requires-Dist: native\n")
+    with serving([old, new], tamper=lagging) as address:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://{address}/simple")
+        online = Installer(Environment(), config, folder / "cache", folder / "env", str, offline=False)
+        record = EnvironmentRecord(python="3.11", wheels=[wheel.name])
+        assert Preparation(Environment(), online, [read_archive(wheel)], {}, record, str).install()
+    return {package.name: package.version for package in record.installation.lock}
+
+
+def test_a_version_that_the_index_lists_only_at_times_is_asked_for_again(config, monkeypatch):
+    assert install_from_a_lagging_index(config, monkeypatch, stale_answers=2)["native"] == "2.0"
+
+
+def test_a_version_that_leaves_the_index_after_resolving_is_not_the_wheels_fault(config, monkeypatch):
+    with pytest.raises(RunnerError, match=r"(?s)no longer did.*native==2\.0"):
+        install_from_a_lagging_index(config, monkeypatch, stale_answers=100)
 
 
 def test_an_extra_that_the_wheel_lacks_is_an_error(config, tmp_path):

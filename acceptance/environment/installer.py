@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -41,6 +42,8 @@ _PACKAGES_AT_FAULT = re.compile(
     r"|wheel is invalid|conflicting URLs|URL dependencies must be|Failed to parse metadata"
 )
 _NOT_BUILT = re.compile(r"Failed to (download and )?build")
+_RELISTING_PAUSES = (0, 1, 5, 15)
+"""The seconds before each try at installing what was resolved."""
 _COMPILE = """
 import compileall, os, sys
 sources, share = open(sys.argv[1]).read().splitlines(), min(len(os.sched_getaffinity(0)), 8)
@@ -63,6 +66,10 @@ def _local_paths(text: str) -> list[Path]:
 
 class InstallError(Exception):
     """The packages themselves cannot be resolved, built or installed."""
+
+
+class NoSolutionError(InstallError):
+    """No versions on the indexes meet the requirements."""
 
 
 class BuildError(InstallError):
@@ -222,6 +229,8 @@ class Installer:
             )
         if _NOT_BUILT.search(text):
             raise BuildError(self._summary(outcome))
+        if "No solution found" in text:
+            raise NoSolutionError(self._summary(outcome))
         raise InstallError(self._summary(outcome))
 
     def _interpreters(self) -> list[str]:
@@ -358,7 +367,9 @@ class Installer:
             (_locked(entry, self.python) for entry in entries), key=lambda entry: entry.package.name
         )
 
-    def install(self, python: Path, locked: Sequence[Locked], *, cached: bool = True) -> None:
+    def install(
+        self, python: Path, locked: Sequence[Locked], *, cached: bool = True, refresh: bool = False
+    ) -> None:
         """uv would keep an unpacked copy of each candidate for ever, so those are not `cached`."""
         if not locked:
             return
@@ -369,12 +380,24 @@ class Installer:
         options: list[str | Path] = ["--quiet", "--no-deps", "--python", python]
         if self._local_only:
             options.append("--no-index")
+        if refresh:
+            options.append("--refresh")
         if cached:
             # Not uv's usual hard links: a job that writes to its environment must not reach the cache.
             options += ["--link-mode", "copy"]
         else:
             options += ["--cache-dir", tempfile.mkdtemp(dir=self.folder)]
         self._uv("pip", "install", *options, "-r", pins)
+
+    def install_dependencies(self, python: Path, locked: Sequence[Locked]) -> None:
+        """The index has just listed each of them, but its mirrors disagree for a while after an upload."""
+        for pause in _RELISTING_PAUSES:
+            time.sleep(pause)
+            try:
+                return self.install(python, locked, refresh=bool(pause) and not self.offline)
+            except NoSolutionError as error:
+                problem = f"The index listed a dependency's version, and then no longer did: {error}"
+        raise RunnerError(problem, "Its mirrors may be catching up with a new release. Run again.")
 
     def compile(self, prefix: Path, sources: Sequence[str]) -> None:
         """-I -S: nothing that is installed there runs meanwhile."""

@@ -41,14 +41,19 @@ def running(folder, gpus, keys, *options):
             run.terminate()
 
 
+def before_the_verdict(folder, condition):
+    eventually(lambda: condition() or (folder / "out/verdict.json").exists(), 400)
+    assert condition(), (folder / "log").read_text()
+
+
 def started(folder, name):
-    eventually((folder / f"{name}.started").exists, 400)
+    before_the_verdict(folder, (folder / f"{name}.started").exists)
     pid, gpu = (folder / f"{name}.started").read_text().split()
     return int(pid), int(gpu[-1])
 
 
 def logged(folder, text):
-    eventually(lambda: text in (folder / "log").read_text(), 400)
+    before_the_verdict(folder, lambda: text in (folder / "log").read_text())
 
 
 def test_cases_share_a_host_with_each_other_and_with_a_stranger(tmp_path):
