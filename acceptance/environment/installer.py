@@ -367,37 +367,32 @@ class Installer:
             (_locked(entry, self.python) for entry in entries), key=lambda entry: entry.package.name
         )
 
-    def install(
-        self, python: Path, locked: Sequence[Locked], *, cached: bool = True, refresh: bool = False
-    ) -> None:
-        """uv would keep an unpacked copy of each candidate for ever, so those are not `cached`."""
+    def _install(self, python: Path, locked: Sequence[Locked], *options: str) -> None:
         if not locked:
             return
         # By name, not from the lock file: uv takes the lock's URLs for direct ones, which it downloads
         # and stores anew on every run if the index sends no cache headers.
         pins = self._list("pins.txt", [entry.pin for entry in locked])
         self._writes.add(python.parents[1])
-        options: list[str | Path] = ["--quiet", "--no-deps", "--python", python]
         if self._local_only:
-            options.append("--no-index")
-        if refresh:
-            options.append("--refresh")
-        if cached:
-            # Not uv's usual hard links: a job that writes to its environment must not reach the cache.
-            options += ["--link-mode", "copy"]
-        else:
-            options += ["--cache-dir", tempfile.mkdtemp(dir=self.folder)]
-        self._uv("pip", "install", *options, "-r", pins)
+            options = ("--no-index", *options)
+        self._uv("pip", "install", "--quiet", "--no-deps", "--python", python, *options, "-r", pins)
 
-    def install_dependencies(self, python: Path, locked: Sequence[Locked]) -> None:
-        """The index has just listed each of them, but its mirrors disagree for a while after an upload."""
+    def install(self, python: Path, locked: Sequence[Locked]) -> None:
+        """Installs resolved dependencies. It retries, since an index's mirrors disagree after an upload."""
         for pause in _RELISTING_PAUSES:
             time.sleep(pause)
+            refresh = ["--refresh"] if pause and not self.offline else []
             try:
-                return self.install(python, locked, refresh=bool(pause) and not self.offline)
+                # Not uv's usual hard links: a job that writes to its environment must not reach the cache.
+                return self._install(python, locked, "--link-mode", "copy", *refresh)
             except NoSolutionError as error:
                 problem = f"The index listed a dependency's version, and then no longer did: {error}"
         raise RunnerError(problem, "Its mirrors may be catching up with a new release. Run again.")
+
+    def install_candidates(self, python: Path, locked: Sequence[Locked]) -> None:
+        """Installs with a cache of its own, since uv would keep an unpacked copy of each for ever."""
+        self._install(python, locked, "--cache-dir", tempfile.mkdtemp(dir=self.folder))
 
     def compile(self, prefix: Path, sources: Sequence[str]) -> None:
         """-I -S: nothing that is installed there runs meanwhile."""

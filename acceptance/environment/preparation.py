@@ -81,7 +81,7 @@ class Preparation:
         dependencies = [e for e in locked if not (self._is_candidate(e) or e.package.inherited)]
         self._cached.append(cached := CachedEnvironment(self.installer, dependencies, build=build))
         candidates = [entry for entry in locked if self._is_candidate(entry)]
-        self.installer.install(cached.prefix / "bin/python", candidates, cached=False)
+        self.installer.install_candidates(cached.prefix / "bin/python", candidates)
         if base := self.installer.base:  # Last, so that uv never sees the base.
             inherited = {entry.package.name for entry in locked if entry.package.inherited}
             base.attach(

@@ -81,7 +81,7 @@ class CachedEnvironment:
         with suppress(FileNotFoundError):  # Another run is making room too.
             _make_room(self._folder.parent)
         self.prefix.mkdir(parents=True)
-        self._installer.install_dependencies(self._installer.create(self.prefix), dependencies)
+        self._installer.install(self._installer.create(self.prefix), dependencies)
         self._save()
         self._built = True
 
