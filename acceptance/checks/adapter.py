@@ -112,12 +112,12 @@ def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
     A's gradient is proportional to B, which starts at zero. So A moves by about the square of what B does.
     """
     first, still, setup = case.ranks()[0], idle[0].tensors, case.setups[0]
+    if not still.count or not all(map(_is_a_matrix, still.first)):
+        return 0
     distance = sum(step.learning_rate * step.grad_norm for step in first.steps)
     if case.told.optimizer.name != "sgd" or exceeds(distance, SGD_DISTANCE):
         return 0
     if not setup.placement or setup.placement.started or grad_coverage(case).status != "passed":
-        return 0
-    if not still.count or not all(map(_is_a_matrix, still.first)):
         return 0
     if any(other.tensors != still for other in idle.values()):
         return 0
