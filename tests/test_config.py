@@ -45,16 +45,19 @@ def test_values_mean_what_their_author_meant(tmp_path):
 @pytest.mark.parametrize(
     ("written", "value"),
     [
-        *[("010", 10), ("08", 8), ("-010", -10), ("0x10", 16), ("1_000", 1000), ("1:30", "1:30")],
-        *[
-            ("1e-4", 0.0001),
-            ("2.E3", 2000.0),
-            (".5e3", 500.0),
-            ("off", False),
-            ("Yes", True),
-            ("'no'", "no"),
-            ("n", "n"),
-        ],
+        ("010", 10),
+        ("08", 8),
+        ("-010", -10),
+        ("0x10", 16),
+        ("1_000", 1000),
+        ("1:30", "1:30"),
+        ("1e-4", 0.0001),
+        ("2.E3", 2000.0),
+        (".5e3", 500.0),
+        ("off", False),
+        ("Yes", True),
+        ("'no'", "no"),
+        ("n", "n"),
     ],
 )
 def test_a_scalar_is_read_as_a_person_reads_it(tmp_path, written, value):
