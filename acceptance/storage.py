@@ -20,12 +20,12 @@ from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
 from acceptance.errors import RunnerError, UsageError
+from acceptance.upgrading import Format, upgrade_rank
 
 BASELINE = "baseline"
 EARLIER = "earlier"
 RESERVE = ".reserve"
 MAX_DOCUMENT_BYTES = 32 * 2**20
-_FIRST_COUNTED_FORMAT = 4
 _RESERVE_BYTES = 512 * 2**10
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -111,7 +111,9 @@ def write_document(path: Path, document: BaseModel) -> None:
 
 def _ensure_whole(path: Path, document: BaseModel, content: bytes) -> None:
     """A default would take the place of a lost field, and a lost key of a mapping would leave no trace."""
-    if "field_count" not in type(document).model_fields or vars(document)["format"] < _FIRST_COUNTED_FORMAT:
+    if "field_count" not in type(document).model_fields:
+        return
+    if not Format(vars(document)["format"]).records("field_count"):
         return
     stated, found = vars(document)["field_count"], count_fields(json.loads(content))
     if stated is None or found < stated:
@@ -148,7 +150,7 @@ def read_phase(folder: Path) -> Phase:
             if path.name == "launch.json":
                 phase.launch = read_document(path, Launch)
             elif match := re.fullmatch(r"rank-(0|[1-9]\d*)\.json", path.name):
-                phase.ranks[int(match[1])] = read_document(path, cast(Any, RankEvidence))
+                phase.ranks[int(match[1])] = upgrade_rank(read_document(path, cast(Any, RankEvidence)))
         except UnreadableError as error:
             phase.unreadable.append(str(error))
     return phase

@@ -55,11 +55,6 @@ def format_1(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def format_2(tmp_path_factory):
-    return unpack(2, tmp_path_factory.mktemp("format-2"))
-
-
-@pytest.fixture(scope="session")
 def format_3(tmp_path_factory):
     return unpack(3, tmp_path_factory.mktemp("format-3"))
 
@@ -70,10 +65,10 @@ def format_4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def recorded(tmp_path_factory, format_1, format_2, format_3, format_4):
+def recorded(tmp_path_factory, format_1, format_3, format_4):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    roots = (format_1, format_2, format_3, format_4)
+    roots = (format_1, format_3, format_4)
     runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)

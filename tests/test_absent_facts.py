@@ -41,12 +41,14 @@ def fields(value, path=()):
 
 
 @pytest.mark.parametrize("phase", ["train", "layers", "reload", "interrupt", "resume-1", "resume-2"])
-def test_each_field(format_2, tmp_path, phase):
-    out = format_2 / "healthy/ddp/out"
-    evidence, source = read_evidence(out), out / "cases/llama-3" / phase / "rank-0.json"
+def test_each_field_of_a_format_that_does_not_count_them(format_1, format_3, tmp_path, phase):
+    out = format_3 / "healthy/factory-command-2/out" if phase == "layers" else format_1 / "healthy/ddp/out"
+    evidence = read_evidence(out)
+    name = evidence.run.cases[0].name
+    source = out / "cases" / name / phase / "rank-0.json"
     evidence.run.cases, ranks, facts = (
         evidence.run.cases[:1],
-        evidence.cases["llama-3"][phase].ranks,
+        evidence.cases[name][phase].ranks,
         read(source),
     )
     assert judge_run(evidence).status == "passed"
@@ -117,7 +119,6 @@ def test_each_field_of_the_newest_run_file(cli, format_4, tmp_path):
     assert "run.json has lost some of its fields" in complaints
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     ("phase", "damage"),
     [
@@ -133,8 +134,8 @@ def test_each_field_of_the_newest_run_file(cli, format_4, tmp_path):
         ("interrupt", lambda facts: facts["saved_state"]["parts"].pop("optimizer exp_avg")),
     ],
 )
-def test_an_absent_fact_is_inconclusive_and_no_rejection(request, tmp_path, version, phase, damage):
-    out = request.getfixturevalue(f"format_{version}") / "healthy/ddp/out"
+def test_an_absent_fact_is_inconclusive_and_no_rejection(format_1, tmp_path, phase, damage):
+    out = format_1 / "healthy/ddp/out"
     evidence, facts = read_evidence(out), read(out / "cases/llama-3" / phase / "rank-0.json")
     damage(facts)
     (tmp_path / "rank-0.json").write_text(json.dumps(facts))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acceptance.probe.analyses.row_finder import ANSWER, SYSTEM, USER, RowFinder, squash
+from acceptance.probe.rows.row_finder import ANSWER, SYSTEM, USER, RowFinder, squash
 
 TEMPLATES = {
     "plain": {SYSTEM: ("System:", ""), USER: ("Human:", ""), ANSWER: ("Assistant:", "</s>")},

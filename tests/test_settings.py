@@ -4,6 +4,7 @@ import pytest
 
 from acceptance.checks.judge import judge_run
 from acceptance.contracts.rank import Adapted
+from acceptance.probe.subject.roles import add_roles
 from acceptance.reporting.html import as_html
 from acceptance.reporting.summary import as_summary
 from acceptance.storage import read_evidence
@@ -111,6 +112,7 @@ def test_fused_experts_may_have_twice_the_rank_and_no_other_module(recorded):
     doubled = {"rank": 16, "scaling": 3.0, "dropout": 0.0, "dora": False}
     layers = Adapted(modules=["model.layers.0.mlp.experts.gate_up_proj"], fused=True, **doubled)
     case.rank().setup.placement.adapted.append(layers)
+    add_roles(case.rank().setup)
     assert case.status == "passed"
     layers.fused = False
     assert case.status == "rejected"

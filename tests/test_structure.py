@@ -17,6 +17,7 @@ from acceptance.contracts.expected import Expected
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
 from acceptance.recipes import expect
+from acceptance.upgrading import Format
 from benchmarks.stacks import cases
 
 SOURCE = Path(__file__).parents[1] / "acceptance"
@@ -87,7 +88,7 @@ def test_they_still_act_on_llamafactory(tmp_path):
     [
         ({"train_on_prompt": True}, lambda expected: expected.supervision.prompts),
         ({"use_kt": True}, lambda expected: expected.kt and not expected.mergeable),
-        ({"label_smoothing_factor": 0.1}, lambda expected: expected.smoothing == 0.1),
+        ({"label_smoothing_factor": 0.1}, lambda expected: expected.label_smoothing == 0.1),
         ({"finetuning_type": "full"}, lambda expected: expected.weights and not expected.mergeable),
         ({"quantization_bit": 4}, lambda expected: not expected.unquantised),
         ({"use_dora": True}, lambda expected: not expected.true_gradient),
@@ -99,8 +100,8 @@ def test_a_script_translates_those_that_a_config_may_rely_on(tmp_path, args, hol
 
 
 def test_earlier_evidence_of_a_script_keeps_what_its_arguments_excused(tmp_path):
-    earlier = expect(
-        plan(tmp_path, **cases.FSDP2, args={"pissa_init": True, "label_smoothing_factor": 0.1}), 1
+    earlier = Format(1).expect(
+        plan(tmp_path, **cases.FSDP2, args={"pissa_init": True, "label_smoothing_factor": 0.1})
     )
     assert not (earlier.base_as_stored or earlier.objective)
 
@@ -118,7 +119,7 @@ def test_the_probe_is_asked_for_what_applicable_checks_read(tmp_path):
 
 
 def test_declarations_name_real_fields():
-    known = {field.name for field in fields(Expected)}
+    known = {field.name for field in fields(Expected)} | set(vars(Expected))
     for check in DECLARED.values():
         assert {*check.applies.split(), *(getattr(read, "when", "") for read in check.reads)} - {""} <= known
 

@@ -6,7 +6,6 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.optimizer import rule_mismatches
-from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LEAST_SHARE, SGD_DISTANCE, UPDATE_ERROR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
@@ -17,6 +16,7 @@ from acceptance.probe.naming import unfold
 _NOISE_FACTOR = 10
 _LEAST_INFLUENCE = {"fp32": 1e-6, "fp16": 1e-4, "bf16": 1e-3}
 _LEAST_UPDATE = 0.05
+_ALL_UPDATES = "updates of every AdamW group"
 
 
 @check("adapter.saved", "smoke", "saved")
@@ -44,13 +44,20 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
         message = "adapter_config.json was not saved, so peft cannot load the adapter."
         if case.setups[0].weights:
             message = "config.json was not saved, so transformers cannot load the model."
+        if case.plan.settings.script:
+            message += " If the script saves in a form of its own, leave 'peft' out of 'offers'."
         return finding("failed", message, ranks=[0])
     place = ", ".join(saved[0].files) + (f", in {saved[0].folder}" if saved[0].folder else "")
     if not (uncompared := saved[0].uncompared):
         return finding("passed", f"All {total} trained tensors are in {place}.", observed=total)
     compared = saved[0].compared - (0 if case.setups[0].weights else uncompared)
     message = f"{compared} of {compared + uncompared} trained tensors were found by name in {place}."
-    if case.setups[0].weights and compared < LEAST_SHARE * (compared + uncompared) and not case.is_rearranged:
+    if (
+        case.setups[0].weights
+        and compared < LEAST_SHARE * (compared + uncompared)
+        and not case.is_rearranged
+        and case.expected.saves_peft
+    ):
         raise NotRunError(f"Only {message}")
     return finding("passed", message, observed=total)
 
@@ -102,26 +109,23 @@ def grad_coverage(case: CaseFacts) -> CheckResult:
     return _judge_idle(case, idle, "never had a nonzero gradient", "had a nonzero gradient")
 
 
-def _is_a_matrix(name: str) -> bool:
-    return ".lora_A." in name
-
-
 def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
     """How many A matrices stood still because SGD's steps were too small for them.
 
     A's gradient is proportional to B, which starts at zero. So A moves by about the square of what B does.
     """
     first, still, setup = case.ranks()[0], idle[0].tensors, case.setups[0]
-    if not still.count or not all(map(_is_a_matrix, still.first)):
+    roles = case.roles(setup)
+    if not still.count or not all(roles.has(name, "lora-a") for name in still.first):
         return 0
     distance = sum(step.learning_rate * step.grad_norm for step in first.steps)
-    if case.told.optimizer.name != "sgd" or exceeds(distance, SGD_DISTANCE):
+    if case.with_reported.optimizer.name != "sgd" or exceeds(distance, SGD_DISTANCE):
         return 0
     if not setup.placement or setup.placement.started or grad_coverage(case).status != "passed":
         return 0
     if any(other.tensors != still for other in idle.values()):
         return 0
-    matrices = sum(_is_a_matrix(name) for group in setup.groups or () for name in unfold(group.tensors))
+    matrices = roles.count("lora-a", {name for group in setup.groups or () for name in unfold(group.tensors)})
     if still.count > len(still.first) or matrices - still.count < LEAST_SHARE * matrices:
         raise NotRunError(
             f"{still.count} adapter tensors never changed: {listing(still)}. SGD's updates of A matrices may "
@@ -132,7 +136,7 @@ def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
 
 def _ensure_updates_redone(case: CaseFacts) -> None:
     """A case that plans AdamW in fp32 gets its updates redone, whatever the wheel makes of it."""
-    if case.run.format < 3 or not case.expected.adam or case.precision != "fp32":
+    if not case.format.records(_ALL_UPDATES) or not case.expected.adam or case.precision != "fp32":
         return
     first = case.ranks()[0]
     in_tree = first.setup and first.setup.adapter_tensors > first.setup.external_tensors
@@ -146,7 +150,7 @@ def _ensure_updates_redone(case: CaseFacts) -> None:
 def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     _ensure_updates_redone(case)
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
-        for update in facts.updates if case.run.format > 2 or case.expected.plain_adam else ():
+        for update in facts.updates if case.format.records(_ALL_UPDATES) or case.expected.plain_adam else ():
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
                     f"Step {update.step} did not change {update.name} as AdamW does with its group's "
@@ -156,21 +160,44 @@ def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     return None
 
 
+def _too_small_update(case: CaseFacts) -> CheckResult | None:
+    for rank, facts in case.ranks().items():
+        peak = max(step.learning_rate for step in facts.steps)
+        for step in facts.steps:
+            # Under some objectives a step may have no gradient.
+            has_gradient = step.grad_norm or case.expected.task
+            # At the very end of a schedule, an update can be lost to rounding.
+            if step.learning_rate > 0.01 * peak and has_gradient and not step.update_norm:
+                message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
+                return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
+        first = facts.steps[0]
+        # Adam's first update moves each element that has a gradient by the learning rate.
+        due = min(first.rates or [first.learning_rate]) * math.sqrt(first.nonzero_gradients)
+        if case.expected.adam and due:
+            share = (first.update_norm or 0) / due
+            if exceeds(_LEAST_UPDATE, share):
+                message = (
+                    f"The first update was {share:.2g} times the size that AdamW makes at its learning rate."
+                )
+                return finding("failed", message, observed=share, limit=_LEAST_UPDATE, ranks=[rank])
+    return None
+
+
 @check(
     "adapter.moved",
     "smoke",
     "coverage",
     "steps",
     "steps.update_norm",
-    Read("setup.groups", since=3),
+    "setup.groups",
     applies="learns",
     waivable=True,
-    since=2,
-    earlier_depth="standard",
 )
 def adapter_moved(case: CaseFacts) -> CheckResult:
     for rank, setup in case.setups.items():
-        for what, observed, planned in rule_mismatches(case.told.optimizer, setup.groups or []):
+        for what, observed, planned in rule_mismatches(
+            case.with_reported.optimizer, setup.groups or [], case.roles(setup)
+        ):
             message = f"In the optimizer, {what} was {observed}, planned {planned}."
             return finding("failed", message, observed=str(observed), limit=str(planned), ranks=[rank])
     idle = case.each("coverage", lambda facts: facts.coverage.unmoved if facts.coverage else None)
@@ -187,27 +214,7 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
     result = _judge_idle(case, idle, "never changed", "changed", _lost_to_rounding(case, idle))
     if result.status != "passed":
         return result
-    for rank, facts in case.ranks().items():
-        peak = max(step.learning_rate for step in facts.steps)
-        for step in facts.steps:
-            # At the very end of a schedule, an update can be lost to rounding.
-            has_gradient = (
-                step.grad_norm or case.expected.task
-            )  # Under some objectives, a step may have none.
-            if step.learning_rate > 0.01 * peak and has_gradient and not step.update_norm:
-                message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
-                return finding("failed", message, observed=0, limit="above 0", ranks=[rank])
-        first = facts.steps[0]
-        # Adam's first update moves each element that has a gradient by the learning rate.
-        rate = min(first.rates or [first.learning_rate])
-        if case.expected.adam and (expected := rate * math.sqrt(first.nonzero_gradients)):
-            share = (first.update_norm or 0) / expected
-            if exceeds(_LEAST_UPDATE, share):
-                message = (
-                    f"The first update was {share:.2g} times the size that AdamW makes at its learning rate."
-                )
-                return finding("failed", message, observed=share, limit=_LEAST_UPDATE, ranks=[rank])
-    return _unlike_adam(case) or result
+    return _too_small_update(case) or _unlike_adam(case) or result
 
 
 @check("ranks.in-sync", "standard", "sync", "base", "steps.replicated_digest", applies="several_ranks")

@@ -40,7 +40,7 @@ def base_frozen(case: CaseFacts) -> CheckResult:
         message = f"{names.count} tensor(s) of the base model {what}: {listing(names)}."
         return finding("failed", message, observed=names.count, limit=0, ranks=wrong)
     weights = case.setups[0].weights
-    if weights and not weights.frozen and case.expected.weights:
+    if weights and not weights.frozen and (case.expected.weights or case.expected.may_train_everything):
         return finding("not-applicable", "The case trains all of the model's weights.")
     if not bases[0].tensors:
         return finding("failed", "The model has no frozen tensor.", observed=0, limit="above 0", ranks=bases)
@@ -49,11 +49,11 @@ def base_frozen(case: CaseFacts) -> CheckResult:
 
 
 def _crossing(case: CaseFacts, limit: float) -> CheckResult | None:
-    isolates = case.told.supervision and case.told.supervision.isolates
+    isolates = case.with_reported.supervision and case.with_reported.supervision.isolates
     for rank, facts in case.ranks().items() if isolates else ():
-        if facts.errors.keys() & {"rows", "crossing"}:
-            case.each("crossing" if "crossing" in facts.errors else "rows", lambda _facts: None)
-        rows = facts.rows if case.run.format > 2 and case.expected.whole_sequences else None
+        if {*facts.errors, *facts.unmeasured} & {"rows", "crossing"}:
+            case.each("crossing" if facts.rows else "rows", lambda _facts: None)
+        rows = facts.rows if case.format.records("crossing") and case.expected.whole_sequences else None
         if facts.crossing is None and rows and sum(map(len, rows.batches)) > rows.sequences:
             raise NotRunError("Rows were packed, and no border between two of them could be found.")
         if facts.crossing is not None and exceeds(facts.crossing, limit):
@@ -69,7 +69,8 @@ _PACKED = (Read("rows", when="supervision"), Read("crossing", when="supervision"
     "model.causal",
     "standard",
     "causal_error",
-    *(read._replace(since=3) for read in _PACKED),
+    *_PACKED,
+    applies="decodes",
     tolerance=(1e-4, 5e-3, 3e-2),
 )
 def model_causal(case: CaseFacts) -> CheckResult:
@@ -81,6 +82,8 @@ def model_causal(case: CaseFacts) -> CheckResult:
     wrong = {rank: error for rank, error in errors.items() if exceeds(error, limit)}
     for error in wrong.values():
         message = "Changing later tokens changed earlier logits: the model can see the answer."
+        if not case.expected.given_model:
+            message += " If it is not meant to predict next tokens, state what it predicts under 'head'."
         return finding("failed", message, observed=error, limit=limit, ranks=wrong)
     return _crossing(case, limit) or finding(
         "passed", "Later tokens do not affect earlier logits.", observed=max(errors.values()), limit=limit

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar, get_args
+from typing import TypeVar, get_args
 
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.launches import LOST_CURE, launch_problem, probe_cure
-from acceptance.checks.reads import LATE_IN_FORMAT_1, Read, lacks
+from acceptance.checks.reads import Read, lacks
+from acceptance.checks.roles import Roles
 from acceptance.checks.specification import DECLARED
 from acceptance.checks.tolerances import Precision
 from acceptance.contracts.config import Policy
@@ -17,7 +18,7 @@ from acceptance.contracts.plan import TRAIN, CasePlan
 from acceptance.contracts.rank import RankEvidence, Setup
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import CheckResult
-from acceptance.recipes import expect
+from acceptance.upgrading import Format
 
 Fact = TypeVar("Fact")
 
@@ -42,17 +43,24 @@ class CaseFacts:
         environment = self.run.environments.get(self.plan.environment)
         return self.plan.trouble or (environment.trouble if environment else None) or self.run.trouble
 
-    @cached_property
-    def expected(self) -> Expected:
-        return expect(self.plan.model_copy(update={"policy": self.policy}), self.run.format)
+    @property
+    def format(self) -> Format:
+        return Format(self.run.format)
 
     @cached_property
-    def told(self) -> Expected:
-        """The same, with what a script told its Trainer wherever the case states nothing."""
+    def expected(self) -> Expected:
+        return self.format.expect(self.plan.model_copy(update={"policy": self.policy}))
+
+    @cached_property
+    def with_reported(self) -> Expected:
+        """The same, with the arguments that a script's Trainer reported wherever the case states nothing."""
         first = self.present().get(0) if self.started else None
         arguments = first.trainer.arguments if first and first.trainer else None
         plan = self.plan.model_copy(update={"policy": self.policy})
-        return expect(plan, self.run.format, arguments) if arguments else self.expected
+        return self.format.expect(plan, arguments) if arguments else self.expected
+
+    def roles(self, setup: Setup) -> Roles:
+        return Roles(setup, self.expected.unreached)
 
     def applies(self, check: str) -> bool:
         return DECLARED[check].applies_to(self.plan.settings, self.expected)
@@ -60,29 +68,25 @@ class CaseFacts:
     @cached_property
     def lacking(self) -> list[str]:
         """The checks that apply, and that the release which made the evidence did not have."""
-        newer = (
-            name for name, one in DECLARED.items() if one.is_newer(self.run.format, self.plan.settings.depth)
-        )
+        newer = (name for name in DECLARED if self.format.lacks_check(name, self.plan.settings.depth))
         return sorted(filter(self.applies, newer))
 
     @cached_property
-    def _spared(self) -> set[str]:
-        owners: list[Any] = [
-            one for facts in self.present().values() for one in (facts.rows, facts.coverage) if one
-        ]
-        has_late = self.run.format > 1 or any(LATE_IN_FORMAT_1 & one.model_fields_set for one in owners)
-        return set() if has_late else LATE_IN_FORMAT_1
+    def _optional_fields(self) -> frozenset[str]:
+        return self.format.optional_fields(self.present().values())
 
     def ensure_stated(self, read: Read) -> None:
         """For ranks that reached their end. A check explains any others by how their launch went."""
-        if read in self._stated or read.since > self.run.format:
+        if read in self._stated or not self.format.records(read.path):
             return
+        fact = read.path.partition(".")[0]
         for phase in (name for name in self.phases if name.startswith(read.phase)):
             for rank, facts in self.present(phase).items():
-                whole = (
-                    facts.state in ("finished", "waiting") and read.path.partition(".")[0] not in facts.errors
-                )
-                if whole and (path := lacks(facts, read, self._spared)):
+                if "steps" in facts.unmeasured:
+                    raise NotRunError(facts.unmeasured["steps"])
+                is_explained = fact in facts.errors or fact in facts.unmeasured
+                is_whole = facts.state in ("finished", "waiting") and not is_explained
+                if is_whole and (path := lacks(facts, read, self._optional_fields)):
                     raise NotRunError(f"{phase}/rank-{rank}.json lacks {path}. {LOST_CURE}")
         self._stated.add(read)
 
@@ -153,6 +157,9 @@ class CaseFacts:
         found = {}
         for rank, facts in self.ranks(phase).items():
             if (fact := pick(facts)) is None:
+                for other in self.ranks(phase).values():
+                    if reason := other.unmeasured.get(name) or other.unmeasured.get("steps"):
+                        raise NotRunError(reason)
                 errors = [other.errors[name] for other in self.ranks(phase).values() if name in other.errors]
                 cause = min(errors, key=lambda error: error.startswith("PeerError"), default=None)
                 if cause:

@@ -8,18 +8,17 @@ from acceptance.checks.epochs import UNKNOWN, Epoch, Stream
 from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.labels import unless_packed_in_an_unknown_way
 from acceptance.checks.launches import LOST_CURE
-from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LEAST_SHARE
 from acceptance.contracts.verdict import CheckResult
 
 # With fewer sequences than this, two honest shuffles may well come out the same.
 _FEWEST_TO_SHUFFLE = 8
-_READS = ("rows", Read("rows.reading", since=3))
+_READS = ("rows", "rows.reading")
 _SPLIT = "Rows are split over sequences, so they do not add up to epochs."
 
 
 def _splits(case: CaseFacts) -> bool:
-    return bool(case.told.supervision and case.told.supervision.splits)
+    return bool(case.with_reported.supervision and case.with_reported.supervision.splits)
 
 
 def _ensure_rows_known(case: CaseFacts, stream: Stream) -> None:

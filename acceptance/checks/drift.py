@@ -105,6 +105,18 @@ def _corrects(baseline: CaseFacts, case: CaseFacts) -> bool:
     )
 
 
+def _beyond_budget(
+    case: CaseFacts, baseline: CaseFacts, changes: list[Change], now: list[Measured]
+) -> CheckResult | None:
+    for change in changes:
+        if change.counts and exceeds(abs(change.share), limit := getattr(case.policy.budgets, change.budget)):
+            for measured in now if change.budget == "max_slowdown" else ():
+                measured.ensure_undisturbed()
+            message = f"Since {baseline.releases}: {change}, beyond {change.budget.replace('_', '-')}."
+            return finding("failed", message, observed=abs(change.share), limit=limit)
+    return None
+
+
 @check("baseline.drift", "opt-in", "steps", Read("perf", "perf"), applies="has_baseline", opt_in="baseline")
 def baseline_drift(case: CaseFacts) -> CheckResult:
     if (baseline := case.baseline) is None:
@@ -129,12 +141,8 @@ def baseline_drift(case: CaseFacts) -> CheckResult:
         aside += " It fails the timed launches, so speed and memory are not compared."
     else:
         raise NotRunError(before.message)
-    for change in changes:
-        if change.counts and exceeds(abs(change.share), limit := getattr(case.policy.budgets, change.budget)):
-            for measured in now if change.budget == "max_slowdown" else ():
-                measured.ensure_undisturbed()
-            message = f"Since {baseline.releases}: {change}, beyond {change.budget.replace('_', '-')}."
-            return finding("failed", message, observed=abs(change.share), limit=limit)
+    if failure := _beyond_budget(case, baseline, changes, now):
+        return failure
     if batches_differ:
         raise NotRunError(
             f"The last release ({baseline.releases}) trains on other batches from the first step on, so no "

@@ -145,6 +145,16 @@ def unexercised(installed: Installed) -> list[str]:
     return [entry for entry in wanted if not any(entry in usage.exercised for usage in installed.usages)]
 
 
+def _first_calls(cases: list[Installed]) -> dict[str, str]:
+    """Returns a function that ran, by the file name of each wheel whose code did."""
+    ran = {}
+    for installed in cases:
+        for wheel in installed.case.run.wheels_of(installed.case.plan.environment):
+            if calls := [usage.ran[wheel.name] for usage in installed.usages if wheel.name in usage.ran]:
+                ran[wheel.filename] = calls[0]
+    return ran
+
+
 def candidate_exercised(
     cases: list[Installed], candidates: list[Candidate], metapackages: list[str], *, partial: bool
 ) -> CheckResult:
@@ -152,12 +162,8 @@ def candidate_exercised(
         if idle := unexercised(installed):
             message = f"In case {installed.case.plan.name}, {', '.join(idle)} never ran."
             return finding("failed", message, observed=len(idle), limit=0)
-    ran, placed = {}, set()
-    for installed in cases:
-        for wheel in installed.case.run.wheels_of(installed.case.plan.environment):
-            placed.add(wheel.filename)
-            if calls := [usage.ran[wheel.name] for usage in installed.usages if wheel.name in usage.ran]:
-                ran[wheel.filename] = calls[0]
+    ran = _first_calls(cases)
+    placed = {wheel.filename for one in cases for wheel in one.case.run.wheels_of(one.case.plan.environment)}
     wheels = [wheel for wheel in candidates if wheel.kind == "wheel"]
     projects = {wheel.name for wheel in wheels if wheel.filename in placed}
     # A project's wheels for other Pythons or platforms are for other runs; the gate sees them all.

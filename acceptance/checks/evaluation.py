@@ -27,6 +27,17 @@ def _trained_on(case: CaseFacts) -> CheckResult | None:
     return finding("failed", message, observed=len(leaked), limit=0, ranks=rows)
 
 
+def _without_evaluations(case: CaseFacts) -> CheckResult:
+    first = case.ranks()[0]
+    if case.expected.must_evaluate_by > len(first.steps):
+        return finding("not-applicable", "The case asks for no evaluation within its steps.")
+    if not (first.trainer and first.trainer.steered):
+        raise NotRunError(
+            "The case asks for an evaluation, and only a transformers Trainer's can be observed."
+        )
+    return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
+
+
 @check(
     "eval.replay",
     "standard",
@@ -35,17 +46,13 @@ def _trained_on(case: CaseFacts) -> CheckResult | None:
     Read("rows.reading", when="supervision"),
     applies="may_evaluate objective whole_sequences",
     tolerance=(1e-4, 2e-3, 1e-2),
-    since=3,
 )
 def eval_replay(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
-    runs, first = case.each("evaluations", lambda facts: facts.evaluations)[0], case.ranks()[0]
-    if not runs and case.expected.must_evaluate_by > len(first.steps):
-        return finding("not-applicable", "The case asks for no evaluation within its steps.")
-    if not runs and not first.trainer:
-        raise NotRunError("The case asks for an evaluation, and only a Trainer's can be observed.")
+    runs = case.each("evaluations", lambda facts: facts.evaluations)[0]
+    first = case.ranks()[0]
     if not runs:
-        return finding("failed", "The case asks for an evaluation, and no evaluation loss was reported.")
+        return _without_evaluations(case)
     if case.expected.supervision and (leak := _trained_on(case)):
         return leak
     if (weights := case.setups[0].weights) and weights.unsampled:

@@ -59,7 +59,11 @@ def _data_gaps(case: CaseFacts) -> Iterator[str]:
     if not was_judged("data.labels", case):
         return
     rows = list(case.each("rows", lambda facts: facts.rows).values())
-    if not any(facts.reading and facts.reading.rendered for facts in rows):
+    if case.expected.classifies and not case.plan.data.labelled:
+        yield "The script makes up its own classes. It can state 'head', and offer 'labels'."
+    elif case.expected.head != "causal":
+        yield "The special tokens around the text were not compared."
+    elif not any(facts.reading and facts.reading.rendered for facts in rows):
         yield "The template's own tokens were not compared. A script can offer 'template'."
     elif case.expected.supervision and case.expected.supervision.own_lead_in:
         yield "Template text before an answer may be learnt unnoticed. A script can offer 'template'."

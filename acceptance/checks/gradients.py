@@ -1,14 +1,17 @@
 """Are the loss and the gradient those of the case's objective?"""
 
+import functools
 import math
 from collections.abc import Iterator
+from typing import get_args
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.declaration import check
+from acceptance.checks.declaration import Judge, check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
-from acceptance.checks.outcomes import outcome, was_judged
+from acceptance.checks.outcomes import attempt, outcome, was_judged
 from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LEAST_SHARE, SINGLE_TENSOR_FACTOR
+from acceptance.contracts.config import Objective
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Replay, Slope, Step
 from acceptance.contracts.verdict import CheckResult
@@ -22,11 +25,28 @@ _AGREEMENT = 0.3
 
 def ensure_known_loss(case: CaseFacts) -> None:
     """A script or a wheel may give a Trainer a preference loss that the case does not state."""
-    if case.told.preference and case.told.preference.unknown and isinstance(case.told.objective, Unknown):
+    preference = case.with_reported.preference
+    objective = case.with_reported.objective
+    if preference and preference.unknown and isinstance(objective, Unknown):
         raise NotRunError(
-            f"{case.told.objective.reason} The case does not ask for that. If it is meant, state it under "
+            f"{objective.reason} The case does not ask for that. If it is meant, state it under "
             "'args', or set 'objective: custom'."
         )
+
+
+def unless_a_wrong_guess(judge: Judge) -> Judge:
+    """A custom objective on a known head is often that head's usual loss. If it is not, that is no fault."""
+
+    @functools.wraps(judge)
+    def guarded(case: CaseFacts) -> CheckResult:
+        if not case.expected.objective_is_a_guess:
+            return judge(case)
+        if attempt("loss.replay", lambda: _judge_loss(case)).status == "passed":
+            return judge(case)
+        message = "The case's objective is custom, and the loss is not the head's usual cross-entropy."
+        return finding("not-applicable", message)
+
+    return guarded
 
 
 def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
@@ -51,10 +71,16 @@ def loss_gap(found: float, expected: float, slack: float = 0) -> float:
     return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
 
 
-@check("loss.replay", "standard", "replay", _LOGGED, applies="objective", tolerance=(1e-4, 2e-3, 1e-2))
-def loss_replay(case: CaseFacts) -> CheckResult:
+def _objective(case: CaseFacts) -> str:
+    """Returns the planned one, or another way of averaging if the case allows the one that the probe took."""
+    taken = case.each("replay", lambda facts: facts.replay or None)[0][0].objective
+    return str(taken if taken in case.expected.other_averages else case.expected.objective)
+
+
+def _judge_loss(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
-    limit, objective = case.tolerance("loss.replay"), str(case.expected.objective)
+    limit = case.tolerance("loss.replay")
+    objective = _objective(case)
     gaps = []
     for rank, replay, steps in _replayed(case):
         expected, total = replay.losses[objective], sum(sum(step.backward_losses) for step in steps)
@@ -67,12 +93,15 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     gap, what, found, expected, replay = max(gaps, key=lambda entry: severity(entry[0]))
     terms = " and ".join(f"{term} of {size:.3g}" for term, size in (replay.terms or {}).items() if size)
     beside = f", with {terms}," if terms else ""
-    name, units = ("loss", "pairs") if case.expected.preference else ("cross-entropy", "tokens")
+    name = "loss" if case.expected.preference else "cross-entropy"
+    units = "pairs" if case.expected.preference else "labels" if case.expected.classifies else "tokens"
     if not exceeds(gap, limit):
         message = f"At {_share_replayed(case)}, the loss is the {objective} {name}{beside.removesuffix(',')}."
         return finding("passed", message, observed=gap, limit=limit)
     other = next((way for way, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
-    hint = f" That is the {other}; if it is meant, set 'objective: {other}'." if other else ""
+    hint = f" That is the {other}." if other else ""
+    if other in get_args(Objective):
+        hint = f" That is the {other}; if it is meant, set 'objective: {other}'."
     mistakes = (way for way, loss in (replay.mistakes or {}).items() if loss_gap(found, loss) <= limit)
     hint = next((f" That is the loss with {way}." for way in mistakes), hint)
     message = (
@@ -82,7 +111,14 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
 
 
+@check("loss.replay", "standard", "replay", _LOGGED, applies="objective", tolerance=(1e-4, 2e-3, 1e-2))
+@unless_a_wrong_guess
+def loss_replay(case: CaseFacts) -> CheckResult:
+    return _judge_loss(case)
+
+
 @check("grad.replay", "standard", "replay", _NORM, applies="objective", tolerance=(1e-3, 2e-2, 1e-1))
+@unless_a_wrong_guess
 def grad_replay(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
     limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
@@ -132,6 +168,7 @@ def _refutation(slope: Slope, limit: float) -> float | None:
 @check(
     "grad.slope", "standard", "replay", "slope", applies="objective true_gradient", tolerance=(2e-2, 0.2, 0.3)
 )
+@unless_a_wrong_guess
 def grad_slope(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
     limit, slopes = case.tolerance("grad.slope"), case.each("slope", lambda facts: facts.slope or None)[0]

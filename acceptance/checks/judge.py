@@ -86,7 +86,9 @@ def judge_case(case: CaseFacts) -> CaseVerdict:
     passed = any(check.id == "setup.effective" and check.status == "passed" for check in checks)
     open_ones = set(unproven(case)) if passed else set()
     unchecked = [
-        name for name, check in case.told.holders.items() if check not in judged or name in open_ones
+        name
+        for name, check in case.with_reported.checked_by.items()
+        if check not in judged or name in open_ones
     ]
     return CaseVerdict(
         name=case.plan.name,

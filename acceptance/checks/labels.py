@@ -26,12 +26,13 @@ _FINDINGS = {
     "unsupervised_prompts": "Prompts are not supervised, though all is to be",
     "unsupervised_endings": "The token that ends an answer is not supervised",
     "hidden_text": "The attention mask hides text",
-    "attended_padding": "The attention mask does not hide the padding before the text",
+    "attended_padding": "The attention mask does not hide the padding from the text",
     "misnumbered": "Position ids do not count up through an answer",
     "truncated": "Short rows were cut or altered",
     "overlong": "Sequences are longer than the limit",
     "misrendered": "The tokens are not those of the template",
     "unrecognised": "Sequences hold no row of the data",
+    "mislabelled": "Rows reach the model with other classes than they have",
     "unpaired": "Chosen and rejected answers are not those of the same row",
 }
 _HINTS = {"supervised_prompts": " If that is meant, set 'supervise: all'."}
@@ -55,8 +56,8 @@ def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bo
 
 
 def _found(facts: Rows, kind: str) -> Names:
-    if kind == "unpaired":
-        return (facts.reading.unpaired if facts.reading else None) or Names()
+    if kind in ("unpaired", "mislabelled"):
+        return getattr(facts.reading, kind, None) or Names()
     own: Names | None = getattr(facts, kind, None)
     return own or (facts.reading.found[kind] if facts.reading else Names())
 
@@ -66,7 +67,7 @@ def unless_packed_in_an_unknown_way(judge: Judge) -> Judge:
 
     @functools.wraps(judge)
     def guarded(case: CaseFacts) -> CheckResult:
-        result, supervision = judge(case), case.told.supervision
+        result, supervision = judge(case), case.with_reported.supervision
         if result.status == "failed" and supervision and supervision.unknown_packing:
             raise NotRunError(
                 f"{result.message} The packing strategy was {supervision.unknown_packing!r}, which is not "
@@ -81,13 +82,17 @@ def unless_packed_in_an_unknown_way(judge: Judge) -> Judge:
     "data.labels",
     "standard",
     "rows",
-    Read("rows.reading", since=3),
+    "rows.reading",
     Read("rows.reading.unpaired", when="preference"),
+    Read("rows.reading.mislabelled", when="classifies"),
     applies="supervision",
 )
 @unless_packed_in_an_unknown_way
 def data_labels(case: CaseFacts) -> CheckResult:
-    planned, rows = case.told.supervision or Supervision(), case.each("rows", lambda facts: facts.rows)
+    planned, rows = (
+        case.with_reported.supervision or Supervision(),
+        case.each("rows", lambda facts: facts.rows),
+    )
     for kind, what in _FINDINGS.items():
         due = {rank: facts for rank, facts in rows.items() if not _excused(case, planned, facts).get(kind)}
         if wrong := {rank: names for rank, facts in due.items() if (names := _found(facts, kind)).count}:
@@ -101,11 +106,12 @@ def data_labels(case: CaseFacts) -> CheckResult:
         )
     rendered = any(facts.reading and facts.reading.rendered for facts in rows.values())
     template = " Their tokens are the template's." if rendered else ""
-    holds = (
-        "each pair is one of the data"
-        if case.expected.preference
-        else f"{_SUPERVISED[planned.name]} supervised"
-    )
+    if case.expected.preference:
+        holds = "each pair is one of the data"
+    elif case.expected.classifies:
+        holds = "each text is one of the data" + (", with its classes" if case.plan.data.labelled else "")
+    else:
+        holds = f"{_SUPERVISED[planned.name]} supervised"
     cut = max(facts.truncated.count for facts in rows.values())
     aside = f" {cut} of {case.plan.data.rows} rows were cut, at a length that is not stated." if cut else ""
     message = f"In {sequences} sequences, {holds}.{template}{'' if planned.splits else aside}"

@@ -1,4 +1,4 @@
-"""Does each sampled layer compute what the plain layer does, in both directions?"""
+"""Does each sampled layer compute what the reference layer does, in both directions?"""
 
 import math
 from collections.abc import Callable
@@ -43,15 +43,15 @@ def _forward(deviation: Deviation) -> str:
         return f"the hidden state changes between {deviation.module}"
     if deviation.what == "weight":
         return f"the quantised weight of {deviation.module} differs from the file's"
-    return f"the output{f' of {deviation.module}' if deviation.module else ''} differs from the plain one"
+    return f"the output{f' of {deviation.module}' if deviation.module else ''} differs from the reference's"
 
 
 def _backward(deviation: Deviation) -> str:
     if deviation.what == "link":
         return f"the gradient changes between {deviation.module}"
     if deviation.what == "tensor":
-        return f"the gradient of {deviation.module} differs from the plain one"
-    return f"the gradient that {deviation.module or 'its own code'} passes back differs from the plain one"
+        return f"the gradient of {deviation.module} differs from the reference's"
+    return f"the gradient that {deviation.module or 'its own code'} passes back differs from the reference's"
 
 
 def _is_a_layer(part: Part) -> bool:
@@ -146,15 +146,11 @@ def _judge(
     return finding("passed", message, observed=nearest.deviation.error, limit=nearest.limit)
 
 
-@check(
-    "model.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 2e-2), applies=_APPLIES, waivable=True, since=2
-)
+@check("model.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 2e-2), applies=_APPLIES, waivable=True)
 def model_layers(case: CaseFacts) -> CheckResult:
     return _judge(case, "model.layers", lambda part: part.forward, _forward)
 
 
-@check(
-    "grad.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 3e-2), applies=_APPLIES, waivable=True, since=2
-)
+@check("grad.layers", "smoke", *_READS, tolerance=(1e-3, 1e-2, 3e-2), applies=_APPLIES, waivable=True)
 def grad_layers(case: CaseFacts) -> CheckResult:
     return _judge(case, "grad.layers", lambda part: part.backward, _backward)

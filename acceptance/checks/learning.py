@@ -35,12 +35,18 @@ def _too_small_to_show(case: CaseFacts, losses: Losses, noise: float) -> CheckRe
 
 
 @check(
-    "loss.falls", "standard", "falls", "steps", "steps.update_norm", applies="task learns", adjustable=True
+    "loss.falls",
+    "standard",
+    "falls",
+    "steps",
+    "steps.update_norm",
+    applies="task learns learnable",
+    adjustable=True,
 )
 def loss_falls(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
     losses, ranks = case.each("falls", lambda facts: facts.falls)[0], range(case.plan.settings.ranks)
-    subject = "the first step's rows"
+    subject = "the rows that were trained on" if case.expected.classifies else "the first step's rows"
     if "loss.falls" in case.policy.tolerances:
         return _judge_drop(losses, case.policy.tolerances["loss.falls"], subject, ranks)
     # No update can gain more than gradient · update, to first order. Small updates are asked for less.
@@ -87,7 +93,7 @@ def loss_overfit(case: CaseFacts) -> CheckResult:
     "loss.holdout",
     "opt-in",
     "holdout",
-    applies="given_model whole_sequences single_answers",
+    applies="given_model whole_sequences single_answers causal_head",
     opt_in="holdout",
     adjustable=True,
 )

@@ -1,33 +1,33 @@
 """Where the optimizer's groups and rates differ from the plan, tensor by tensor."""
 
 import math
-import re
 from collections.abc import Iterator
 
 from acceptance.checks.findings import Mismatch
+from acceptance.checks.roles import Roles
 from acceptance.checks.schedules import share_of_peak
 from acceptance.contracts.expected import Optimizer
 from acceptance.contracts.rank import OptimizerGroup, RankEvidence, Step
 from acceptance.probe.naming import matches, unfold
 
 _FAR = 0.1
-_NEVER_DECAYS = re.compile(r"\.bias$|^(?!.*lora_).*(layernorm|rmsnorm|[._]norm\.)", re.IGNORECASE)
-_DECAYS = re.compile(r"^(?!.*(norm|bias))(.*lora_(embedding_)?[AB]\.|.*(lm_head|embed_tokens)\.)")
 
 
 def _near(found: float | None, planned: float, scale: float = 0) -> bool:
     return found is not None and math.isclose(found, planned, rel_tol=1e-4, abs_tol=1e-9 * scale)
 
 
-def _decay(planned: Optimizer, name: str) -> set[float]:
+def _decay(planned: Optimizer, name: str, roles: Roles) -> set[float]:
     """Trainers differ in what else they spare."""
     decay = planned.weight_decay or 0
-    if _NEVER_DECAYS.search(name) and planned.usual_groups:
+    if roles.has(name, "bias-or-norm") and planned.usual_groups:
         return {0}
-    return {decay} if _DECAYS.search(name) else {decay, 0}
+    return {decay} if roles.has(name, "matrix") else {decay, 0}
 
 
-def _settings(planned: Optimizer, group: OptimizerGroup, names: list[str]) -> Iterator[Mismatch]:
+def _settings(
+    planned: Optimizer, group: OptimizerGroup, names: list[str], roles: Roles
+) -> Iterator[Mismatch]:
     if planned.name and group.optimizer.lower() != planned.name:
         yield "the optimizer", group.optimizer, planned.name
     found = (*[*group.betas, None, None][:2], group.epsilon)
@@ -37,8 +37,8 @@ def _settings(planned: Optimizer, group: OptimizerGroup, names: list[str]) -> It
         if due is not None and not _near(value, due):
             yield f"{what} of {names[0]}", value, due
     for name in names if planned.weight_decay is not None else ():
-        if not any(_near(group.weight_decay or 0, due) for due in _decay(planned, name)):
-            yield f"the weight decay of {name}", group.weight_decay, max(_decay(planned, name))
+        if not any(_near(group.weight_decay or 0, due) for due in _decay(planned, name, roles)):
+            yield f"the weight decay of {name}", group.weight_decay, max(_decay(planned, name, roles))
             return
 
 
@@ -75,9 +75,9 @@ def _rates(
             return
 
 
-def rule_mismatches(planned: Optimizer, groups: list[OptimizerGroup]) -> Iterator[Mismatch]:
+def rule_mismatches(planned: Optimizer, groups: list[OptimizerGroup], roles: Roles) -> Iterator[Mismatch]:
     for group in groups:
-        yield from _settings(planned, group, list(unfold(group.tensors)))
+        yield from _settings(planned, group, list(unfold(group.tensors)), roles)
 
 
 def rate_mismatches(

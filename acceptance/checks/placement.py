@@ -2,20 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeVar
 
 from acceptance.checks.findings import Mismatch
+from acceptance.checks.roles import Roles
 from acceptance.contracts.expected import Adapter
 from acceptance.contracts.rank import Adapted, Placement
-from acceptance.probe.naming import is_idle_for_text, is_read_directly, unfold
+from acceptance.probe.naming import unfold
 
 Value = TypeVar("Value")
-
-# For a bare parameter of fused experts: the modules that it stands for.
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
-# Trainers leave routers, the towers for images and sound, and a reward's head out of "all".
-_MAY_BE_BARE = re.compile(r"(gate|router)$|\.router\.|\.experts\.|lora_experts|projector|^(v_head|score)\b")
 
 
 def _named(name: str, names: list[str] | str) -> bool:
@@ -44,22 +40,25 @@ def _is_asked(planned: Adapter, name: str, ends: set[str]) -> bool:
     return _named(name, planned.targets or []) and (whole or _in_layers(planned, name))
 
 
-def _aliases(name: str) -> list[str]:
+def _aliases(name: str, found: Placement) -> list[str]:
+    """Returns the names by which a config may mean a parameter of fused experts."""
     module, _, parameter = name.rpartition(".")
-    parts = (*_PARTS.get(parameter, ()), parameter)
+    parts = (*(found.fused_layers or {}).get(parameter, ()), parameter)
     return [name, module, *(f"{module}{expert}.{part}" for part in parts for expert in ("", ".0"))]
 
 
-def _settings(planned: Adapter, layers: Adapted, name: str) -> Iterator[Mismatch]:
+def _settings(
+    planned: Adapter, layers: Adapted, name: str, found: Placement, roles: Roles
+) -> Iterator[Mismatch]:
     options = [
         (
             _by_pattern(alias, planned.ranks, planned.rank),
             _by_pattern(alias, planned.alphas, planned.alpha),
         )
-        for alias in (_aliases(name) if layers.fused else [name])
+        for alias in (_aliases(name, found) if layers.fused else [name])
     ]
     # Where peft fuses an expert's gate and up projections, it doubles the rank and alpha for them.
-    sizes = (1, 2) if layers.fused and name.endswith("gate_up_proj") else (1,)
+    sizes = (1, 2) if layers.fused and roles.has(name, "two-projections") else (1,)
     fitting = [
         (rank, alpha) for rank, alpha in options if rank is None or layers.rank in (rank * n for n in sizes)
     ]
@@ -83,18 +82,23 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
-def _places(planned: Adapter, found: Placement, unreached: Sequence[str]) -> Iterator[Mismatch]:
+def _may_be_left_out(name: str, roles: Roles) -> bool:
+    """Tells whether a linear layer may have no adapter, though all of them are to."""
+    return (
+        roles.has(name, "optional-target") or roles.has(name, "read-directly") or roles.is_idle_for_text(name)
+    )
+
+
+def _places(planned: Adapter, found: Placement, roles: Roles) -> Iterator[Mismatch]:
     ends, every = set(unfold(found.ends)), planned.targets == "all-linear"
     adapted = {name: layers.fused for layers in found.adapted for name in unfold(layers.modules)}
-    bare = [
+    bare = [name for name in unfold(found.bare) if not (every and _may_be_left_out(name, roles))]
+    absent = [
         name
-        for name in unfold(found.bare)
-        if not (
-            every
-            and (_MAY_BE_BARE.search(name) or is_read_directly(name) or is_idle_for_text(name, unreached))
-        )
+        for name in bare
+        if _is_asked(planned, name, ends)
+        and not any(name.startswith(f"{copy}.") for copy in unfold(found.copies))
     ]
-    absent = [name for name in bare if _is_asked(planned, name, ends)]
     absent += [one for one in planned.parameters if not any(_named(name, [one]) for name in adapted)]
     experts = (name for name in unfold(found.bare_experts or ()) if _named(name, planned.parameters))
     absent += [name for name in experts if _in_layers(planned, name) and not _named(name, planned.excluded)]
@@ -104,13 +108,13 @@ def _places(planned: Adapter, found: Placement, unreached: Sequence[str]) -> Ite
         name
         for name, fused in adapted.items()
         if not (_named(name, planned.parameters) or (planned.ties and name in ends))
-        and not any(_is_asked(planned, alias, ends) for alias in (_aliases(name) if fused else [name]))
+        and not any(_is_asked(planned, alias, ends) for alias in (_aliases(name, found) if fused else [name]))
     ]
     if unasked:
         yield "the adapter", f"on {some(unasked)}", "on the target modules alone"
 
 
-def _copies(planned: Adapter, names: list[str], found: Placement) -> Iterator[Mismatch]:
+def _copies(planned: Adapter, names: list[str], found: Placement, roles: Roles) -> Iterator[Mismatch]:
     copies, ends = list(unfold(found.copies)), set(unfold(found.ends))
     lacking = [name for name in unfold(found.bare) if _named(name, names)]
     lacking += [name for name in names if not any(copy.endswith(name) for copy in copies) and not lacking]
@@ -119,25 +123,24 @@ def _copies(planned: Adapter, names: list[str], found: Placement) -> Iterator[Mi
     unasked = [
         name
         for name in copies
-        if not name.endswith((*names, "score")) and not (planned.ties and name in ends)
+        if not (name.endswith(tuple(names)) or roles.has(name, "new-head"))
+        and not (planned.ties and name in ends)
     ]
     if unasked:
         yield some(unasked), "trained whole", "frozen"
 
 
-def placement_mismatches(
-    planned: Adapter, found: Placement, rank: int, unreached: Sequence[str] = ()
-) -> Iterator[Mismatch]:
+def placement_mismatches(planned: Adapter, found: Placement, rank: int, roles: Roles) -> Iterator[Mismatch]:
     if not found.adapted:
         yield "LoRA", "no LoRA layer", f"rank {planned.rank}"
         return
     for layers in found.adapted:
-        wrong = (list(_settings(planned, layers, name)) for name in unfold(layers.modules))
+        wrong = (list(_settings(planned, layers, name, found, roles)) for name in unfold(layers.modules))
         yield from next(filter(None, wrong), ())
     if planned.targets is not None:
-        yield from _places(planned, found, unreached)
+        yield from _places(planned, found, roles)
     if planned.copies is not None:
-        yield from _copies(planned, planned.copies, found)
+        yield from _copies(planned, planned.copies, found, roles)
     # Another rank's shard may be empty.
     if planned.starts_at_zero == found.started and (found.started or rank == 0):
         starts = ("as a change", "as no change")

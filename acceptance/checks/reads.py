@@ -8,8 +8,6 @@ from acceptance.contracts.plan import TRAIN
 
 ONLY_REPORTED = {"layer_norms", "streamed", "adrift", "initial_rate", "all_disturbed", "external"}
 """They are not in every file, and their defaults excuse nothing."""
-LATE_IN_FORMAT_1 = {"hidden_text", "attended_padding", "misnumbered", "updates", "randomness"}
-"""Its earliest evidence has none of them."""
 
 
 class Read(NamedTuple):
@@ -20,33 +18,31 @@ class Read(NamedTuple):
     when: str = ""
     """A field of Expected, without which it is not read."""
     nullable: bool = False
-    since: int = 1
-    """The first format of evidence that has it."""
 
 
-def _lacks_below(value: Any, spared: set[str]) -> str | None:
+def _lacks_below(value: Any, optional: set[str]) -> str | None:
     if isinstance(value, dict):
-        return _lacks_below(list(value.values()), spared)
+        return _lacks_below(list(value.values()), optional)
     if isinstance(value, list):
         return next(
-            filter(None, (_lacks_below(item, spared) for item in value if isinstance(item, Record))), None
+            filter(None, (_lacks_below(item, optional) for item in value if isinstance(item, Record))), None
         )
     if isinstance(value, Record) and getattr(value, "skipped_at_scale", None) is None:
         for name, own in vars(value).items():
-            if own is not None and name not in value.model_fields_set and name not in spared:
+            if own is not None and name not in value.model_fields_set and name not in optional:
                 return f".{name}"
             if (
                 isinstance(own, Record | list | dict)
-                and name not in spared
-                and (lacking := _lacks_below(own, spared))
+                and name not in optional
+                and (lacking := _lacks_below(own, optional))
             ):
                 return f".{name}{lacking}"
     return None
 
 
-def lacks(facts: Any, read: Read, spared: Collection[str]) -> str | None:
+def lacks(facts: Any, read: Read, optional: Collection[str]) -> str | None:
     """The path of the first fact that is not stated. A step that an fp16 scaler skipped has few."""
-    owners = [] if read.path in spared else [facts]
+    owners = [] if read.path in optional else [facts]
     for name in read.path.split("."):
         owners = [one for one in owners if getattr(one, "skipped_at_scale", None) is None]
         values = [getattr(owner, name) for owner in owners]
@@ -60,5 +56,5 @@ def lacks(facts: Any, read: Read, spared: Collection[str]) -> str | None:
             if value is not None
             for one in (value if isinstance(value, list) else [value])
         ]
-    lacking = _lacks_below(owners, {*ONLY_REPORTED, *spared})
+    lacking = _lacks_below(owners, {*ONLY_REPORTED, *optional})
     return lacking and read.path + lacking

@@ -1,4 +1,4 @@
-"""Does a new process, with the plain model and the saved adapter, compute what was trained?"""
+"""Does a new process, with the reference model and the saved adapter, compute what was trained?"""
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
@@ -9,20 +9,20 @@ from acceptance.checks.reads import Read
 from acceptance.contracts.plan import RELOAD
 from acceptance.contracts.rank import Reload
 from acceptance.contracts.verdict import CheckResult
-from acceptance.probe.naming import PROMPT_KINDS
+from acceptance.recipes._peft import PROMPT_KINDS
 
 # A tolerance may hide a faint adapter that did not load at all; this share of its effect must be there.
 _LEAST_EFFECT = 0.1
-_READS, _PLAIN = ("logits_kept",), "given_model model_as_stored"
+_READS, _AS_STORED = ("logits_kept",), "given_model model_as_stored"
 
 
 def _facts(case: CaseFacts) -> Reload | CheckResult:
     case.each("logits_kept", lambda facts: facts.logits_kept)
     problem = launch_problem(case.phase(RELOAD))
-    if problem and "OutOfMemoryError" in problem.message:  # Evidence of format 1 does not say whose it was.
-        raise NotRunError("The plain model did not fit in memory. Run again.")
+    if problem and "OutOfMemoryError" in problem.message:  # The earliest evidence does not say whose.
+        raise NotRunError("The reference model did not fit in memory. Run again.")
     if not problem and (reason := case.ranks(RELOAD)[0].reload_declined):
-        message = f"The plain model cannot be loaded whole here, and {reason}."
+        message = f"The reference model cannot be loaded whole here, and {reason}."
         model = case.plan.model
         # KT reads such files by itself, so they are never loaded whole, however much memory is free.
         if case.expected.kt and model and model.quantised and model.no_reference:
@@ -54,7 +54,7 @@ def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
     "full",
     *_READS,
     Read("randomness", when="deterministic"),
-    applies=f"{_PLAIN} unquantised starts_plain",
+    applies=f"{_AS_STORED} unquantised starts_plain",
     tolerance=(1e-4, 2e-2, 1e-1),
 )
 def model_reference(case: CaseFacts) -> CheckResult:
@@ -70,10 +70,10 @@ def model_reference(case: CaseFacts) -> CheckResult:
         )
     limit, error = case.tolerance("model.reference"), facts.reference_error
     if exceeds(error, limit):
-        message = "Before training, the trainer's logits differ from those of the plain transformers model."
+        message = "Before training, the trainer's logits differ from those of transformers' own model."
         return finding("failed", message, observed=error, limit=limit, ranks=[0])
     return _unplanned_randomness(case) or finding(
-        "passed", "Before training, the logits are the plain model's.", observed=error, limit=limit
+        "passed", "Before training, the logits are the reference model's.", observed=error, limit=limit
     )
 
 
@@ -124,7 +124,7 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     "adapter.reload",
     "full",
     *_READS,
-    applies=f"{_PLAIN} saves_peft starts_plain",
+    applies=f"{_AS_STORED} saves_peft starts_plain",
     tolerance=(1e-4, 2e-2, 1e-1),
 )
 def adapter_reload(case: CaseFacts) -> CheckResult:
@@ -135,7 +135,7 @@ def adapter_reload(case: CaseFacts) -> CheckResult:
     "adapter.merge",
     "full",
     *_READS,
-    applies=f"{_PLAIN} saves_peft starts_plain unquantised mergeable",
+    applies=f"{_AS_STORED} saves_peft starts_plain unquantised mergeable",
     tolerance=(1e-4, 3e-2, 1.5e-1),
 )
 def adapter_merge(case: CaseFacts) -> CheckResult:

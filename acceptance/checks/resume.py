@@ -27,6 +27,7 @@ _READS = (
     Read("steps", "resume"),
     Read("trainer", "resume", nullable=True),
 )
+_HANDOVER = "saved_state.next_sketch"
 _GOES_ON = "checkpoints resumes resumes_data"
 _ALWAYS_DIGESTED = {"adapter", "learning rate", "scheduler"}
 
@@ -36,7 +37,7 @@ class NoControlError(NotRunError):
 
 
 @dataclass(frozen=True)
-class Leg:
+class Resume:
     """A launch that saved after a step, and the one that took over."""
 
     stop: int
@@ -53,10 +54,10 @@ def why_not_resumed(expected: Expected, first: RankEvidence) -> str | None:
     """For a script that does not offer to resume. Its Trainer, if it has one, is resumed all the same."""
     if not isinstance(expected.offers_resume, Unknown):
         return None
-    if first.trainer is None or len(first.steps) < 2:
+    if not (first.trainer and first.trainer.steered) or len(first.steps) < 2:
         return expected.offers_resume.reason
-    told = first.trainer.arguments or {}
-    skips = [name for name in sorted(expected.may_skip_state) if told.get(name)]
+    arguments = first.trainer.arguments or {}
+    skips = [name for name in sorted(expected.may_skip_state) if arguments.get(name)]
     return f"{expected.offers_resume.reason} It sets {skips[0]}." if skips else None
 
 
@@ -73,7 +74,7 @@ def _unseeded(case: CaseFacts) -> CheckResult | None:
     return None
 
 
-def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
+def _resumes(case: CaseFacts) -> list[Resume] | CheckResult:
     """The resumes that took place, or what kept one from taking place."""
     case.each("saved", lambda facts: facts.saved)  # The uninterrupted run must have ended.
     first = case.ranks()[0]
@@ -82,7 +83,7 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
     stops = resume_stops(len(first.steps), first.trainer.epochs if first.trainer else case.expected.epochs)
     if not stops:
         raise NotRunError("Training made one step, which leaves nothing to compare. Give it more data.")
-    legs: list[Leg] = []
+    resumes: list[Resume] = []
     if INTERRUPT in case.phases and (problem := launch_problem(case.phase(INTERRUPT))):
         return problem.model_copy(update={"message": f"In the {INTERRUPT} launch: {problem.message}"})
     for stop, stopped, resumed in zip(
@@ -93,36 +94,38 @@ def _legs(case: CaseFacts) -> list[Leg] | CheckResult:
             return problem.model_copy(update={"message": f"In the {stopped} launch: {problem.message}"})
         if phase.launch and phase.launch.ending != "interrupted" and stopped != TRAIN:
             # A resumed run that ends before its next stop is judged by the steps that it lacks.
-            return legs or finding("failed", f"A second run ended by step {stop}, unlike the first.")
+            return resumes or finding("failed", f"A second run ended by step {stop}, unlike the first.")
         if phase.launch and (phase.launch.checkpoint_problem or not phase.launch.checkpoint):
             return finding("failed", f"There was nothing to resume: {phase.launch.checkpoint_problem}.")
-        legs.append(Leg(stop, stopped, resumed))
-    if problem := launch_problem(case.phase(legs[-1].resumed)):
-        return problem.model_copy(update={"message": f"In the {legs[-1].resumed} launch: {problem.message}"})
-    return legs
+        resumes.append(Resume(stop, stopped, resumed))
+    if problem := launch_problem(case.phase(resumes[-1].resumed)):
+        return problem.model_copy(
+            update={"message": f"In the {resumes[-1].resumed} launch: {problem.message}"}
+        )
+    return resumes
 
 
 @check("resume.state", "full", *_READS, applies="checkpoints resumes")
 def resume_state(case: CaseFacts) -> CheckResult:
-    if isinstance(legs := _legs(case), CheckResult):
-        return legs
-    for leg in legs:
-        for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, leg.stopped).items():
-            resumed = case.ranks(leg.resumed)[rank].resumed_state
-            if not case.ranks(leg.resumed)[rank].steps and resumed is None:
+    if isinstance(resumes := _resumes(case), CheckResult):
+        return resumes
+    for resume in resumes:
+        for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, resume.stopped).items():
+            resumed = case.ranks(resume.resumed)[rank].resumed_state
+            if not case.ranks(resume.resumed)[rank].steps and resumed is None:
                 return finding(
-                    "failed", f"Resumed from step {leg.stop}, rank {rank} made no step.", ranks=[rank]
+                    "failed", f"Resumed from step {resume.stop}, rank {rank} made no step.", ranks=[rank]
                 )
             if resumed is None or not saved.parts.keys() >= {*resumed.parts, *_ALWAYS_DIGESTED}:
                 raise NotRunError(
-                    f"Rank {rank}'s state at step {leg.stop} is not all in the evidence. Run again."
+                    f"Rank {rank}'s state at step {resume.stop} is not all in the evidence. Run again."
                 )
             if lost := [part for part, digest in saved.parts.items() if resumed.parts.get(part) != digest]:
                 message = (
-                    f"Resumed from step {leg.stop}, these differ from what was saved: {', '.join(lost)}."
+                    f"Resumed from step {resume.stop}, these differ from what was saved: {', '.join(lost)}."
                 )
                 return finding("failed", message, observed=len(lost), limit=0, ranks=[rank])
-    stops = " and ".join(str(leg.stop) for leg in legs)
+    stops = " and ".join(str(resume.stop) for resume in resumes)
     return finding(
         "passed", f"Adapter, optimizer, scheduler and counters came back bit for bit at steps {stops}."
     )
@@ -139,16 +142,16 @@ def _control(case: CaseFacts) -> list[str]:
     return [INTERRUPT] if INTERRUPT in case.phases else []
 
 
-def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
-    for rank, facts in case.ranks(legs[-1].resumed).items():
+def _ends_elsewhere(case: CaseFacts, resumes: list[Resume]) -> CheckResult | None:
+    for rank, facts in case.ranks(resumes[-1].resumed).items():
         expected = len(case.ranks()[rank].steps)
         made, reported = (
-            legs[-1].stop + len(facts.steps),
+            resumes[-1].stop + len(facts.steps),
             facts.trainer.reported_steps if facts.trainer else expected,
         )
         if (last := made if made != expected else reported) != expected:
             message = (
-                f"Resumed from step {legs[-1].stop}, training ended at step {last} instead of {expected}."
+                f"Resumed from step {resumes[-1].stop}, training ended at step {last} instead of {expected}."
             )
             return finding("failed", message, observed=last, limit=expected, ranks=[rank])
     return None
@@ -156,20 +159,20 @@ def _ends_elsewhere(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
 
 @check("resume.data", "full", *_READS, applies=_GOES_ON)
 def resume_data(case: CaseFacts) -> CheckResult:
-    if isinstance(legs := _legs(case), CheckResult):
-        return _blocked(legs)
+    if isinstance(resumes := _resumes(case), CheckResult):
+        return _blocked(resumes)
     if unseeded := _unseeded(case):
         return unseeded
     for rank in case.ranks():
-        for leg in legs:
-            for step, other in _pairs(case, [leg.resumed], rank):
+        for resume in resumes:
+            for step, other in _pairs(case, [resume.resumed], rank):
                 if other and step.batches_digest != other.batches_digest:
                     message = (
-                        f"Resumed from step {leg.stop}, "
+                        f"Resumed from step {resume.stop}, "
                         f"step {step.number} saw other rows than without a stop."
                     )
                     return finding("failed", message, ranks=[rank])
-    return _ends_elsewhere(case, legs) or finding(
+    return _ends_elsewhere(case, resumes) or finding(
         "passed", "After each resume, every step saw the same rows."
     )
 
@@ -192,13 +195,15 @@ def _loss_gaps(case: CaseFacts, phases: list[str]) -> list[tuple[float, int, int
     ]
 
 
-def _handovers(case: CaseFacts, legs: list[Leg]) -> list[tuple[Leg, int, TrainingState, TrainingState]]:
+def _handovers(
+    case: CaseFacts, resumes: list[Resume]
+) -> list[tuple[Resume, int, TrainingState, TrainingState]]:
     """A stopped launch goes on to the next gradient, and so does the one that resumes its checkpoint."""
     return [
-        (leg, rank, saved, resumed)
-        for leg in legs
-        for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, leg.stopped).items()
-        if (resumed := case.ranks(leg.resumed)[rank].resumed_state)
+        (resume, rank, saved, resumed)
+        for resume in resumes
+        for rank, saved in case.each("saved_state", lambda facts: facts.saved_state, resume.stopped).items()
+        if (resumed := case.ranks(resume.resumed)[rank].resumed_state)
     ]
 
 
@@ -209,17 +214,18 @@ def _handover_distance(saved: TrainingState, resumed: TrainingState) -> float:
     return gap and gap / max(math.hypot(*saved.next_sketch), math.hypot(*resumed.next_sketch))
 
 
-def _lost_state(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
+def _lost_state(case: CaseFacts, resumes: list[Resume]) -> CheckResult | None:
     """What rounding cannot explain, however it has grown by then: one pass from one state, and the rates."""
     limit = HANDOVER_DISTANCE[case.precision]
-    for leg, rank, saved, resumed in _handovers(case, legs) if case.run.format > 1 else ():
+    for resume, rank, saved, resumed in _handovers(case, resumes) if case.format.records(_HANDOVER) else ():
         if exceeds(distance := _handover_distance(saved, resumed), limit):
             message = (
-                f"Resumed from step {leg.stop}, the next gradient is not the one that the stopped launch got."
+                f"Resumed from step {resume.stop}, the next gradient is not the one that the stopped "
+                "launch got."
             )
             return finding("failed", message, observed=distance, limit=limit, ranks=[rank])
     for rank in case.ranks():
-        pairs = _pairs(case, [leg.resumed for leg in legs], rank)
+        pairs = _pairs(case, [resume.resumed for resume in resumes], rank)
         # A schedule stands still on a step that an fp16 scaler skips, and rounding decides which it does.
         if any(step.skipped_at_scale for step in (*case.ranks()[rank].steps, *(step for step, _ in pairs))):
             continue
@@ -232,7 +238,7 @@ def _lost_state(case: CaseFacts, legs: list[Leg]) -> CheckResult | None:
     return None
 
 
-def _draws_anew(case: CaseFacts, legs: list[Leg]) -> bool:
+def _draws_anew(case: CaseFacts, resumes: list[Resume]) -> bool:
     """Whether the runs part at a new epoch, by their dropout.
 
     A data loader draws a seed as it starts, on a CPU from dropout's generator. One that keeps its workers
@@ -241,13 +247,15 @@ def _draws_anew(case: CaseFacts, legs: list[Leg]) -> bool:
     first, lora = case.ranks()[0], case.setups[0].lora
     if not (lora and any(lora.dropouts) and first.trainer and case.plan.settings.device == "cpu"):
         return False
-    pairs = _pairs(case, [leg.resumed for leg in legs], 0)
+    pairs = _pairs(case, [resume.resumed for resume in resumes], 0)
     parted = next((one.number for one, other in pairs if other and one.grad_digest != other.grad_digest), 0)
     per_epoch = max(round(len(first.steps) / max(first.trainer.epochs, 1)), 1)
-    return parted > 0 and (parted - 1) % per_epoch == 0 and all(parted != leg.stop + 1 for leg in legs)
+    return (
+        parted > 0 and (parted - 1) % per_epoch == 0 and all(parted != resume.stop + 1 for resume in resumes)
+    )
 
 
-def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
+def _is_repeatable(case: CaseFacts, resumes: list[Resume]) -> bool:
     """Whether all that was computed twice came out bit-equal. The gradient after a stop is the first of A."""
     states = case.each("saved_state", lambda facts: facts.saved_state, INTERRUPT) if _control(case) else {}
     for rank, saved in states.items():
@@ -262,9 +270,9 @@ def _is_repeatable(case: CaseFacts, legs: list[Leg]) -> bool:
         ):
             return False
     # In 16 bits, the changed order of a sum after a restart is enough to part two runs.
-    exact = case.precision == "fp32" or case.run.format == 1
+    exact = case.precision == "fp32" or not case.format.records(_HANDOVER)
     return exact or all(
-        saved.next_gradient == resumed.next_gradient for *_, saved, resumed in _handovers(case, legs)
+        saved.next_gradient == resumed.next_gradient for *_, saved, resumed in _handovers(case, resumes)
     )
 
 
@@ -277,8 +285,8 @@ def _strays(case: CaseFacts, failure: CheckResult) -> CheckResult:
 
 @check("resume.continuity", "full", *_READS, "final_distance", applies=_GOES_ON, adjustable=True)
 def resume_continuity(case: CaseFacts) -> CheckResult:
-    if isinstance(legs := _legs(case), CheckResult):
-        return _blocked(legs)
+    if isinstance(resumes := _resumes(case), CheckResult):
+        return _blocked(resumes)
     unseeded = _unseeded(case)
     if unseeded and unseeded.status == "not-applicable":
         return unseeded
@@ -286,12 +294,12 @@ def resume_continuity(case: CaseFacts) -> CheckResult:
         raise NoControlError(
             f"The resumed run saw other rows, and the {INTERRUPT} launch did not take place."
         )
-    if problem := _ends_elsewhere(case, legs) or _lost_state(case, legs):
+    if problem := _ends_elsewhere(case, resumes) or _lost_state(case, resumes):
         return problem
-    before, after = _loss_gaps(case, _control(case)), _loss_gaps(case, [leg.resumed for leg in legs])
+    before, after = _loss_gaps(case, _control(case)), _loss_gaps(case, [resume.resumed for resume in resumes])
     if not after or (_control(case) and not before):
         return finding("failed", "There were no losses to compare.", observed=0, limit="above 0")
-    repeatable, margin = _is_repeatable(case, legs) and not _draws_anew(case, legs), RESUMED_LOSS_MARGIN
+    repeatable, margin = _is_repeatable(case, resumes) and not _draws_anew(case, resumes), RESUMED_LOSS_MARGIN
     if not repeatable:
         largest = max(
             abs(sum(step.backward_losses)) for facts in case.ranks().values() for step in facts.steps
@@ -302,7 +310,7 @@ def resume_continuity(case: CaseFacts) -> CheckResult:
     if exceeds(gap, limit):
         message = f"After resuming, the loss at step {number} strays from that of the uninterrupted run."
         return _strays(case, finding("failed", message, observed=gap, limit=limit, ranks=[rank]))
-    distances = case.each("final_distance", lambda facts: facts.final_distance, legs[-1].resumed)
+    distances = case.each("final_distance", lambda facts: facts.final_distance, resumes[-1].resumed)
     distance, allowed = max(distances.values(), key=severity), RESUMED_DISTANCE[case.precision]
     if repeatable and exceeds(distance, allowed):
         message = "The two runs were identical before the stop, and their final B matrices are not."
@@ -318,6 +326,6 @@ def needs_control(case: CaseFacts) -> bool:
         return False
     try:
         resume_continuity(case)
-        return not isinstance(_legs(case), CheckResult) and resume_data(case).status == "failed"
+        return not isinstance(_resumes(case), CheckResult) and resume_data(case).status == "failed"
     except NotRunError as error:
         return isinstance(error, NoControlError)

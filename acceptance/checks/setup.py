@@ -19,15 +19,15 @@ from acceptance.contracts.verdict import CheckResult
 _CLIPPED, _UNCLIPPED = 1.05, 0.95
 _READS: tuple[str | Read, ...] = (
     *("setup", "steps", Read("steps.clip", nullable=True)),
-    *(Read(path, since=3) for path in ("setup.placement", "setup.groups", "steps.rates")),
-    Read("trainer.arguments", since=3, nullable=True),
+    *("setup.placement", "setup.groups", "setup.roles", "steps.rates"),
+    Read("trainer.arguments", nullable=True),
     Read("setup.weights", when="weights", nullable=True),
-    Read("setup.quantised_bits", when="bits", nullable=True, since=3),
+    Read("setup.quantised_bits", when="bits", nullable=True),
 )
 
 
 def _lora_mismatches(planned: Adapter, lora: Lora | None, *, tiny: bool) -> Iterator[Mismatch]:
-    """Before format 3, the evidence has only the distinct values over all layers."""
+    """Judges evidence that has only the distinct values over all layers."""
     if planned.ranks or planned.alphas or planned.layers or planned.excluded or not planned.rank:
         return
     scaling, dropout = planned.scalings(planned.rank, planned.alpha or 0)[0], planned.dropout or 0
@@ -75,7 +75,7 @@ def _step_mismatches(expected: Expected, facts: RankEvidence) -> Iterator[Mismat
 
 
 def _largest_rates(expected: Expected, facts: RankEvidence) -> Iterator[Mismatch]:
-    """Before format 3, the evidence has only the largest rate of each step."""
+    """Judges evidence that has only the largest learning rate of each step."""
     planned, total = expected.optimizer, facts.trainer.planned_steps if facts.trainer else 0
     whole = total == len(facts.steps) and not any(step.skipped_at_scale for step in facts.steps)
     if whole and expected.adam and planned.schedule and planned.rate and not planned.rates:
@@ -87,7 +87,7 @@ def _largest_rates(expected: Expected, facts: RankEvidence) -> Iterator[Mismatch
 
 
 def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:
-    expected = case.told
+    expected = case.with_reported
     if not isinstance(expected.kt, Unknown) and expected.kt != bool(setup.kt_layers):
         yield "KT", f"in use in {setup.kt_layers} layers", "in use" if expected.kt else "not in use"
     # One rank has nothing to shard over, and trainers then skip FSDP.
@@ -101,14 +101,18 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
         yield "the dtype", setup.dtype, " or ".join(dict.fromkeys(expected.dtypes))
     if expected.checkpointing and not setup.checkpointing:
         yield "gradient checkpointing", "off", "on"
-    if expected.bits and case.run.format > 2 and setup.quantised_bits != expected.bits:
+    if (
+        expected.bits
+        and case.format.records("setup.quantised_bits")
+        and setup.quantised_bits != expected.bits
+    ):
         found = f"in {setup.quantised_bits} bits" if setup.quantised_bits else "not quantised"
         yield "the base model", found, f"in {expected.bits} bits"
-    unreached = case.plan.model.unreached if case.plan.model else []
+    roles = case.roles(setup)
     if expected.weights:
-        yield from weight_mismatches(expected.weights, setup, unreached)
+        yield from weight_mismatches(expected.weights, setup, roles)
     elif expected.adapter and setup.placement:
-        yield from placement_mismatches(expected.adapter, setup.placement, facts.rank, unreached)
+        yield from placement_mismatches(expected.adapter, setup.placement, facts.rank, roles)
     elif expected.adapter:
         yield from _lora_mismatches(expected.adapter, setup.lora, tiny=case.plan.settings.tiny)
     yield from unasked_start(case.expected, setup)
@@ -122,7 +126,7 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
 
 def unproven(case: CaseFacts) -> Iterator[str]:
     """Settings that this run neither bears out nor contradicts."""
-    expected, first = case.told, case.present().get(0) if case.started else None
+    expected, first = case.with_reported, case.present().get(0) if case.started else None
     if first and first.setup and stays_far_below(expected.optimizer, first):
         yield from ("args.learning_rate", "rates")
     if first and first.crossing is None:  # No two rows were packed.

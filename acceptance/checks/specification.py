@@ -25,10 +25,6 @@ class Check:
     opt_in: str = ""
     """The key of a case that switches it on."""
     for_servers: bool = False
-    since: int = 1
-    """The first format of evidence with its facts."""
-    earlier_depth: Depth | None = None
-    """From which earlier evidence has them too."""
 
     def within(self, depth: Depth) -> bool:
         return self.depth in DEPTHS[: DEPTHS.index(depth) + 1]
@@ -37,10 +33,6 @@ class Check:
         if settings.serve:
             return self.for_servers
         return getattr(settings, self.opt_in) is not None if self.opt_in else self.within(settings.depth)
-
-    def is_newer(self, evidence_format: int, depth: Depth) -> bool:
-        had = self.earlier_depth and DEPTHS.index(depth) >= DEPTHS.index(self.earlier_depth)
-        return evidence_format < self.since and not had
 
     def why_not(self, expected: Expected) -> str | None:
         values = (getattr(expected, name) for name in self.applies.split())

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from acceptance.checks.findings import Mismatch
 from acceptance.checks.placement import some
+from acceptance.checks.roles import Roles
 from acceptance.contracts.expected import Expected, Weights
 from acceptance.contracts.rank import Setup
-from acceptance.probe.naming import is_idle_for_text, matches, unfold
+from acceptance.probe.naming import matches, unfold
 
 _LAYER = re.compile(r"\.(\d+)\.([^.]+)")
-_NEW_HEAD = ("v_head.", "score.")
 
 
 def other_method(expected: Expected, setup: Setup) -> str | None:
     """Then none of the planned settings can be compared."""
-    if setup.weights and not expected.weights:
+    if setup.weights and not (expected.weights or expected.may_train_everything):
         count = len(list(unfold(setup.weights.trained)))
         return (
             f"{count} of the model's own tensors were trained, and the case plans an adapter. "
@@ -38,18 +38,18 @@ def _is_planned(planned: Weights, name: str, depth: int) -> bool:
     return int(place[1]) in layers and (not planned.parts or place[2].startswith(tuple(planned.parts)))
 
 
-def weight_mismatches(planned: Weights, setup: Setup, unreached: list[str]) -> Iterator[Mismatch]:
+def weight_mismatches(planned: Weights, setup: Setup, roles: Roles) -> Iterator[Mismatch]:
     """Trainers differ in whether they freeze what text does not reach."""
     if not (found := setup.weights):
         return
     trained, frozen = (
-        [name for name in unfold(names) if not is_idle_for_text(name, unreached)]
+        [name for name in unfold(names) if not roles.is_idle_for_text(name)]
         for names in (found.trained, found.frozen)
     )
     depth = 1 + max((int(place[1]) for name in trained + frozen if (place := _LAYER.search(name))), default=0)
     if wrong := [name for name in frozen if _is_planned(planned, name, depth)]:
         yield some(wrong), "frozen", "trained"
-    if wrong := [n for n in trained if not (_is_planned(planned, n, depth) or n.startswith(_NEW_HEAD))]:
+    if wrong := [n for n in trained if not (_is_planned(planned, n, depth) or roles.has(n, "new-head"))]:
         yield some(wrong), "trained", "frozen"
     for pattern in planned.patterns if not planned.layers else ():
         if not any(matches(name, pattern) for name in trained + frozen):

@@ -44,12 +44,14 @@ if TYPE_CHECKING:
 else:
     Recipe = Literal[RECIPES]
 Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom", "dpo", "orpo", "simpo", "reward"]
-Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks"]
+Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks", "labels"]
+Head = Literal["causal", "seq2seq", "sequence-classification", "token-classification", "other"]
 Supervise = Literal["answers", "last-answer", "all"]
 _FOR_TRAINING = {
     "args",
     "accelerate",
     "data",
+    "head",
     "objective",
     "supervise",
     "trains",
@@ -183,6 +185,7 @@ class Training(Section):
     lora: dict[str, JsonValue] = {}
     accelerate: Name | dict[str, JsonValue] | None = None
     data: Name = "builtin"
+    head: Head | None = None
     objective: Objective | None = None
     supervise: Supervise | None = None
     trains: Literal["adapter", "all"] | Annotated[list[Name], Field(min_length=1)] | None = None

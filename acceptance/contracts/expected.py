@@ -19,10 +19,10 @@ class Unknown:
 
 
 UNSTATED = Unknown("The case does not state it.")
-Premise = Literal[True] | Unknown
+Condition = Literal[True] | Unknown
 
 
-def unless(condition: object, reason: str) -> Premise:
+def unless(condition: object, reason: str) -> Condition:
     return Unknown(reason) if condition else True
 
 
@@ -122,31 +122,44 @@ class Expected:
     task: str | Unknown = "sft"
     """The probe's module of that name says what a batch means."""
     objective: Objective | Unknown = "token-mean"
-    smoothing: float | Unknown = UNSTATED
-    noise: float | Unknown = UNSTATED
-    """NEFTune's alpha."""
-    router: float | Unknown = UNSTATED
+    other_averages: tuple[str, ...] = ()
+    """Ways of averaging a step's loss that are as right as the objective's own."""
+    objective_is_a_guess: bool = False
+    """Whether a loss that turns out to be another is no fault, and only remains unjudged."""
+    label_smoothing: float | Unknown = UNSTATED
+    neftune_alpha: float | Unknown = UNSTATED
+    auxiliary_loss_weight: float | Unknown = UNSTATED
     """The weight of the load-balancing loss."""
     preference: Preference | Unknown = UNSTATED
     may_sum_over_ranks: bool = False
-    true_gradient: Premise = True
+    true_gradient: Condition = True
     dtypes: tuple[str, ...] | Unknown = UNSTATED
     sharding: Sharding | Unknown = UNSTATED
     kt: bool | Unknown = UNSTATED
     checkpointing: bool = False
-    deterministic: Premise = UNSTATED
+    deterministic: Condition = UNSTATED
     """In training mode too."""
 
     # The model and the adapter.
-    given_model: Premise = True
-    unquantised: Premise = True
+    head: str = "causal"
+    decodes: Condition = True
+    """Whether it predicts each token from those before it."""
+    causal_head: Condition = True
+    given_model: Condition = True
+    unreached: list[str] = field(default_factory=list)
+    """Patterns of the modules that the loss gives no gradient."""
+    may_train_everything: bool = False
+    """Whether the case says nothing of an adapter, on a model of the script's own."""
+    unquantised: Condition = True
     quantised_on_loading: bool = False
     bits: int | Unknown = UNSTATED
     """To which bitsandbytes quantises it."""
-    base_as_stored: Premise = True
-    model_as_stored: Premise = True
-    layers_as_stored: Premise = True
-    starts_plain: Premise = True
+    keeps_the_base: Condition = True
+    """Whether the adapter's initialisation leaves the frozen weights as they are."""
+    base_as_stored: Condition = True
+    model_as_stored: Condition = True
+    layers_as_stored: Condition = True
+    starts_plain: Condition = True
     weights: Weights | Unknown = UNSTATED
     """Set if the model's own are trained, and no adapter."""
     adapter_kind: str | Unknown = UNSTATED
@@ -157,13 +170,13 @@ class Expected:
     """Where a script picks the adapter's initialisation: those that its text names."""
     own_methods: frozenset[str] = frozenset()
     """The kinds of adapter and of quantisation that a script's text names, by their config classes."""
-    saves_peft: Premise = True
-    mergeable: Premise = True
+    saves_peft: Condition = True
+    mergeable: Condition = True
 
     # The data.
-    given_data: Premise = True
+    given_data: Condition = True
     supervision: Supervision | Unknown = UNSTATED
-    every_row: Premise = True
+    every_row: Condition = True
     limit: int | Unknown = UNSTATED
     """The most tokens in a sequence."""
     rows_used: int = 0
@@ -175,7 +188,7 @@ class Expected:
     """Whether on all of the held-out rows that it is given."""
     must_evaluate_by: float = math.inf
     """A step."""
-    may_evaluate: Premise = True
+    may_evaluate: Condition = True
     batch_size: int | Unknown = UNSTATED
     shuffles: bool = False
     drops_last: bool | Unknown = UNSTATED
@@ -194,33 +207,38 @@ class Expected:
     """The number of steps that a script is handed, whether it takes it or not."""
     accumulation: int | Unknown = UNSTATED
     clip: float | Unknown = UNSTATED
-    learns: Premise = True
+    learns: Condition = True
+    learnable: Condition = True
     warms_up: bool | Unknown = UNSTATED
     optimizer: Optimizer = Optimizer()
     adam: bool = False
     plain_adam: bool = False
-    """With no rules of its own for some tensors. Before format 3, only such updates were redone rightly."""
+    """With no rules of its own for some tensors."""
     reports_steps: bool = False
     logs_losses: bool = False
-    checkpoints: Premise = True
-    offers_resume: Premise = True
+    checkpoints: Condition = True
+    offers_resume: Condition = True
     """Without it, only a Trainer is resumed, which the probe can steer."""
     may_skip_state: frozenset[str] = frozenset()
     """Arguments that leave something out of a resume, and that a script's text names."""
-    resumes: Premise = True
-    resumes_data: Premise = True
+    resumes: Condition = True
+    resumes_data: Condition = True
 
     # What follows from the case, whatever its recipe.
-    several_ranks: Premise = True
-    whole_sequences: Premise = True
-    single_answers: Premise = True
-    has_baseline: Premise = True
-    holders: dict[str, str | None] = field(default_factory=dict)
+    several_ranks: Condition = True
+    whole_sequences: Condition = True
+    single_answers: Condition = True
+    has_baseline: Condition = True
+    checked_by: dict[str, str | None] = field(default_factory=dict)
     """Each setting that the case states, and the check that holds the trainer to it."""
 
     @property
     def sequences_per_row(self) -> int:
         return 2 if self.preference else 1
+
+    @property
+    def classifies(self) -> bool:
+        return self.head.endswith("classification")
 
     @property
     def uses_zero(self) -> bool:

@@ -78,6 +78,10 @@ class ModelFacts(Record):
     """Why the layer reference cannot rebuild some of its layers, or its embedding and head."""
     rearranged: bool = False
     """Whether transformers splits or joins most of its tensors as it loads them."""
+    shape: Literal["encoder", "encoder-decoder"] | None = None
+    """None for a decoder."""
+    classifies: bool = False
+    """Whether its files are of a classifier."""
 
 
 class DataFacts(Record):
@@ -88,6 +92,8 @@ class DataFacts(Record):
     holdout_rows: int = 0
     text: bool = False
     """Whether every row is plain text."""
+    labelled: bool = False
+    """Whether the rows have classes."""
 
 
 class FileAudit(Record):

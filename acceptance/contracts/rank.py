@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from acceptance.probe.wire import *  # noqa: F403
 else:
     from acceptance.contracts.base import EvidenceFormat, Number  # noqa: F401
-    from acceptance.probe.wire import Sharding  # noqa: F401
+    from acceptance.probe.wire import RecordedRole, Sharding  # noqa: F401
 
 
 def _whole(facts: wire.RankEvidence) -> wire.RankEvidence:

@@ -6,18 +6,27 @@ from typing import Any
 from acceptance.contracts.expected import Expected, Supervision, Unknown
 
 
+def _stated(value: float | Unknown) -> float | None:
+    return None if isinstance(value, Unknown) else value
+
+
 def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
     supervision = expected.supervision or Supervision()
-    stated = {name: getattr(expected, name) for name in ("smoothing", "noise", "router", "limit")}
     preference = expected.preference
     is_whole = preference and not (preference.partial and expected.objective)
     return {
         "preference": asdict(preference) if preference and is_whole else None,
+        "head": expected.head,
+        "given_model": bool(expected.given_model),
+        "unreached": expected.unreached,
         "trains_weights": bool(expected.weights),
         "trains": expected.weights.patterns if expected.weights else [],
-        **{name: None if isinstance(value, Unknown) else value for name, value in stated.items()},
+        "label_smoothing": _stated(expected.label_smoothing),
+        "neftune_alpha": _stated(expected.neftune_alpha),
+        "auxiliary_loss_weight": _stated(expected.auxiliary_loss_weight),
+        "max_length": _stated(expected.limit),
         "task": expected.task or "custom",
-        "objective": expected.objective or "custom",
+        "objectives": [expected.objective or "custom", *expected.other_averages],
         "saves_peft": bool(expected.saves_peft),
         "supervise": supervision.name,
         "template": supervision.template,

@@ -87,7 +87,11 @@ class CaseRun(Jobs):
                 size += len(parts[-1]) + 1
             turns = (("user", f"Text {number}"), ("assistant", " ".join(parts)))
             chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
-            rows.append({"text": " ".join(parts)} if self.plan.data.text else chat)
+            text = " ".join(parts)
+            words = text.split()
+            classes = {"label": 0, "tokens": words, "labels": [0] * len(words)}
+            plain = {"text": text} | {key: one for key, one in classes.items() if key in self.planned.rows[0]}
+            rows.append(plain if self.plan.data.text else chat)
         if not self.planned.has_pairs:
             return rows
         other = [{"role": "assistant", "content": " ".join(reversed(parts))}]

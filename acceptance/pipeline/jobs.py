@@ -179,7 +179,6 @@ class Jobs:
             **asked_of_the_probe(self.expected),
             sequence_parallel=settings.sequence_parallel,
             unused=settings.unused,
-            unreached=self.plan.model.unreached if self.plan.model else [],
             zero_on_cpu=self.expected.uses_zero and settings.device == "cpu" and phase not in _ALONE,
             starts_ranks=self._starts_ranks and phase not in _ALONE,
             user_folders=[] if phase in (LAYERS, RELOAD) else self._user_folders,

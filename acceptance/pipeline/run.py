@@ -45,7 +45,7 @@ from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import probe_digest, remove_dead_containers, workspace
 from acceptance.planning.cases import plan_case
-from acceptance.planning.models import model_source, order_model, provide_model
+from acceptance.planning.models import ensure_trainable, model_source, order_model, provide_model
 from acceptance.planning.workflow import current_origin, current_tag
 from acceptance.redaction import Redactor
 from acceptance.reporting.html import as_html
@@ -220,9 +220,10 @@ class Run:
         with self._journal.span(plan.name, "model", f"preparing the model {plan.settings.model}"):
             source = self._sources[plan.name]
             if source.is_built_in_environment:
-                model, order = order_model(source, plan.settings, folder, offline=self._request.offline)
+                model, order = order_model(source, plan, folder, offline=self._request.offline)
                 return ReadyCase(planned, plan, model, folder, order)
             model, plan.model = provide_model(source, plan.settings, folder, offline=self._request.offline)
+            ensure_trainable(plan)
         return ReadyCase(planned, plan, model, folder)
 
     def _stages(self) -> None:

@@ -8,7 +8,7 @@ from acceptance.errors import RunnerError, UsageError
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.workspace import PROBE_PACKAGE, install_probe
-from acceptance.planning.models import facts_of
+from acceptance.planning.models import ensure_trainable, facts_of
 from acceptance.scheduling.leases import Lease
 from acceptance.storage import read_regular
 
@@ -21,7 +21,7 @@ def _take(ready: ReadyCase, result: dict[str, list[str]]) -> None:
         nearest = " or ".join(f"'tiny:{kind}'" for kind in result["nearest"])
         raise UsageError(
             f"cases.{ready.plan.name}.model: unknown model {name!r}. The environment's transformers has no "
-            "causal model of that type.",
+            "language model of that type.",
             f"Did you mean {nearest}?" if nearest else "Name a model_type, like tiny:mixtral.",
         )
     if "refused" in result:
@@ -30,6 +30,7 @@ def _take(ready: ReadyCase, result: dict[str, list[str]]) -> None:
             "Name a real model of that family, or tiny: and its name.",
         )
     ready.plan.model = facts_of(ready.model, ready.plan.settings)
+    ensure_trainable(ready.plan)
 
 
 def build_tiny_models(cases: list[ReadyCase], runtime: Runtime, timeout: float, journal: Journal) -> None:

@@ -6,6 +6,8 @@ _THINGS = ("lanterns", "ferries", "orchards", "kettles", "glaciers", "violins", 
 _WORDS = ("the", "count", "was", "checked", "twice", "and", "written", "in", "the", "blue", "book")
 _ANSWER_WORDS = (0, 17, 1, 6, 0, 24, 3, 0, 11, 2, 20)
 _SCRIPTS = ("Grüße, façade", "多少？", "Сколько 🙂", "كم ١٢ 👩‍🔬")  # noqa: RUF001
+_VERDICTS = ("fine", "broken", "missing")
+_CLASSES = (0, 1, 0, 0, 2, 0, 0)
 _HOLDOUT_ROWS = 7  # Divides evenly over no small number of ranks.
 _HOLDOUT_START = 90_000
 
@@ -49,6 +51,22 @@ def training_rows(
 
 def holdout_rows() -> list[dict[str, Any]]:
     return [_row(_HOLDOUT_START + index) for index in range(_HOLDOUT_ROWS)]
+
+
+def _labelled(index: int, head: str) -> dict[str, Any]:
+    """Most rows are of one class, so that a few steps can learn something even with a random model."""
+    label = _CLASSES[index % len(_CLASSES)]
+    filler = [_WORDS[(index + at) % len(_WORDS)] for at in range(_ANSWER_WORDS[index % len(_ANSWER_WORDS)])]
+    words = [f"Q{index}", _THINGS[index % len(_THINGS)], "were", _VERDICTS[label], *filler]
+    if head == "sequence-classification":
+        return {"text": " ".join(words), "label": label}
+    return {"text": " ".join(words), "tokens": words, "labels": [1, 2, *[0] * (len(words) - 2)]}
+
+
+def with_classes(count: int, head: str, *, held_out: bool = False) -> list[dict[str, Any]]:
+    """Returns rows for a classifier: a text with its class, or words with a tag each."""
+    start = _HOLDOUT_START if held_out else 0
+    return [_labelled(start + index, head) for index in range(count)]
 
 
 def as_pairs(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, as_json_lines, read_rows
+from acceptance.planning.labelled_forms import is_labelled, numbered
 from acceptance.planning.named_files import command_of, texts_in, texts_with_modules, with_files_read
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.row_forms import Row
@@ -34,6 +35,13 @@ _MOST_ROWS_IN_A_STEP = 10_000
 def recorded(settings: Settings) -> Settings:
     """As today's evidence holds them. That of earlier releases had more values in the clear."""
     return Settings.model_validate(for_the_record(settings.model_dump(mode="json")))
+
+
+def _builtin_holdout(case: Case, training: list[Row]) -> list[Row]:
+    rows = builtin_data.holdout_rows()
+    if classifier := recipe_named(case.recipe).takes_classes(case):
+        return builtin_data.with_classes(len(rows), classifier, held_out=True)
+    return builtin_data.as_pairs(rows) if training and is_pair(training[0]) else rows
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,7 @@ class PlannedCase:
 
     @property
     def evaluation_rows(self) -> list[Row]:
-        builtin = builtin_data.holdout_rows()
-        return self.holdout or (builtin_data.as_pairs(builtin) if self.has_pairs else builtin)
+        return self.holdout or _builtin_holdout(self.case, self.rows)
 
     @property
     def policy(self) -> Policy:
@@ -142,13 +149,14 @@ class PlannedCase:
             copies={index: count for index, count in copies.items() if count > 1},
             holdout_rows=len(self.holdout),
             text=bool(self.rows) and all("text" in row for row in self.rows),
+            labelled=any(map(is_labelled, self.rows)),
         )
 
 
 def _own_rows(case: Case, path: Path) -> list[Row]:
     recipe = recipe_named(case.recipe)
     limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
-    rows = read_rows(path, _TINY_ROW_BYTES if limited else None)
+    rows = read_rows(path, _TINY_ROW_BYTES if limited else None, recipe.takes_classes(case))
     if recipe.takes_pairs(case) is False and is_pair(rows[0]):
         problem = (
             f"{path} holds pairs of 'chosen' and 'rejected', and the case does not train on preferences."
@@ -178,6 +186,8 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
     if case.data in _BUILTIN:
         unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
         rows = builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
+        if classifier := recipe_named(case.recipe).takes_classes(case):
+            return builtin_data.with_classes(len(rows), classifier)
         return builtin_data.as_pairs(rows) if recipe_named(case.recipe).takes_pairs(case) else rows
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
@@ -201,8 +211,8 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
             raise UsageError(
                 f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there."
             )
-        holdout = builtin_data.holdout_rows()
-        holdout = builtin_data.as_pairs(holdout) if is_pair(rows[0]) else holdout
+        holdout = _builtin_holdout(case, rows)
+    rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
     command, named = command_of(case.script or [], config)
     files |= {
         key: digest_of(read_text(path, "script", MAX_BYTES).splitlines()) for key, path in named.items()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.errors import UsageError
+from acceptance.planning.labelled_forms import as_labelled
 from acceptance.planning.pair_forms import as_pair, is_pair
 from acceptance.planning.row_forms import Row, as_row, texts_of
 from acceptance.planning.yaml_file import read_text
@@ -92,11 +93,18 @@ def _placed(path: Path) -> Placed:
     return _json_array(path, text) if text.lstrip().startswith("[") else _json_lines(path, text)
 
 
-def read_rows(path: Path, row_bytes: int | None = None) -> list[Row]:
+def _row(value: Any, classifier: str | None) -> Row:
+    if classifier:
+        return as_labelled(value, classifier)
+    return as_pair(value) if is_pair(value) else as_row(value)
+
+
+def read_rows(path: Path, row_bytes: int | None = None, classifier: str | None = None) -> list[Row]:
+    """`classifier` is the head, if the rows are to have classes."""
     rows: list[Row] = []
     for place, value in _placed(path):
         try:
-            rows.append(as_pair(value) if is_pair(value) else as_row(value))
+            rows.append(_row(value, classifier))
             if is_pair(rows[-1]) != is_pair(rows[0]):
                 raise ValueError("pairs and rows with one answer cannot stand in the same file")
             json.dumps(rows[-1])  # Parquet has kinds of values that a job could not be handed.

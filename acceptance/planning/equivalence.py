@@ -52,7 +52,7 @@ def _environment(stated: dict[str, Any], python: str | None) -> dict[str, Any]:
 
 def _expectation(settings: Settings) -> Expected:
     """Without the list of what the case states."""
-    return replace(expect(settings), holders={})
+    return replace(expect(settings), checked_by={})
 
 
 def _normal_form(settings: Settings, python: str | None) -> dict[str, Any]:

@@ -13,6 +13,24 @@ _WITH_CROSS_ATTENTION = (
     *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp", "pegasus"),
     *("plbart", "trocr", "whisper"),
 )
+_ENCODERS = (
+    *("albert", "bert", "big_bird", "camembert", "convbert", "data2vec-text", "deberta", "deberta-v2"),
+    *(
+        "distilbert",
+        "electra",
+        "ernie",
+        "esm",
+        "eurobert",
+        "fnet",
+        "funnel",
+        "layoutlm",
+        "longformer",
+        "luke",
+    ),
+    *("megatron-bert", "mobilebert", "modernbert", "mpnet", "nomic_bert", "rembert", "roberta"),
+    *("roberta-prelayernorm", "roc_bert", "roformer", "squeezebert", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
+"""Unless their config says `is_decoder`."""
 _UNREACHED = {
     **{family: ["encoder_attn", "encoder_attn_layer_norm"] for family in _WITH_CROSS_ATTENTION},
     "big_bird": ["pooler"],
@@ -94,6 +112,8 @@ def unreached(config: Config, *, one_step: bool = False) -> list[str]:
         patterns.update(_REACHED_BY_LONG_ROWS.get(family, ()))
     if config.get("is_encoder_decoder"):
         patterns -= {"encoder_attn", "encoder_attn_layer_norm"}
+    if shape_of(config) == "encoder":
+        patterns.discard("pooler")
     for_images = _text_config(config).get("cross_attention_layers") or ()
     return sorted([*patterns, *(f"layers.{number}" for number in for_images)])
 
@@ -103,6 +123,8 @@ def no_reference(config: Config) -> dict[Part, str]:
     if method := _unreadable_quantisation(config):
         reason = f"its files are quantised by {method}, which is not read"
         return {"layers": reason, "ends": reason}
+    if shape_of(config):  # The families below are listed for their causal form.
+        return {}
     return {
         part: reason
         for parts, reason, families in _NO_REFERENCE
@@ -115,11 +137,19 @@ def is_rearranged(config: Config) -> bool:
     return bool(set(_REARRANGED) & set(_families(config)))
 
 
-def why_not_causal(config: Config) -> str | None:
-    """Why the model cannot be trained to predict each token from the ones before it."""
+def _architectures(config: Config) -> list[str]:
+    return [str(name) for name in config.get("architectures") or ()]
+
+
+def shape_of(config: Config) -> Literal["encoder", "encoder-decoder"] | None:
+    """Returns None for a decoder, which predicts each token from the ones before it."""
     if config.get("is_encoder_decoder"):
-        return "it is an encoder-decoder model"
-    architectures = [str(name) for name in config.get("architectures") or ()]
-    if architectures and all(name.endswith("ForMaskedLM") for name in architectures):
-        return None if config.get("is_decoder") else "it is an encoder"
-    return None
+        return "encoder-decoder"
+    is_masked = any(name.endswith("ForMaskedLM") for name in _architectures(config))
+    is_encoder = is_masked or config.get("model_type") in _ENCODERS
+    return "encoder" if is_encoder and not config.get("is_decoder") else None
+
+
+def classifies(config: Config) -> bool:
+    endings = ("ForSequenceClassification", "ForTokenClassification")
+    return any(name.endswith(endings) for name in _architectures(config))

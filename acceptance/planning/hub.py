@@ -71,11 +71,10 @@ def _ensure_room(size: int, result: Path) -> None:
         sys.exit(NO_ROOM)
 
 
-def _fetch(repository: str, revision: str | None, patterns: list[str], entry: Path, result: Path) -> Path:
+def _fetch(repository: str, choice: dict[str, Any], entry: Path, result: Path) -> Path:
     from huggingface_hub import constants, snapshot_download
     from huggingface_hub.errors import DryRunError
 
-    choice: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
     if not constants.HF_HUB_OFFLINE:
         with suppress(DryRunError):  # The hub is out of reach, and the cache may do.
             files = snapshot_download(repository, dry_run=True, **choice)
@@ -85,13 +84,27 @@ def _fetch(repository: str, revision: str | None, patterns: list[str], entry: Pa
     return Path(str(snapshot_download(repository, local_files_only=constants.HF_HUB_OFFLINE, **choice)))
 
 
+def _module_folders(folder: Path) -> list[str]:
+    """Returns the subfolders that a sentence-transformers model lists as its further modules."""
+    listing = folder / "modules.json"
+    modules = json.loads(listing.read_bytes()) if listing.is_file() else []
+    return [module["path"] for module in modules if module.get("path")]
+
+
 def main(repository: str, revision: str, result: str, entry: str, without_weights: str = "") -> None:
+    def fetch_matching(patterns: list[str], ignored: list[str]) -> Path:
+        choice = {"revision": revision or None, "allow_patterns": patterns, "ignore_patterns": ignored}
+        return _fetch(repository, choice, Path(entry), Path(result))
+
     def fetch(*weights: str) -> Path:
-        return _fetch(repository, revision or None, [*SUPPORT_FILES, *weights], Path(entry), Path(result))
+        """Subfolders mostly hold the same weights in other formats."""
+        return fetch_matching([*SUPPORT_FILES, *weights], ["*/*"])
 
     folder = fetch() if without_weights else fetch("*.safetensors")
     if not without_weights and not any(folder.glob("*.safetensors")):
         folder = fetch("pytorch_model*.bin")
+    if not without_weights and (subfolders := _module_folders(folder)):
+        fetch_matching([f"{name}/*" for name in subfolders], [])
     Path(result).write_text(str(folder), encoding="utf-8")
 
 

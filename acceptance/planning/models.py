@@ -13,13 +13,14 @@ from typing import Any, Literal
 from acceptance.cache import cache_folder, use_entry
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.fields import unknown_name
-from acceptance.contracts.plan import Dtype, ModelFacts, Settings
+from acceptance.contracts.plan import CasePlan, Dtype, ModelFacts, Settings
 from acceptance.errors import NoRoomError, RunnerError, UsageError
 from acceptance.planning import families
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.hub import NO_ROOM, SUPPORT_FILES
 from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model, write_tokenizer
-from acceptance.recipes import recipe_named
+from acceptance.recipes import recipe_named, stated
+from acceptance.recipes._heads import wanted_shape
 from acceptance.scheduling.needs import gibibytes
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
@@ -146,17 +147,16 @@ def facts_of(folder: Path, settings: Settings, revision: str | None = None) -> M
         unreached=families.unreached(config, one_step=settings.depth == "smoke"),
         no_reference=families.no_reference(config),
         rearranged=families.is_rearranged(config),
+        shape=families.shape_of(config),
+        classifies=families.classifies(config),
     )
 
 
-def _ensure_trainable(folder: Path, settings: Settings) -> None:
-    reason = families.why_not_causal(json.loads((folder / "config.json").read_bytes()))
-    if reason and recipe_named(settings.recipe).needs_causal_model:
-        raise RunnerError(
-            f"The {settings.recipe} recipe trains causal language models, and {settings.model} is none: "
-            f"{reason}.",
-            "Name a causal model.",
-        )
+def ensure_trainable(plan: CasePlan) -> None:
+    settings = plan.settings
+    if refusal := recipe_named(settings.recipe).why_untrainable(stated(plan)):
+        reason, fix = refusal
+        raise RunnerError(f"The {settings.recipe} recipe cannot train {settings.model}: {reason}.", fix)
 
 
 def provide_model(
@@ -168,16 +168,21 @@ def provide_model(
         build_tiny_model(source.name, folder, half=recipe_named(settings.recipe).stores_half(settings))
     else:
         folder = _stored(source, settings.model, scratch, offline, weights=True)
-        _ensure_trainable(folder, settings)
     return folder.resolve(), facts_of(folder, settings, folder.name if source.kind == "hub" else None)
 
 
 def order_model(
-    source: ModelSource, settings: Settings, scratch: Path, *, offline: bool
+    source: ModelSource, plan: CasePlan, scratch: Path, *, offline: bool
 ) -> tuple[Path, dict[str, Any]]:
     """For one that the environment builds: a folder with all but its weights, and what to build there."""
-    folder, recipe = scratch.resolve() / "tiny-model", recipe_named(settings.recipe)
-    order = {"half": recipe.stores_half(settings), "remote": recipe.trusts_model_code(settings)}
+    settings = plan.settings
+    folder = scratch.resolve() / "tiny-model"
+    recipe = recipe_named(settings.recipe)
+    order = {
+        "half": recipe.stores_half(settings),
+        "remote": recipe.trusts_model_code(settings),
+        "shape": wanted_shape(settings, plan.mentions),
+    }
     if source.original is None:
         kind, *variants = source.name.split("+")
         return folder, order | {"kind": kind, "tokens": write_tokenizer(variants, folder)}
@@ -186,4 +191,5 @@ def order_model(
     for path in (path for pattern in SUPPORT_FILES for path in original.glob(pattern)):
         if not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
-    return folder, order | {"kind": None, "tokens": {}}
+    shape = families.shape_of(json.loads((original / "config.json").read_bytes()))
+    return folder, order | {"kind": None, "tokens": {}, "shape": shape or "decoder"}

@@ -145,7 +145,7 @@ def as_row(value: Any) -> Row:
         raise ValueError("a row must be a JSON object")
     _refuse(value := _stated(value))
     if str(value.get("label")).lower() in ("true", "false", "0", "1"):
-        raise ValueError(f"'label' bears on training, and cannot be used: {_REFUSED['kto_tag']}")
+        raise ValueError("'label' bears on training, and cannot be used unless 'head' names a classifier")
     first = next((keys[0] for keys in _FORMS if value.keys() >= set(keys)), None)
     if first is None:
         forms = ", ".join(" and ".join(map(repr, keys)) for keys in _FORMS)

@@ -9,13 +9,16 @@ from acceptance.contracts.fields import unknown_name
 from acceptance.recipes import recipe_named
 
 
-def problems(case: Case) -> Iterator[str]:
+def _recipe_problems(case: Case) -> Iterator[str]:
     if (own := recipe_named(case.recipe)).lacking and not getattr(case, own.keys[0]):
         yield own.lacking
     stated = {key for key in case.model_fields_set if getattr(case, key) not in (None, {})}
     for name in (name for name in reversed(RECIPES) if name != case.recipe):
         for key in sorted(stated & set(recipe_named(name).keys) - set(own.keys)):
             yield f"{key!r} belongs to the {name} recipe. Add 'recipe: {name}', or remove it."
+
+
+def _policy_problems(case: Case) -> Iterator[str]:
     every = [*DECLARED, *RUN_CHECKS]
     for name in (name for name in (*case.require, *case.tolerances, *case.waive) if name not in every):
         yield unknown_name("check", name, every)
@@ -34,6 +37,11 @@ def problems(case: Case) -> Iterator[str]:
             yield f"{name} is required, but it needs 'depth: {DECLARED[name].depth}'."
         elif (DECLARED[name].opt_in == "serve") != bool(case.serve):
             yield f"{name} is required, but a case of the {case.recipe} recipe never gets it."
+
+
+def problems(case: Case) -> Iterator[str]:
+    yield from _recipe_problems(case)
+    yield from _policy_problems(case)
 
 
 def environment_problems(environment: Environment) -> Iterator[str]:

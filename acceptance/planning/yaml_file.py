@@ -99,16 +99,34 @@ def _ensure_small(root: yaml.Node, path: Path) -> None:
             )
 
 
+def _refuse_duplicate_keys(mapping: yaml.MappingNode, path: Path) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        _keep_as_text(key)
+        text = str(key.value)
+        line = key.start_mark.line + 1
+        if text in lines:
+            raise UsageError(
+                f"{path}, line {line}: duplicate key {text!r}, first given on line {lines[text]}.",
+                "Remove one of the two.",
+            )
+        lines[text] = line
+
+
+def _copy_children(node: yaml.Node) -> None:
+    """An alias is the very node of its anchor. Each place gets its own, to read in its own way."""
+    if isinstance(node, yaml.SequenceNode):
+        node.value = [copy.copy(item) for item in node.value]
+    elif isinstance(node, yaml.MappingNode):
+        node.value = [(copy.copy(key), copy.copy(value)) for key, value in node.value]
+
+
 def _retag(root: yaml.Node, path: Path) -> None:
     """Corrects YAML 1.1's guesses, and refuses duplicate keys."""
     pending: list[tuple[yaml.Node, str]] = [(root, "")]
     while pending:
         node, name = pending.pop()
-        # An alias is the very node of its anchor. Each place gets its own, to read in its own way.
-        if isinstance(node, yaml.SequenceNode):
-            node.value = [copy.copy(item) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            node.value = [(copy.copy(key), copy.copy(value)) for key, value in node.value]
+        _copy_children(node)
         if isinstance(node, yaml.SequenceNode) and any(isinstance(i, yaml.MappingNode) for i in node.value):
             pending += [(item, name if isinstance(item, yaml.MappingNode) else "") for item in node.value]
         elif _TEXT_KEY.fullmatch(name) or node.tag == _TAG + "timestamp":
@@ -121,18 +139,10 @@ def _retag(root: yaml.Node, path: Path) -> None:
         elif isinstance(node, yaml.SequenceNode):
             pending += [(item, "") for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            lines: dict[str, int] = {}
+            _refuse_duplicate_keys(node, path)
             for key, value in node.value:
-                _keep_as_text(key)
-                text, line = str(key.value), key.start_mark.line + 1
-                if text in lines:
-                    raise UsageError(
-                        f"{path}, line {line}: duplicate key {text!r}, first given on line {lines[text]}.",
-                        "Remove one of the two.",
-                    )
-                lines[text] = line
                 inherits = name == "env" or key.tag == _TAG + "merge"
-                pending.append((value, name if inherits else "" if name == "cases" else text))
+                pending.append((value, name if inherits else "" if name == "cases" else str(key.value)))
 
 
 def read_yaml(path: Path, what: str) -> dict[str, Any]:

@@ -60,6 +60,10 @@ def candidates_in(error: BaseException, candidate_files: Mapping[str, str]) -> l
     return sorted({candidate_files[file] for file in files_in(error) if file in candidate_files})
 
 
+class NotUnderstoodError(Exception):
+    """The probe has no way to measure something in this job. Its message says why, and what to do."""
+
+
 class RefusedSettingError(Exception):
     """A library does not take what a recipe handed it on the case's behalf."""
 

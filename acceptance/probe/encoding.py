@@ -1,58 +1,53 @@
-"""Turns a row into tokens and labels."""
+"""Turns a row into a causal model's tokens and labels, by a template that works for any model."""
 
 import json
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from typing import Any, NamedTuple
 
 IGNORED = -100
 _SPEAKERS = {"system": "System", "user": "Human", "tool": "Tool"}
 
 
-def load_tokenizer(folder: str, args: dict[str, Any]) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=bool(args.get("trust_remote_code")))
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer
+class Encoded(NamedTuple):
+    ids: list[int]
+    labels: list[int]
 
 
-def _turns(row: dict[str, Any], supervise: str) -> Iterator[tuple[str, bool, bool]]:
-    """Each one's text, whether the end token follows it, and whether it is supervised."""
+class Turn(NamedTuple):
+    text: str
+    is_answer: bool
+    """The end token follows an answer."""
+    supervised: bool
+
+
+def turns_of(row: dict[str, Any], supervise: str) -> Iterator[Turn]:
     messages = row.get("messages") or [{"role": "assistant", "content": row["text"]}]
-    prompts = supervise == "all" or bool(row.get("train_on_prompt"))
+    learns_prompts = supervise == "all" or bool(row.get("train_on_prompt"))
     if tools := row.get("tools"):
-        yield f"Tools: {json.dumps(tools, ensure_ascii=False)}\n", False, prompts
+        yield Turn(f"Tools: {json.dumps(tools, ensure_ascii=False)}\n", False, learns_prompts)
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if message["role"] == "assistant":
-            calls = (
-                json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
-            )
-            learnt = "weight" not in message and (supervise != "last-answer" or not following)
-            yield message["content"] + "".join(calls), True, learnt
+            functions = [call["function"] for call in message.get("tool_calls", ())]
+            calls = "".join(json.dumps(function, ensure_ascii=False) for function in functions)
+            is_learnt = "weight" not in message and (supervise != "last-answer" or not following)
+            yield Turn(message["content"] + calls, True, is_learnt)
         else:
             cue = "Assistant:" if following and following["role"] == "assistant" else ""
-            yield f"{_SPEAKERS[message['role']]}: {message['content']}\n{cue}", False, prompts
+            yield Turn(f"{_SPEAKERS[message['role']]}: {message['content']}\n{cue}", False, learns_prompts)
 
 
 def encode(
-    tokenizer: "PreTrainedTokenizerBase",
     row: dict[str, Any],
-    length: int | None = None,
+    tokens_of: Callable[[str], list[int]],
+    end: Any,
+    limit: int | None,
     supervise: str = "answers",
-    tokens_of: Callable[[str], list[int]] | None = None,
-) -> dict[str, list[int]]:
-    """A plain template, which works for models that have none of their own."""
+) -> Encoded:
+    """`end` is the id of the token that ends an answer."""
     ids: list[int] = []
     labels: list[int] = []
-    for text, ends, supervised in _turns(row, supervise):
-        own = tokens_of(text) if tokens_of else tokenizer(text, add_special_tokens=False)["input_ids"]
-        tokens = own + [tokenizer.eos_token_id] * ends
+    for turn in turns_of(row, supervise):
+        tokens = [*tokens_of(turn.text), end] if turn.is_answer else tokens_of(turn.text)
         ids += tokens
-        labels += tokens if supervised else [IGNORED] * len(tokens)
-    limit = length or tokenizer.model_max_length
-    ids, labels = ids[:limit], labels[:limit]
-    return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}
+        labels += tokens if turn.supervised else [IGNORED] * len(tokens)
+    return Encoded(ids[:limit], labels[:limit])

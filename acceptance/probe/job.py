@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,6 @@ STARTS_RANKS = "starts-ranks"
 """A file in the launch's folder, which says that the command has tried to start ranks of its own."""
 INPUTS = "inputs"
 """A file in the launch's folder, which lists the user's files that the job has read."""
-_EXPERT_COUNT = re.compile(r'"(?:moe_)?(?:num|n)_(?:local_|routed_)?experts":\s*(\d+)')
 
 
 @dataclass(frozen=True)
@@ -37,12 +35,17 @@ class Job:
     """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
     analyses: list[str] = field(default_factory=list)
     """The facts that checks will read."""
-    objective: str = "token-mean"
+    objectives: list[str] = field(default_factory=lambda: ["token-mean"])
+    """The planned one, and then any other way of averaging that the case allows."""
+    head: str = "causal"
+    """What the model is planned to predict."""
     sequence_parallel: int = 1
     unused: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
     exercises: list[str] = field(default_factory=list)
     candidates: dict[str, dict[str, Any]] = field(default_factory=dict)
+    given_model: bool = True
+    """Whether it is to train the model in `model`."""
     saves_peft: bool = True
     merge: bool = False
     save_step: int | None = None
@@ -67,10 +70,10 @@ class Job:
     """Whether the optimizer is to be AdamW, whatever its class."""
     evaluates: bool = False
     # Where the case does not state one of these, a Trainer's own arguments do.
-    smoothing: float | None = None
-    noise: float | None = None
-    router: float | None = None
-    limit: int | None = None
+    label_smoothing: float | None = None
+    neftune_alpha: float | None = None
+    auxiliary_loss_weight: float | None = None
+    max_length: int | None = None
     preference: dict[str, Any] | None = None
     trains_weights: bool = False
     """Whether it is to train the model's own weights."""
@@ -105,26 +108,14 @@ class Job:
         return int(self.stamp["world_size"])
 
     @property
-    def has_experts(self) -> bool:
-        return "experts" in Path(self.model, "config.json").read_text(encoding="utf-8")
-
-    @property
-    def expert_count(self) -> int:
-        """The number of routed experts in a layer, or 0 if the model's config does not state it."""
-        text = Path(self.model, "config.json").read_text(encoding="utf-8")
-        return max(map(int, _EXPERT_COUNT.findall(text)), default=0)
+    def objective(self) -> str:
+        return self.objectives[0]
 
     @property
     def candidate_files(self) -> dict[str, str]:
         """The candidate that each installed file belongs to, by the file's full path."""
         site = sysconfig.get_paths()["purelib"]
         return {f"{site}/{file}": name for name, wheel in self.candidates.items() for file in wheel["files"]}
-
-    @property
-    def has_idle_parts(self) -> bool:
-        """Whether a trained tensor may get no gradient in a step, which DDP refuses unless it is told."""
-        text = Path(self.model, "config.json").read_text(encoding="utf-8")
-        return self.has_experts or bool(self.unreached) or "vision_config" in text or "audio_config" in text
 
     def rank_file(self, suffix: str, rank: int | None = None) -> Path:
         return Path(self.folder) / f"rank-{self.rank if rank is None else rank}.{suffix}"

@@ -1,4 +1,4 @@
-"""Names of tensors and modules, for the probe and the judge alike."""
+"""Matches names with globs, and folds lists of them, for the probe and the judge alike."""
 
 import fnmatch
 import itertools
@@ -6,8 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-PROMPT_KINDS = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
-"""peft's adapters that add tokens, and change no layer."""
 _NUMBER = re.compile(r"(?<![^.\[])(0|[1-9]\d*)(?![^.\]])")
 _FOLD = re.compile(r"\{([\d,-]+)\}")
 
@@ -15,23 +13,6 @@ _FOLD = re.compile(r"\{([\d,-]+)\}")
 def matches(name: str, pattern: str) -> bool:
     """A glob, which may match any run of the name's dotted parts."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def is_tower(name: str) -> bool:
-    """A part for images or sound, which text does not reach."""
-    return any(word in name for word in ("vision", "visual", "audio", "multi_modal"))
-
-
-def is_idle_for_text(name: str, unreached: Iterable[str]) -> bool:
-    """The indexer of sparse attention only picks tokens, so the loss gives it no gradient."""
-    return (
-        is_tower(name) or ".indexer." in f".{name}." or any(matches(name, pattern) for pattern in unreached)
-    )
-
-
-def is_read_directly(name: str) -> bool:
-    """Mamba's kernels take this layer's weight and never call it, so peft refuses to adapt it."""
-    return bool(re.search(r"(mixer|mamba)\.(out_proj|dt_proj)$", name))
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -9,17 +9,33 @@ from typing import Any
 
 Undo = Callable[[], None]
 
+_MARK = "put_in_place_by_the_probe"
+
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Undo:
     """Routes calls of `owner.name` through `wrapper(original, *args, **kwargs)`."""
     original = getattr(owner, name)
+    was_inherited = name not in vars(owner)
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    def undo() -> None:
+        if was_inherited and vars(owner).get(name) is wrapped:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+    setattr(wrapped, _MARK, True)
     setattr(owner, name, wrapped)
-    return lambda: setattr(owner, name, original)
+    return undo
+
+
+def is_the_probes(function: Any) -> bool:
+    """Tells whether a hook or a wrapper was put in place by the probe."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return hasattr(function, _MARK) or module.startswith(f"{__package__}.")
 
 
 def before(owner: Any, name: str, observer: Callable[..., None]) -> Undo:
@@ -40,14 +56,14 @@ class Imports:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Callable[[Any], object]] = {}
+        self._waiting: dict[str, list[Callable[[Any], object]]] = {}
         self.undo = wrap(importlib.import_module("_frozen_importlib"), "_find_and_load", self._load)
 
     def after(self, module: str, callback: Callable[[Any], object]) -> None:
         if module in sys.modules:
             callback(sys.modules[module])
         else:
-            self._waiting[module] = callback
+            self._waiting.setdefault(module, []).append(callback)
 
     def _load(self, original: Any, name: str, *args: Any) -> Any:
         profiler, collecting = sys.getprofile(), gc.isenabled()
@@ -56,8 +72,9 @@ class Imports:
         gc.disable()
         try:
             module = original(name, *args)
-            if fresh and name in self._waiting:
-                self._waiting.pop(name)(module)
+            if fresh:
+                for callback in self._waiting.pop(name, ()):
+                    callback(module)
             return module
         finally:
             sys.setprofile(profiler)

@@ -82,7 +82,7 @@ class Recorder:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
             self._ending = {"log_bytes": os.fstat(1).st_size, "exited": exited}
-        self.beat(stage)
+        self.heartbeat(stage)
 
     def write(self, **facts: Any) -> None:
         vars(self.facts).update(facts)
@@ -90,7 +90,7 @@ class Recorder:
             return
         replace_file(self.job.rank_file("json"), json.dumps(_spelled(self.facts), allow_nan=False).encode())
 
-    def beat(self, stage: str | None = None) -> None:
+    def heartbeat(self, stage: str | None = None) -> None:
         self.stage = stage or self.stage
         self._beats += 1
         if self.is_bystander:
@@ -101,7 +101,7 @@ class Recorder:
 
     def note_own(self, work: str | None) -> None:
         self._probe = work
-        self.beat()
+        self.heartbeat()
 
     @contextmanager
     def own_stage(self, work: str = "recording") -> Iterator[None]:

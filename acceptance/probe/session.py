@@ -10,14 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .blame import candidates_in, files_in, is_own, own_work
+from .blame import NotUnderstoodError, candidates_in, files_in, is_own, own_work
 from .following import start_again_as_launcher
 from .job import Job
 from .observers.usage import Usage
 from .patching import Imports, before
 from .peers import PeerError, Peers
-from .recipes.on_cpu import gloo_ranks_as_accelerators, without_shared_memory
-from .recipes.partitioning import partition_small_tensors
+from .recipes.zero import prepare_zero
 from .recorder import Recorder, describe
 from .user_files import UserFiles
 
@@ -32,7 +31,7 @@ _PATIENCE_SECONDS = 10
 def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
     recipe = importlib.import_module(f".recipes.{job.recipe}", __package__)
     gc.freeze()  # What the imports made stays for good; scanning it would slow training and the exit.
-    recorder.beat("loading")
+    recorder.heartbeat("loading")
     try:
         recipe.train(job)
     except SystemExit as ending:
@@ -42,8 +41,10 @@ def _train(job: Job, recorder: Recorder, is_midway: Callable[[], bool]) -> None:
 
 def _may_go_on(replayer: "Replayer", name: str) -> bool:
     """After an analysis. If it failed on this rank alone, the others may be waiting in a collective."""
-    errors, peers = replayer.recorder.facts.errors, replayer.peers
-    impatient, deadline = name in errors and replayer.collective, time.monotonic() + _PATIENCE_SECONDS
+    facts = replayer.recorder.facts
+    peers = replayer.peers
+    impatient = replayer.collective and (name in facts.errors or name in facts.unmeasured)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     peers.begin(f"after-{name}")
     try:
         spoilt = peers.gather(replayer.interrupted, lambda _rank: impatient and time.monotonic() > deadline)
@@ -54,26 +55,39 @@ def _may_go_on(replayer: "Replayer", name: str) -> bool:
     return not (replayer.collective and any(spoilt))
 
 
+def _run_analysis(replayer: "Replayer", name: str) -> None:
+    from .analyses.registry import ANALYSES
+
+    recorder = replayer.recorder
+    recorder.heartbeat(f"checking {name}")
+    replayer.peers.begin(name)
+    try:
+        ANALYSES[name].ensure_possible(replayer)
+        setattr(recorder.facts, name, ANALYSES[name].measure(replayer))
+    except NotUnderstoodError as error:
+        recorder.facts.unmeasured[name] = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        recorder.facts.errors[name] = describe(error)
+    recorder.write()
+
+
 @own_work
 def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -> None:
-    from .analyses.registry import ANALYSES, in_order
+    from .analyses.registry import in_order
     from .analyses.replayer import Replayer
 
-    if not training.finish():
+    record = training.finish()
+    if record is None:
         return
-    replayer, errors = Replayer(job, recorder, peers, training), recorder.facts.errors
-    for at, name in enumerate(due := in_order(job.analyses)):
-        recorder.beat(f"checking {name}")
-        peers.begin(name)
-        try:
-            recorder.write(**{name: ANALYSES[name](replayer)})
-        except Exception as error:
-            traceback.print_exc()
-            errors[name] = describe(error)
-            recorder.write()
+    replayer = Replayer(job, recorder, peers, record)
+    errors = recorder.facts.errors
+    due = in_order(job.analyses)
+    for position, name in enumerate(due, 1):
+        _run_analysis(replayer, name)
         if not _may_go_on(replayer, name):
             # A sharded model that was left in the middle of a pass would give wrong results, or hang.
-            errors |= dict.fromkeys(due[at + 1 :], errors.get(name, f"PeerError: '{name}' failed"))
+            errors |= dict.fromkeys(due[position:], errors.get(name, f"PeerError: '{name}' failed"))
             break
     # A rank that left now would look dead to one that is still reading its last message.
     peers.begin("analysed")
@@ -99,7 +113,7 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     if recorder.is_bystander:
         return
     recorder.write(state="trained")
-    recorder.beat("waiting for the other ranks")
+    recorder.heartbeat("waiting for the other ranks")
     peers.begin("trained")
     try:
         peers.gather(None, give_up=lambda rank: peers.batches_of(rank) > recorder.batches)
@@ -107,7 +121,7 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
         raise PeerError(f"this rank stopped training, and {error}") from None
     with recorder.own_stage("analysing"):
         _analyse(job, recorder, peers, training)
-    training.release_group()
+    training.process_group.release()
 
 
 def _time(job: Job, recorder: Recorder) -> None:
@@ -131,42 +145,43 @@ def _is_the_recipes(job: Job, recorder: Recorder, error: BaseException) -> bool:
     )
 
 
+def _do_the_launch(job: Job, recorder: Recorder, imports: Imports) -> None:
+    started = int(os.environ.get("WORLD_SIZE", "1"))
+    if job.starts_ranks and started != job.world_size:
+        raise RuntimeError(f"the command started {started} rank(s), and the case has {job.world_size}")
+    if job.stamp["phase"] == "reload":
+        from .reload import measure_reload
+
+        with recorder.own_stage():
+            measure_reload(job, recorder)
+    elif job.stamp["phase"] == "layers":
+        from .reference.layers import compare_layers
+
+        with recorder.own_stage("analysing"):
+            recorder.write(layers=compare_layers(job, recorder))
+    elif job.serve:
+        from .serving.client import ask_server
+
+        ask_server(job, job.serve, recorder)
+    elif job.warm_up is not None:
+        _time(job, recorder)
+    elif job.recipe == "script" and not (job.followed or job.script[0] in ("-m", job.script_file)):
+        _train(job, recorder, lambda: False)  # The command takes this process's place.
+    else:
+        _observe(job, recorder, imports)
+
+
 def run_rank(job: Job) -> None:
     recorder = Recorder(job)
     recorder.write()
-    recorder.beat()
+    recorder.heartbeat()
     imports = Imports()
     Path(job.output).mkdir(parents=True, exist_ok=True)
     user_files = UserFiles(job)
     user_files.watch()
-    if job.partition_all:
-        imports.after("deepspeed.runtime.config", partition_small_tensors)
-    if job.zero_on_cpu:
-        imports.after("accelerate.state", gloo_ranks_as_accelerators)
-        imports.after("deepspeed.comm.torch", without_shared_memory)
+    prepare_zero(job, imports)
     try:
-        if job.starts_ranks and (started := int(os.environ.get("WORLD_SIZE", "1"))) != job.world_size:
-            raise RuntimeError(f"the command started {started} rank(s), and the case has {job.world_size}")
-        if job.stamp["phase"] == "reload":
-            from .reload import measure_reload
-
-            with recorder.own_stage():
-                measure_reload(job, recorder)
-        elif job.stamp["phase"] == "layers":
-            from .reference.layers import compare_layers
-
-            with recorder.own_stage("analysing"):
-                recorder.write(layers=compare_layers(job, recorder))
-        elif job.serve:
-            from .serving.client import ask_server
-
-            ask_server(job, job.serve, recorder)
-        elif job.warm_up is not None:
-            _time(job, recorder)
-        elif job.recipe == "script" and not (job.followed or job.script[0] in ("-m", job.script_file)):
-            _train(job, recorder, lambda: False)  # The command takes this process's place.
-        else:
-            _observe(job, recorder, imports)
+        _do_the_launch(job, recorder, imports)
     except BaseException as error:
         recorder.note_failure(error, user_files.explain(error))
         if is_own(error) or _is_the_recipes(job, recorder, error):

@@ -97,5 +97,5 @@ def main() -> None:
 
     if job.followed:
         Recorder(replace(job, followed=[])).write()
-        Recorder(replace(job, followed=[])).beat("loading")
+        Recorder(replace(job, followed=[])).heartbeat("loading")
     run_rank(job)

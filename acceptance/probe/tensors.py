@@ -1,9 +1,11 @@
-"""Names, norms and digests of tensors."""
+"""Norms and digests of tensors, and the tensors within any value."""
 
+import copy
 import ctypes
+import dataclasses
 import hashlib
 import math
-import re
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,30 +17,14 @@ Pairs = Iterator[tuple[str, torch.Tensor]]
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _AT_ONCE = 2**22
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|^pretrained_model)\.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
 
 
-def plain_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
-
-
-def layer_of(name: str) -> str:
-    """The numbered block that a tensor belongs to, such as `layers.3`; without one, its module."""
-    match = re.search(r"(\w+\.\d+)\.", name)
-    return match[1] if match else name.rpartition(".")[0] or name
-
-
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")
-
-
-def shape_of(tensor: torch.Tensor) -> torch.Size:
-    """Under ZeRO-3 a parameter is empty between its uses."""
-    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def can_move(value: torch.Tensor, rate: float) -> torch.Tensor:
@@ -100,22 +86,44 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return ratio(norm([found.float() - expected.float()]), norm([expected]))
 
 
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from tensors_in(item)
+    elif _is_record(value):
+        yield from tensors_in(vars(value))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Returns a value of the same structure, with each tensor changed."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, UserDict):  # Its items may also be read as attributes.
+        return type(value)(map_tensors(value.data, change))
     if isinstance(value, Mapping):
         return {key: map_tensors(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_tensors(item, change) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(item, change) for item in value))
+    if _is_record(value) and next(tensors_in(value), None) is not None:
+        changed = copy.copy(value)
+        vars(changed).update(map_tensors(vars(value), change))
+        return changed
     return value
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy on the CPU, outside autograd."""
+    return tensor.detach().to("cpu", copy=True)
 
 
 def spread(items: list[Any], count: int) -> list[Any]:

@@ -19,9 +19,20 @@ else:
 
 
 Number = float
-EvidenceFormat = Literal[1, 2, 3, 4]
+EvidenceFormat = Literal[1, 3, 4]
 """That of run.json, launch.json and the rank files. A later one only adds fields."""
 Sharding = Literal["replicated", "fsdp2", "zero1", "zero2", "zero3"]
+RecordedRole = Literal[
+    "bias-or-norm",
+    "idle-for-text",
+    "lora-a",
+    "matrix",
+    "new-head",
+    "optional-target",
+    "read-directly",
+    "two-projections",
+]
+"""What a tensor or a module is for. subject/roles.py has the rule."""
 
 
 @dataclass_transform(kw_only_default=True)
@@ -83,6 +94,8 @@ class Placement(Fact):
     """Whether it changed anything before the first update."""
     bare_experts: list[str] | None = None
     """Parameters of fused experts without it."""
+    fused_layers: dict[str, list[str]] | None = None
+    """By the last name of each bare parameter that it adapts: the linear layers that this stands for."""
 
 
 class OptimizerGroup(Fact):
@@ -144,10 +157,12 @@ class Setup(Fact):
     """The one that the adapter's config names, in lower case."""
     persistent_tensors: int | None = None
     """Under ZeRO-3: how many tensors stay whole on every rank between their uses."""
+    roles: dict[RecordedRole, list[str]] | None = None
+    """The folded names that have each role, among all those that are listed here."""
 
 
 class TrainerReport(Fact):
-    """What a transformers Trainer said about itself."""
+    """What a trainer said about itself."""
 
     planned_steps: int
     first_step: int
@@ -158,6 +173,8 @@ class TrainerReport(Fact):
     ended: bool
     arguments: dict[str, Any] | None = None
     """Some that it was given. Those of the optimizer and the schedule, only if it made them itself."""
+    steered: bool | None = None
+    """Whether the probe can make it save and resume, and sees its evaluations."""
 
 
 class Step(Fact):
@@ -282,6 +299,8 @@ class Replay(Fact):
     """Beside cross-entropy: the label smoothing, the noise, and the router's part of the loss."""
     mistakes: dict[str, Number] | None = None
     """The loss that each of some common mistakes would give."""
+    objective: str | None = None
+    """The key of `losses` that the gradient was compared under."""
 
 
 class Slope(Fact):
@@ -328,6 +347,8 @@ class Reading(Fact):
     """Of preference data: micro-batches whose sequences are not its pairs."""
     unevaluated: list[int] | None = None
     """The held-out rows that fit the limit, and that this rank did not evaluate."""
+    mislabelled: Names | None = None
+    """Of rows with classes: those that reached the model with another class."""
 
 
 READINGS = (
@@ -359,7 +380,7 @@ class Rows(Fact):
     hidden_text: Names = Names()
     """Micro-batches whose attention mask hides more than padding."""
     attended_padding: Names = Names()
-    """Micro-batches whose attention mask shows padding that stands before the text."""
+    """Micro-batches in which the text can see padding."""
     misnumbered: Names = Names()
     """Micro-batches whose position ids do not count up through an answer."""
     reading: Reading | None = None
@@ -505,13 +526,15 @@ class RankEvidence(Fact):
     """The candidates whose code the error's traceback passes through."""
     errors: dict[str, str] = {}
     """Analyses that raised, by the name of the field that they would have filled."""
+    unmeasured: dict[str, str] = {}
+    """Analyses that do not understand the job, by the same names, with their reasons."""
     setup: Setup | None = None
     trainer: TrainerReport | None = None
     steps: list[Step] = []
     unstepped_batches: int = 0
     non_finite: NonFinite | None = None
     usage: Usage | None = None
-    # The analyses, in the order that they run. The first two need the adapter as the trainer left it.
+    # Of the analyses.
     saved: Saved | None = None
     layers_recorded: bool | None = None
     base: Base | None = None
@@ -535,7 +558,7 @@ class RankEvidence(Fact):
     # Of other launches.
     reload: Reload | None = None
     reload_declined: str | None = None
-    """Why the plain model, which was not loaded whole, could not be run in parts either."""
+    """Why the reference model could be neither loaded whole, nor run in parts."""
     layers: Layers | None = None
     perf: Performance | None = None
     answer: Answer | None = None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from acceptance.contracts.config import Case, Overfit, Training
-from acceptance.contracts.expected import UNSTATED, Expected, Premise, Supervision, Unknown, unless
+from acceptance.contracts.expected import UNSTATED, Condition, Expected, Supervision, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
 from acceptance.probe.preference import OBJECTIVES
@@ -118,27 +118,23 @@ class WithArguments(Recipe):
         "use_kt",
     )
 
+    def _validate_types(self, place: str, values: Arguments) -> None:
+        for key, value in values.items():
+            if key in self.counts and (type(value) is not int or value < 1):
+                raise UsageError(f"{place}.{key}: {value!r} is not a count.", "Write a whole number above 0.")
+            if key in self.flags and not isinstance(value, bool):
+                raise UsageError(
+                    f"{place}.{key}: {value!r} is not true or false.", "Write it without quotes."
+                )
+            if key in _NUMBERS and type(value) not in (int, float) and (key, value) != ("lora_alpha", None):
+                raise UsageError(f"{place}.{key}: {value!r} is not a number.", "Write it without quotes.")
+
     def validate(self, name: str, case: Case) -> None:
         place = f"cases.{name}.args"
         for key in _OWNED.keys() & case.args.keys():
             raise UsageError(f"{place}: {key!r} cannot be set.", _OWNED[key])
-        own = {key: value for key, value in case.args.items() if key != "r"}
-        for where, values in ((place, own), (f"cases.{name}.lora", case.lora)):
-            for key, value in values.items():
-                if key in self.counts and (type(value) is not int or value < 1):
-                    raise UsageError(
-                        f"{where}.{key}: {value!r} is not a count.", "Write a whole number above 0."
-                    )
-                if key in self.flags and not isinstance(value, bool):
-                    raise UsageError(
-                        f"{where}.{key}: {value!r} is not true or false.", "Write it without quotes."
-                    )
-                if (
-                    key in _NUMBERS
-                    and type(value) not in (int, float)
-                    and (key, value) != ("lora_alpha", None)
-                ):
-                    raise UsageError(f"{where}.{key}: {value!r} is not a number.", "Write it without quotes.")
+        self._validate_types(place, {key: value for key, value in case.args.items() if key != "r"})
+        self._validate_types(f"cases.{name}.lora", case.lora)
         for key, meaning in (("train_on_prompt", "all"), ("mask_history", "last-answer")):
             if case.supervise and key in case.args and bool(case.args[key]) != (case.supervise == meaning):
                 raise UsageError(f"{place}.{key} contradicts 'supervise'.", "Remove one of the two.")
@@ -148,6 +144,9 @@ class WithArguments(Recipe):
             except re.error as error:
                 problem = f"cases.{name}.lora: {pattern!r} is not a regular expression ({error})."
                 raise UsageError(problem, "Correct it, or list the modules' names.") from None
+        if self.takes_pairs(case) and case.head not in (None, "causal"):
+            problem = f"cases.{name}.head: preference losses are recomputed for causal models alone."
+            raise UsageError(problem, "Remove 'head', or set 'objective: custom'.")
         _deepspeed.validate(f"cases.{name}", case)
         _validate_method(f"cases.{name}", case, pairs=bool(self.takes_pairs(case)))
         if case.args.get("fsdp"):
@@ -206,22 +205,22 @@ class WithArguments(Recipe):
         settings, args = stated.settings, stated.args
         # A case that says what is supervised, or requires such a check, trains on its rows all the same.
         on_rows = settings.supervise or any(name.startswith(_ON_ROWS) for name in stated.required)
-        usual: Premise = _OPAQUE if settings.objective == "custom" and not on_rows else True
+        usual: Condition = _OPAQUE if settings.objective == "custom" and not on_rows else True
         sharded = args.get("fsdp") or settings.accelerate_settings.get("distributed_type") == "FSDP"
         builtin, steps = settings.data.startswith("builtin"), args.get("max_steps")
         ordered = args.get("group_by_length") or args.get("train_sampling_strategy", "random") != "random"
         return Expected(
             task=usual and "sft",
             objective=CUSTOM if settings.objective == "custom" else settings.objective or "token-mean",
-            smoothing=stated.number("label_smoothing_factor")
+            label_smoothing=stated.number("label_smoothing_factor")
             if "label_smoothing_factor" in args
             else UNSTATED,
-            noise=stated.number("neftune_noise_alpha") if "neftune_noise_alpha" in args else UNSTATED,
+            neftune_alpha=stated.number("neftune_noise_alpha") if "neftune_noise_alpha" in args else UNSTATED,
             true_gradient=unless(args.get("use_dora") or stated.lora.get("use_dora"), _peft.DORA),
             quantised_on_loading=stated.any_of("quantization_bit"),
             bits=_bits(args) or UNSTATED,
             weights=_methods.weights_of(settings.trains, args),
-            base_as_stored=unless(stated.any_of("pissa_init"), _peft.REWRITES),
+            keeps_the_base=unless(stated.any_of("pissa_init"), _peft.REWRITES),
             optimizer=_optimizer.optimizer_of(args, usual_groups=False),
             batch_size=stated.without("accelerator_config auto_find_batch_size", "may change it")
             and (int(stated.number("per_device_train_batch_size")) or UNSTATED),
@@ -245,7 +244,7 @@ class WithArguments(Recipe):
             resumes_data=usual and stated.without("ignore_data_skip", "asks for the data to start again"),
         )
 
-    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+    def checked_by(self, stated: Stated, expected: Expected) -> dict[str, str]:
         switched_on = (
             name for name in ("bf16", "fp16", "gradient_checkpointing", "use_kt") if stated.any_of(name)
         )
@@ -285,8 +284,6 @@ class WithArguments(Recipe):
 class OnTrainer(WithArguments):
     """One that hands them to a Trainer, whose ways are known."""
 
-    needs_causal_model = True
-
     def defaults(self, case: Training) -> Arguments:
         logging = {
             "logging_steps": 1,
@@ -322,8 +319,8 @@ class OnTrainer(WithArguments):
             ),
             drops_last=bool(known.drops_last),
             warms_up=bool(known.warms_up),
-            smoothing=known.smoothing or 0.0,
-            noise=known.noise or 0.0,
+            label_smoothing=known.label_smoothing or 0.0,
+            neftune_alpha=known.neftune_alpha or 0.0,
             optimizer=_optimizer.optimizer_of(_optimizer.DEFAULTS | args, usual_groups=True),
             full_windows=known.full_windows or (ample and not stated.any_of("packing", "cutoff_len")),
             may_join_rows=False,

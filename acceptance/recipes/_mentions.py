@@ -15,6 +15,9 @@ _PATTERNS = {
         r"lora_B\b|PeftModel\w*\.from_pretrained|load_adapter|set_peft_model_state_dict|adapter_name_or_path"
         r"|--adapters\b|replace_lora_weights"
     ),
+    "causal-head": r"ForCausalLM|LMHeadModel",
+    "seq2seq-head": r"ForSeq2SeqLM|ForConditionalGeneration",
+    "classification-head": r"For(Sequence|Token)Classification",
     "wrapped": r"""["'= ]wrapped["'\s]""",
     "bfd_split": r"bfd_split",
     "bfd-requeue": r"bfd-requeue",
@@ -31,6 +34,12 @@ _PATTERNS = {
 STARTS = ("pissa", "olora", "loftq", "corda", "orthogonal", "lora_ga", "mica", "false")
 _CONFIG_CLASS = re.compile(r"\b([A-Z]\w*)Config\b")
 CONFIG = "config:"
+STARTS_AT_ZERO = ("true", "gaussian", "eva")
+CONFIG_NAMES = {"P_TUNING": "promptencoder"}
+"""For the kinds of adapter whose config class is named otherwise."""
+READ_QUANTISERS = {"bitsandbytes"}
+UNREAD_QUANTISERS = {"torchao", "hqq", "quanto", "eetq", "gptq", "awq", "higgs", "fpquant"}
+"""Those whose weights the layer reference cannot read, by their config classes."""
 
 
 def mentions_in(text: str) -> list[str]:

@@ -44,9 +44,9 @@ def preference_of(stated: Stated, objective: str) -> Preference:
     return Preference(
         loss="sigmoid" if "pref_loss" in other else loss,
         beta=own.number("pref_beta"),
-        smoothing=own.number("dpo_label_smoothing"),
-        margin=own.number("simpo_gamma"),
-        imitation=(loss == "orpo") + own.number("pref_ftx") * (objective != "reward"),
+        label_smoothing=own.number("dpo_label_smoothing"),
+        simpo_gamma=own.number("simpo_gamma"),
+        sft_weight=(loss == "orpo") + own.number("pref_ftx") * (objective != "reward"),
         unknown=next(iter(other), ""),
     )
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from acceptance.contracts.expected import Adapter
-from acceptance.probe.naming import PROMPT_KINDS
 from acceptance.recipes._recipe import Arguments
 
+PROMPT_KINDS = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
+"""The adapters that add tokens, and change no layer."""
 DORA = "DoRA treats its weight norm as a constant, so its gradient is not the slope."
 REWRITES = "The adapter's initialisation rewrites the base weights."
 STARTED = "The adapter changes the logits before training begins."

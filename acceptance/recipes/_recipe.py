@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from acceptance.contracts.config import Case, Overfit, Training
-from acceptance.contracts.expected import Expected, Premise, Unknown
+from acceptance.contracts.expected import Condition, Expected, Unknown
 from acceptance.contracts.plan import ModelFacts, Settings
 
 Arguments = dict[str, Any]
@@ -20,9 +20,10 @@ class Stated:
     text: bool = False
     """Whether every row is plain text."""
     required: tuple[str, ...] = ()
-    told: Arguments = field(default_factory=dict)
+    reported: Arguments = field(default_factory=dict)
     """What a Trainer said that it was given, once it has run. It never decides which checks apply."""
     rows: int = 0
+    has_labels: bool = False
     mentions: tuple[str, ...] | None = None
     """What the case's own script names. None if that is not known, as in evidence before format 4."""
 
@@ -37,7 +38,7 @@ class Stated:
     def any_of(self, *names: str) -> bool:
         return any(self.args.get(name) for name in names)
 
-    def without(self, names: str, consequence: str) -> Premise:
+    def without(self, names: str, consequence: str) -> Condition:
         return next((Unknown(f"'{n}' {consequence}.") for n in names.split() if self.args.get(n)), True)
 
 
@@ -60,7 +61,6 @@ class Recipe:
     keys: tuple[str, ...] = ()
     """Of a case, which only recipes that name them take. The first is required if `lacking` is set."""
     lacking = ""
-    needs_causal_model = False
     files: tuple[str, ...] = ()
     """Arguments that may name a JSON file. Planning puts its content in their place."""
 
@@ -76,7 +76,7 @@ class Recipe:
     def expect(self, stated: Stated) -> Expected:
         return Expected()
 
-    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+    def checked_by(self, stated: Stated, expected: Expected) -> dict[str, str]:
         """For the names under `args` and `lora` that some check holds the trainer to: that check."""
         return {}
 
@@ -90,6 +90,14 @@ class Recipe:
     def optional_modules(self, case: Training) -> list[str]:
         """Those that the case's settings call for, and that the config must ask for itself."""
         return []
+
+    def takes_classes(self, case: Training) -> str | None:
+        """Returns the classifier's head, if its rows are to have classes."""
+        return None
+
+    def why_untrainable(self, stated: Stated) -> tuple[str, str] | None:
+        """Returns why the recipe cannot train the case's model, and the fix."""
+        return None
 
     def takes_chats(self, case: Training) -> bool:
         """Whether built-in rows may have several turns, system prompts and any script."""

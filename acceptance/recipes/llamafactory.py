@@ -80,7 +80,7 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         known,
         task=Unknown(f"Stage {stage} does not train on cross-entropy.") if other else known.task,
         objective=CUSTOM if custom else known.objective,
-        router=stated.number("moe_aux_loss_coef") or UNSTATED,
+        auxiliary_loss_weight=stated.number("moe_aux_loss_coef") or UNSTATED,
         supervision=unless(
             stage != "sft" and not (reads_text or pairs),
             f"Stage {stage} does not train on prompts and answers.",
@@ -123,10 +123,17 @@ class LlamaFactory(OnTrainer):
             raise UsageError(
                 f"{place}: 'objective' contradicts args.stage or pref_loss.", "Remove 'objective'."
             )
+        if case.head not in (None, "causal"):
+            raise UsageError(f"{place}.head: LLaMA-Factory trains causal models.", "Remove the key.")
         if isinstance(case.trains, list):
             raise UsageError(
                 f"{place}.trains: LLaMA-Factory takes no patterns.", "Use 'finetuning_type: freeze'."
             )
+
+    def why_untrainable(self, stated: Stated) -> tuple[str, str] | None:
+        if stated.model and stated.model.shape:
+            return f"it is an {stated.model.shape} model", "Name a causal model."
+        return None
 
     def vocabularies(self, case: Training) -> list[Vocabulary]:
         if "ALLOW_EXTRA_ARGS" in (*case.environment.env, *case.environment.pass_env):
@@ -169,7 +176,7 @@ class LlamaFactory(OnTrainer):
             return "LLaMA-Factory takes no text beside 'tool_calls'.", "Remove the text of that turn."
         return None
 
-    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+    def checked_by(self, stated: Stated, expected: Expected) -> dict[str, str]:
         plus = ("loraplus_lr_ratio", "loraplus_lr_embedding") if expected.optimizer.rates else ()
         by_check = {
             "setup.effective": [*(_OF_ADAPTER if expected.adapter else ()), *plus, "pure_bf16"],
@@ -180,7 +187,7 @@ class LlamaFactory(OnTrainer):
             "data.coverage": ["val_size", "max_samples"],
         }
         own = {f"args.{name}": check for check, names in by_check.items() for name in names}
-        return super().holders(stated, expected) | own
+        return super().checked_by(stated, expected) | own
 
     def for_timing(self, args: Arguments, steps: int) -> Arguments:
         unpacked = {"packing": False, "neat_packing": False} if args.get("neat_packing") else {}

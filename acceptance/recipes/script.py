@@ -2,10 +2,21 @@
 
 from dataclasses import replace
 
-from acceptance.contracts.config import Training
-from acceptance.contracts.expected import UNSTATED, Expected, Optimizer, Premise, Supervision, Unknown, unless
-from acceptance.probe.preference import HELD, OBJECTIVES, from_trl
+from acceptance.contracts.config import Case, Training
+from acceptance.contracts.expected import (
+    UNSTATED,
+    Condition,
+    Expected,
+    Optimizer,
+    Supervision,
+    Unknown,
+    unless,
+)
+from acceptance.errors import UsageError
+from acceptance.probe.preference import OBJECTIVES
+from acceptance.probe.recipes.preference_arguments import HELD, preference_from
 from acceptance.recipes import _optimizer
+from acceptance.recipes._heads import has_classes, stated_head
 from acceptance.recipes._hugging_face import CUSTOM, WithArguments
 from acceptance.recipes._mentions import ANY_START, CONFIG, STARTS
 from acceptance.recipes._methods import OF_PREFERENCE, on_pairs, preference_of
@@ -19,16 +30,16 @@ _KEEPING_ROWS_WHOLE = (None, "bfd", "ffd")
 
 def _optimizer_of(stated: Stated) -> Optimizer:
     """A Trainer that makes its own optimizer or schedule is held to its arguments too."""
-    args = {name: value for name, value in stated.told.items() if value is not None}
+    args = {name: value for name, value in stated.reported.items() if value is not None}
     if stated.any_of("warmup_steps", "warmup_ratio"):
         args |= {"warmup_steps": 0, "warmup_ratio": 0}
-    known = _optimizer.optimizer_of(args | stated.args, usual_groups="optim" in stated.told)
+    known = _optimizer.optimizer_of(args | stated.args, usual_groups="optim" in stated.reported)
     return replace(known, rates=dict(stated.settings.rates))
 
 
 def _supervision(stated: Stated, known: Supervision) -> Supervision:
     """With the names of TRL's SFTConfig. Rows may be split only by a strategy that the case names."""
-    args = stated.told | stated.args
+    args = stated.reported | stated.args
     strategy = args.get("packing_strategy") if args.get("packing") else None
     is_named = "packing_strategy" in stated.args or stated.may_name(str(strategy))
     splits = strategy in _SPLITTING and is_named
@@ -66,6 +77,20 @@ class Script(WithArguments):
     def takes_chats(self, case: Training) -> bool:
         return "chat" in case.offers
 
+    def takes_classes(self, case: Training) -> str | None:
+        """Built-in rows have classes only on request, since scripts may read `instruction` and `output`."""
+        head = stated_head(case)
+        wants_them = "labels" in case.offers or not case.data.startswith("builtin")
+        return head if has_classes(head) and wants_them else None
+
+    def validate(self, name: str, case: Case) -> None:
+        super().validate(name, case)
+        if "labels" in case.offers and not has_classes(stated_head(case)):
+            raise UsageError(
+                f"cases.{name}.offers: 'labels' is for a classifier.",
+                "Set 'head' to sequence-classification or token-classification.",
+            )
+
     def takes_pairs(self, case: Training) -> bool | None:
         return None if case.objective == "custom" and not case.supervise else super().takes_pairs(case)
 
@@ -77,7 +102,7 @@ class Script(WithArguments):
         settings, given = stated.settings, super().expect(stated)
         known = super().expect(own := replace(stated, args=dict(settings.args)))
 
-        def offers(name: str, what: str) -> Premise:
+        def offers(name: str, what: str) -> Condition:
             reason = f"The script does not offer to {what} ('{name}' is not under 'offers')."
             return unless(name not in settings.offers, reason)
 
@@ -96,8 +121,12 @@ class Script(WithArguments):
             objective=CUSTOM
             if own.args.get("loss_type") == "dft" and not settings.objective
             else known.objective,
-            router=router[0] if router else UNSTATED,
+            auxiliary_loss_weight=router[0] if router else UNSTATED,
+            other_averages=("batch-mean over full windows",) if settings.objective == "batch-mean" else (),
             may_sum_over_ranks=True,
+            may_train_everything=not (
+                {"model", "peft"} & set(settings.offers) or stated.lora or settings.trains
+            ),
             kt=stated.any_of("use_kt") or UNSTATED,
             given_model=offers("model", "train the model that it is given"),
             adapter_kind=kind_of(stated.lora) if "peft_type" in stated.lora else UNSTATED,
@@ -125,15 +154,15 @@ class Script(WithArguments):
         preference = (
             preference_of(own, settings.objective)
             if of_factory
-            else from_trl(settings.objective, own.told | own.args)
+            else preference_from(settings.objective, own.reported | own.args)
         )
         return on_pairs(expected, settings.objective, preference)
 
-    def holders(self, stated: Stated, expected: Expected) -> dict[str, str]:
+    def checked_by(self, stated: Stated, expected: Expected) -> dict[str, str]:
         own = dict.fromkeys(_LIMITS, "data.labels")
         own |= dict.fromkeys(("router_aux_loss_coef", "moe_aux_loss_coef"), "loss.replay")
         own |= dict.fromkeys((*HELD, *OF_PREFERENCE) if expected.preference else (), "loss.replay")
-        return super().holders(stated, expected) | {f"args.{name}": check for name, check in own.items()}
+        return super().checked_by(stated, expected) | {f"args.{name}": check for name, check in own.items()}
 
 
 RECIPE = Script()

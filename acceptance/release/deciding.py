@@ -7,7 +7,6 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.job import is_mixed_up
 from acceptance.checks.judge import case_facts, judge_case
 from acceptance.checks.launches import LOST_CURE
-from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Candidate
 from acceptance.contracts.verdict import CaseVerdict, DroppedCase
@@ -85,7 +84,7 @@ class Attempt:
         if not self.facts.started or any("did not take place" in text for text in messages):
             return "a launch is missing"
         # An earlier release also rejected for what is now known to be the host's fault.
-        if self.facts.run.format == EVIDENCE_FORMAT:
+        if self.facts.format.is_present:
             unjudged = {check.id for check in self.verdict.checks if check.status == "not-run"}
             for check in (
                 check for check in said.checks if check.status == "failed" and check.id in unjudged

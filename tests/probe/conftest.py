@@ -14,7 +14,9 @@ PATCHED = [
     *((transformers.Trainer, name) for name in ("train", "_prepare_inputs", "evaluation_loop", "save_model")),
     (transformers.trainer_callback.CallbackHandler, "on_evaluate"),
     (torch.nn.Module, "__call__"),
+    (torch.nn.Module, "__getstate__"),
     (torch.nn.functional, "cross_entropy"),
+    (torch.nn.functional, "nll_loss"),
     (torch.autograd, "backward"),
     (torch.cuda, "is_available"),
     (torch.distributed, "destroy_process_group"),
@@ -22,6 +24,7 @@ PATCHED = [
     (torch.optim.lr_scheduler.LRScheduler, "__init__"),
     *((torch.amp.GradScaler, name) for name in ("__init__", "scale", "step")),
     *((owner, "clip_grad_norm_") for owner in (torch.nn.utils, torch.nn.utils.clip_grad)),
+    *((owner, "clip_grad_value_") for owner in (torch.nn.utils, torch.nn.utils.clip_grad)),
     (torch.nn.utils, "clip_grads_with_norm_"),
     (sys, "argv"),
 ]

@@ -65,8 +65,8 @@ def family(kind, folder, bias=0.1, **settings):
     return folder
 
 
-def built(kind, folder):
-    order = {"kind": kind, "folder": str(folder), "remote": False, "half": False}
+def built(kind, folder, shape=None):
+    order = {"kind": kind, "folder": str(folder), "remote": False, "half": False, "shape": shape}
     return build(order | {"tokens": write_tokenizer([], folder)})
 
 
@@ -116,9 +116,9 @@ def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), **ke
             optimizer.step()
             optimizer.zero_grad()
     finally:
-        training.finish()
-        training.release_group()
-    return Replayer(job, recorder, peers, training)
+        record = training.finish()
+        training.process_group.release()
+    return Replayer(job, recorder, peers, record)
 
 
 def layers_of(model, folder, scratch, **options):

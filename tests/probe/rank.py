@@ -11,7 +11,7 @@ from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.contracts.rank import RankEvidence
 from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.planning import builtin_data
-from acceptance.probe.observers import training
+from acceptance.probe.observers import checkpoints
 from acceptance.probe.session import run_rank
 from acceptance.recipes import expect, stated
 from tests.probe.conftest import as_a_new_process
@@ -64,7 +64,7 @@ class Case:
         own = {"stamp": self.job.stamp | {"phase": phase}, "analyses": wanted(self.plan, phase)}
         job = replace(self.job, folder=str(folder), output=output, **own | keys)
         (folder / "job.json").write_text(json.dumps(asdict(job)))
-        ends = patch.object(training, "time", wraps=training.time, sleep=stop), patch("os._exit", stop)
+        ends = patch.object(checkpoints, "time", wraps=checkpoints.time, sleep=stop), patch("os._exit", stop)
         with suppress(Stopped), ends[0], ends[1]:
             run_rank(job)
         as_a_new_process()

@@ -5,12 +5,13 @@ import torch
 from peft import PeftModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from acceptance.probe.analyses import head, replay
+from acceptance.probe.analyses import replay
 from acceptance.probe.analyses import replayer as replayer_module
 from acceptance.probe.analyses.slope import measure_slopes
 from acceptance.probe.observers import history
 from acceptance.probe.reference.streaming import Streamed
 from acceptance.probe.reference.weights import Files
+from acceptance.probe.replaying import head
 from acceptance.probe.tensors import relative_error, tensors_in
 from tests.probe.harness import family, load, tiny, train
 
@@ -87,13 +88,13 @@ def test_a_model_that_is_read_layer_by_layer_reloads_and_merges(tmp_path, kind, 
 @pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}], ids=["frozen", "trained"])
 def test_pieces_give_torchs_loss_and_gradient(tmp_path, monkeypatch, smoothing, lora):
     folder = family("llama", tmp_path / "model", vocab_size=WORDS)
-    replayer, found = train(load(folder, **lora), folder, tmp_path, smoothing=smoothing), []
+    replayer, found = train(load(folder, **lora), folder, tmp_path, label_smoothing=smoothing), []
     for most in (2**30, 16 * WORDS):
         monkeypatch.setattr(head, "MOST_LOGITS", most)
         vars(replayer).pop("head", None)
-        replayer.parameters.clear_gradients()
+        replayer.subject.clear_gradients()
         loss, _ = replayer.summed(replayer.snapshots[0].batches[0], (0.3, 0.0))
-        found.append((loss, torch.cat([g.flatten() for _, g in replayer.parameters.gradients()])))
+        found.append((loss, torch.cat([g.flatten() for _, g in replayer.subject.gradients()])))
     assert found[1][0] == pytest.approx(found[0][0], rel=1e-7)
     assert relative_error(found[1][1], found[0][1]) < 1e-5
 

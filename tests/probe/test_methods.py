@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from acceptance.planning import builtin_data, families
-from acceptance.probe.observers import unsampled
-from acceptance.probe.observers.labels import widened
 from acceptance.probe.preference import LOSSES, Preference
-from acceptance.probe.tasks.pairs import _losses
+from acceptance.probe.subject import subject
+from acceptance.probe.subject.libraries.transformers import _beside_the_tokens
+from acceptance.probe.tasks.pairs import pair_losses
 from tests.probe.harness import built
 from tests.probe.rank import Case
 from tests.probe.test_analyses import after
@@ -30,7 +30,7 @@ def healthy(facts):
 @pytest.mark.parametrize("sampled", [False, True])
 def test_all_weights_train_and_reload(tmp_path, monkeypatch, sampled):
     if sampled:
-        monkeypatch.setattr(unsampled, "SAMPLED_ABOVE", 30_000)
+        monkeypatch.setattr(subject, "SAMPLED_ABOVE", 30_000)
     case = Case(tmp_path, "gpt2", trains="all", args={"max_steps": 2, "max_grad_norm": 0.5})
     weights = healthy(case.launch()).setup.weights
     assert (weights.frozen, weights.untied, weights.unsampled > 0) == ([], False, sampled)
@@ -38,7 +38,7 @@ def test_all_weights_train_and_reload(tmp_path, monkeypatch, sampled):
 
 
 def test_a_tensor_outside_the_sample_is_still_seen_to_stand_still(tmp_path, monkeypatch):
-    monkeypatch.setattr(unsampled, "SAMPLED_ABOVE", 10_000)
+    monkeypatch.setattr(subject, "SAMPLED_ABOVE", 10_000)
 
     def cut_off(model, *_):
         model.lm_head.weight.register_hook(torch.zeros_like)
@@ -86,14 +86,16 @@ def test_dpo_is_recomputed_with_the_cases_beta(tmp_path, beta):
 @pytest.mark.parametrize("loss", [*LOSSES, "orpo", "simpo", "reward"])
 def test_each_preference_loss_favours_the_chosen_answer(loss):
     better, worse = torch.tensor([-1.0]), torch.tensor([-2.0])
-    assert _losses(Preference(loss), better, worse) < _losses(Preference(loss), worse, better)
+    assert pair_losses(Preference(loss), better, worse) < pair_losses(Preference(loss), worse, better)
 
 
 def test_shortened_labels_stand_at_their_places():
     ids = torch.arange(6)[None]
-    assert widened(torch.tensor([[-100, 4, 5]]), ids, 3).tolist() == [[-100] * 4 + [4, 5]]
+    assert _beside_the_tokens(torch.tensor([[-100, 4, 5]]), ids, 3).tolist() == [[-100] * 4 + [4, 5]]
     kept = torch.tensor([False, True, False, True, False, True])
-    assert widened(torch.tensor([[-100, 2, 4]]), ids, kept).tolist() == [[-100, -100, 2, -100, 4, -100]]
+    assert _beside_the_tokens(torch.tensor([[-100, 2, 4]]), ids, kept).tolist() == [
+        [-100, -100, 2, -100, 4, -100]
+    ]
 
 
 @pytest.mark.parametrize(

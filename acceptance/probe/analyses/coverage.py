@@ -1,7 +1,6 @@
 """Which adapter tensors never had a gradient or never moved, and whether routing excuses them."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,17 +8,18 @@ from dataclasses import replace
 import torch
 
 from .. import wire
-from ..naming import is_idle_for_text, matches
+from ..naming import matches
 from ..observers.history import Snapshot
 from ..recorder import joined, names
+from ..subject.model_files import expert_count
+from ..subject.names import for_any_expert
+from ..subject.roles import has_role, is_idle_for_text
 from ..tensors import Pairs, Tensors, Values
 from .registry import analysis
 from .replayer import Replayer
 from .updates import replay_updates
 
 _DISTURBANCE = 0.5
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
-_MEDIA = ("pixel_values", "input_features", "input_values")
 
 
 def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
@@ -40,7 +40,7 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
         for snapshot, weights in steps:
             replayer.restore(snapshot.values)
             if disturbed:
-                replayer.parameters.set_values(_disturbed(replayer, snapshot.values, idle))
+                replayer.subject.set_values(_disturbed(replayer, snapshot.values, idle))
             yield replayer.loss(snapshot.batches, weights)
 
     first = list(losses(disturbed=False))
@@ -56,11 +56,11 @@ def _in_idle_mixtures(replayer: Replayer, active: Values, judged: list[str]) -> 
     mixtures = defaultdict(list)
     for name in judged:
         if replayer.adapter[name].experts:
-            mixtures[_EXPERT_NUMBER.sub("", name)].append(name)
+            mixtures[for_any_expert(name)].append(name)
     found = set()
     for members in mixtures.values():
         flags = torch.cat([active[name] for name in members])
-        has_all_experts = len(flags) >= max(replayer.job.expert_count, 2)
+        has_all_experts = len(flags) >= max(expert_count(replayer.job.model), 2)
         if has_all_experts and not flags.any():
             found.update(members)
     return found
@@ -94,10 +94,10 @@ def _is_declared_unused(replayer: Replayer, name: str) -> bool:
 
 
 def _is_unreached(replayer: Replayer, name: str) -> bool:
-    if matches(name, "v_head.summary.bias"):  # A constant that is added to both rewards has no gradient.
+    if has_role(name, "reward-bias"):  # A constant that is added to both rewards has no gradient.
         return True
     batches = replayer.snapshots[0].batches
-    text_alone = not any(key.startswith(_MEDIA) for batch in batches for key in batch.kwargs)
+    text_alone = not any(map(replayer.architecture.has_media, batches))
     return text_alone and is_idle_for_text(name, replayer.job.unreached)
 
 
@@ -108,15 +108,13 @@ def _is_used(replayer: Replayer, name: str) -> bool:
 def _waiting(replayer: Replayer) -> set[str]:
     """The factors that have no gradient until their partner, which starts at zero, has moved.
 
-    In an adapter that is not peft's, they are known by a tensor beside them that starts at zero.
+    In an adapter of no known library, they are known by a tensor beside them that starts at zero.
     """
     known = {name for name, entry in replayer.adapter.items() if entry.waits}
-    if replayer.parameters.trains_weights or replayer.parameters.config is not None:
+    if replayer.subject.trains_weights or replayer.subject.adapters.has_config:
         return known
 
-    def module_of(name: str) -> str:
-        return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[0]
-
+    module_of = replayer.subject.adapters.module_of
     zero = {name for name in replayer.adapter if not replayer.initial[name].any()}
     modules = {module_of(name) for name in zero if not name.endswith(".bias")}
     partners = {name for name in replayer.adapter if module_of(name) in modules}
@@ -133,7 +131,7 @@ def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> 
     unsampled, rate = replayer.training.unsampled, max(min(s.rates or [0]) for s in replayer.training.steps)
     parts = replayer.peers.gather(unsampled.unmoved(rate))
     still = set.intersection(*(same for same, _ in parts)) & set().union(*(could for _, could in parts))
-    judged = [name for name in judged if not re.search(r"experts\.\d", name)]
+    judged = [name for name in judged if not has_role(name, "one-expert")]
     found = [[n for n in judged if n not in unsampled.with_gradient], [n for n in judged if n in still]]
     return [
         replace(idle, tensors=joined(idle.tensors, names(more))) if more else idle
@@ -141,7 +139,7 @@ def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> 
     ]
 
 
-@analysis("coverage")
+@analysis("coverage", after=("rows",))
 def measure_coverage(replayer: Replayer) -> wire.Coverage:
     history = replayer.training.history
     used = [name for name in replayer.adapter if _is_used(replayer, name)]
@@ -157,10 +155,10 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     unmoved = (
         no_gradient if all(replayer.peers.gather(alike)) else _idle(replayer, history.moved, judged, learning)
     )
-    others = [name for name in replayer.parameters.unsampled if _is_used(replayer, name)]
+    others = [name for name in replayer.subject.unsampled if _is_used(replayer, name)]
     if others:
         no_gradient, unmoved = _with_unsampled(replayer, others, no_gradient, unmoved)
-    trained = [*replayer.adapter, *replayer.parameters.unsampled]
+    trained = [*replayer.adapter, *replayer.subject.unsampled]
     declared = sum(_is_declared_unused(replayer, name) for name in trained)
     return wire.Coverage(
         units=sum(len(history.moved[name]) for name in judged) + len(others),

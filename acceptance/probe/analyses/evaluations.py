@@ -3,15 +3,14 @@
 from statistics import fmean
 
 from .. import wire
-from ..observers.evaluation import Evaluation
+from ..trainers import Evaluation
 from .registry import analysis
 from .replayer import Replayer
-from .sequences import sequences_of
 
 
 def _replay(replayer: Replayer, run: Evaluation) -> wire.Evaluation:
     values = run.values or replayer.initial
-    if run.values and replayer.parameters.unsampled:
+    if run.values and replayer.subject.unsampled:
         if run.step != replayer.training.steps[-1].number:
             return wire.Evaluation(step=run.step, reported=run.reported or 0.0, losses={}, sequences=0, due=0)
         values = replayer.final
@@ -45,15 +44,13 @@ def _replay(replayer: Replayer, run: Evaluation) -> wire.Evaluation:
             **{way: fmean(values) for way, values in ways.items()},
         },
         sequences=int(
-            replayer.peers.total(
-                sum(len(one.starts) + 1 for batch in run.batches for one in sequences_of(batch))
-            )
+            replayer.peers.total(sum(len(batch.ids) + int(batch.row_starts.sum()) for batch in run.batches))
         ),
         due=run.due,
     )
 
 
-@analysis("evaluations")
+@analysis("evaluations", after=("rows",))
 def replay_evaluations(replayer: Replayer) -> list[wire.Evaluation]:
     replayer.set_mode(training=False)
     runs = replayer.training.evaluations

@@ -1,15 +1,16 @@
 """Analyses of the logits of a short, fixed input."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from .. import routing
+from ..blame import NotUnderstoodError
 from ..encoding import IGNORED
-from ..naming import matches
-from ..observers.batches import Batch
-from ..observers.setup import weights_dtype
+from ..reference.kept import KeptLogits, at_text, logits_file
+from ..subject.batch import Batch
+from ..subject.names import name_in_files
+from ..subject.roles import has_role
 from ..tensors import Tensors, Values, relative_error
 from .registry import analysis
 from .replayer import Replayer
@@ -17,32 +18,46 @@ from .replayer import Replayer
 _LENGTH = 48
 
 
-def _samples(replayer: Replayer) -> list[Values]:
-    """Tokens from training, once unpadded and once padded: attention takes another path for each."""
+def _samples(replayer: Replayer) -> list[Batch]:
+    """Returns tokens from training, once unpadded and once padded: attention takes another path for each."""
+    like = replayer.first_batch
+    length = _LENGTH
+    if not replayer.architecture.takes_any_text:
+        length = min(length, *replayer.peers.gather(like.ids.shape[1]))
     tokens = replayer.snapshots[0].tokens
-    ids = tokens.repeat(-(-2 * _LENGTH // len(tokens)))[: 2 * _LENGTH].reshape(2, _LENGTH)
+    ids = tokens.repeat(-(-2 * length // len(tokens)))[: 2 * length].reshape(2, length)
     mask = torch.ones_like(ids)
-    mask[1, -_LENGTH // 4 :] = 0
-    return [{"input_ids": ids[:1], "attention_mask": mask[:1]}, {"input_ids": ids, "attention_mask": mask}]
+    mask[1, -length // 4 :] = 0
+    unpadded = replayer.architecture.sample(like, ids[:1].clone(), mask[:1])
+    return [unpadded, replayer.architecture.sample(like, ids, mask)]
 
 
-def _logits(replayer: Replayer, sample: Values) -> torch.Tensor:
+def _logits(replayer: Replayer, sample: Batch) -> torch.Tensor:
     with torch.no_grad():
-        return replayer.call(**sample).float().cpu()
+        return replayer.run(sample.call, sample).float().cpu()
+
+
+def _predicting_tokens(replayer: Replayer, batch: Batch) -> torch.Tensor:
+    """Returns the tokens from which each position predicts the next: the decoder's, where there is one."""
+    if replayer.job.head == "causal":
+        return batch.ids
+    if batch.decoder_ids is None:
+        raise NotUnderstoodError(
+            "The model is not given the decoder's tokens as an argument. Waive the check."
+        )
+    return batch.decoder_ids
 
 
 def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: torch.Tensor) -> float:
-    """How far the logits at the `compared` places move when the tokens at the `changed` ones do."""
-    ids = batch.ids
-    other = ids.where(~changed, torch.where(ids == ids.max(), ids.min(), ids.max()))
-    inputs = (
-        ((other, *batch.args[1:]), batch.kwargs) if batch.args else ((), batch.kwargs | {"input_ids": other})
-    )
+    """Returns how far the logits at the `compared` places move when the tokens at the `changed` ones do."""
+    ids = _predicting_tokens(replayer, batch)
+    others = torch.where(ids == ids.max(), ids.min(), ids.max())
+    disturbed = replace(batch, call=batch.call.replacing(ids, ids.where(~changed, others)))
     with torch.no_grad():
         with routing.recorded() as choices:
             expected = replayer.logits_at(batch, compared)
         with routing.repeated(choices, routing.close_call(replayer.training.compute_dtype)):
-            found = replayer.logits_at(replace(batch, args=inputs[0], kwargs=inputs[1]), compared)
+            found = replayer.logits_at(disturbed, compared)
     return relative_error(found, expected)
 
 
@@ -51,22 +66,24 @@ def _as_trained_without_dropout(replayer: Replayer) -> None:
     replayer.set_mode(training=True)
     for module, _ in replayer.training.modes:
         # Later tokens decide how many rows an expert gets, and with that its dropout mask.
-        module.training = module.training and not isinstance(module, torch.nn.Dropout)
+        if isinstance(module, torch.nn.Dropout):
+            module.training = False
 
 
-@analysis("causal_error")
+@analysis("causal_error", tokens=True)
 def measure_causality(replayer: Replayer) -> float:
     _as_trained_without_dropout(replayer)
-    real = replayer.snapshots[0].batches[0]
+    real = replayer.first_batch
     errors = []
-    for sample in _samples(replayer):
-        batch = Batch(sample["input_ids"], None, (), sample, real.random_state)
+    for sample in _samples(replayer) if replayer.architecture.takes_any_text else [real]:
+        ids = _predicting_tokens(replayer, sample)
+        length = ids.shape[1]
         # An odd cut falls inside any block that a kernel works in.
-        for cut in (3, _LENGTH // 2 + 1):
-            later = (torch.arange(_LENGTH) >= cut).expand_as(batch.ids)
-            errors.append(_leak(replayer, batch, later, ~later))
-    # A batch as the trainer made it, with its own mask and positions: its answers change.
-    if all(replayer.peers.gather(real.labels is not None or real.shifted is not None)):
+        for cut in (3, length // 2 + 1):
+            later = (torch.arange(length) >= cut).expand_as(ids)
+            errors.append(_leak(replayer, sample, later, ~later))
+    # In a batch as the trainer made it, with its own mask and positions, the answers change.
+    if all(replayer.peers.gather(real.is_labelled and replayer.job.head == "causal")):
         predicting = real.targets != IGNORED
         first = predicting & (predicting.cumsum(dim=1) == 1)
         answers = torch.nn.functional.pad(predicting[:, :-1], (1, 0))
@@ -74,24 +91,28 @@ def measure_causality(replayer: Replayer) -> float:
     return float(torch.tensor(errors).max())
 
 
-@analysis("crossing")
+@analysis("crossing", needs=("rows",))
 def measure_crossing(replayer: Replayer) -> float | None:
     batches = [batch for snapshot in replayer.snapshots for batch in snapshot.batches]
     batch = next((batch for batch in batches if any(batch.borders)), batches[0])
     if not any(replayer.peers.gather(any(batch.borders))):
         return None
     _as_trained_without_dropout(replayer)
-    changed, compared = (torch.zeros_like(batch.ids, dtype=torch.bool) for _ in range(2))
-    for at, border in enumerate(batch.borders):
+    changed = torch.zeros_like(batch.ids, dtype=torch.bool)
+    compared = torch.zeros_like(changed)
+    for row, border in enumerate(batch.borders):
         if border:
-            changed[at, : border[0]] = compared[at, border[1] : border[1] + _LENGTH] = True
-    compared[0, 0] |= not compared.any()  # A rank with no packed rows takes part in the passes all the same.
+            end_of_first, start_of_second = border
+            changed[row, :end_of_first] = True
+            compared[row, start_of_second : start_of_second + _LENGTH] = True
+    if not compared.any():
+        compared[0, 0] = True  # A rank with no packed rows takes part in the passes all the same.
     return _leak(replayer, batch, changed, compared)
 
 
-@analysis("randomness")
+@analysis("randomness", tokens=True)
 def measure_randomness(replayer: Replayer) -> float:
-    """How far two passes in training mode are apart, as the generator moves on."""
+    """Returns how far two passes in training mode are apart, as the generator moves on."""
     replayer.put(replayer.final)
     replayer.set_mode(training=True)
     sample = _samples(replayer)[0]
@@ -101,62 +122,65 @@ def measure_randomness(replayer: Replayer) -> float:
         return relative_error(_logits(replayer, sample), first)
 
 
-def _own_start(replayer: Replayer) -> str | None:
-    parameters = replayer.parameters
-    if getattr(parameters.config, "is_prompt_learning", False):
-        return "prompt learning"
-    return parameters.start if parameters.start in ("false", "loftq") else None
+def _initial_head(replayer: Replayer) -> Values:
+    """Returns the tensors of a head that is not in the model's files, as they began."""
+    subject = replayer.subject
+    head = {}
+    for name, tensor in subject.tensors.items():
+        # The frozen original of a module that is trained as a copy is what the copy began as.
+        if has_role(name, "new-head") and not has_role(name, "adapter") and subject.stored(name) is None:
+            is_trained = name in replayer.initial
+            head[name_in_files(name)] = (
+                replayer.initial[name] if is_trained else replayer.layout.whole(tensor)
+            )
+    return head
 
 
-def _initial_score(replayer: Replayer) -> torch.Tensor | None:
-    """A classifier's head is not in the model's files."""
-    if replayer.classifier is None:
-        return None
-    trained = (name for name in replayer.initial if matches(name, "score") and name.endswith("weight"))
-    name = next(trained, None)
-    return replayer.initial[name] if name else replayer.layout.whole(replayer.classifier.score.weight)
-
-
-@analysis("logits_kept")
+@analysis("logits_kept", tokens=True)
 def keep_logits(replayer: Replayer) -> bool:
     """Leaves the logits before and after training for the reload launch."""
+    subject = replayer.subject
     samples = _samples(replayer)
-    # peft cannot load external tensors, so they are left as they began.
     unloadable = {
-        name for name, entry in replayer.adapter.items() if entry.external or replayer.layout.adds(name)
+        name for name, entry in replayer.adapter.items() if entry.external or subject.kernels.adds(name)
     }
 
-    def logits(values: Tensors, external: Tensors) -> torch.Tensor:
+    def logits(values: Tensors, of_unloadable: Tensors) -> list[torch.Tensor]:
         replayer.training.unsampled.put(final=values is replayer.final)
-        replayer.parameters.set_values((n, (external if n in unloadable else values)[n]) for n in values)
-        return torch.cat([_logits(replayer, sample)[sample["attention_mask"].bool()] for sample in samples])
+        subject.set_values((name, (of_unloadable if name in unloadable else values)[name]) for name in values)
+        return [_logits(replayer, sample) for sample in samples]
 
     # Training mode is the one that matters, but only without dropout can it be compared.
     replayer.set_mode(training=True)
-    repeatable = torch.equal(*(logits(replayer.final, replayer.final) for _ in range(2)))
-    replayer.set_mode(training=all(replayer.peers.gather(repeatable)))
-    compute, autocast = replayer.training.compute_dtype, replayer.training.batches.autocast
+    once = logits(replayer.final, replayer.final)
+    is_repeatable = all(map(torch.equal, once, logits(replayer.final, replayer.final)))
+    replayer.set_mode(training=all(replayer.peers.gather(is_repeatable)))
+    # The adapter's library cannot load external tensors, so they are left as they began.
     with routing.recorded() as initial_choices:
         initial = logits(replayer.initial, replayer.initial)
     with routing.recorded() as trained_choices:
         trained = logits(replayer.final, replayer.initial)
-    kept = {
-        "samples": samples,
-        "initial": initial,
-        "trained": trained,
-        "choices": {"initial": initial_choices, "trained": trained_choices},
-        "weights": weights_dtype(replayer.parameters) if autocast else compute,
-        "autocast": autocast,
-        "folder": str(replayer.training.saved_in),
-        "own_start": _own_start(replayer),
-        "trains_weights": replayer.parameters.trains_weights,
-        "score": _initial_score(replayer),
-        "own_reader": replayer.layout.keeps_a_copy,
-        "routers": replayer.layout.routers(),
-        "adapter": replayer.job.saves_peft
-        and (replayer.parameters.trains_weights or replayer.parameters.config is not None)
-        and not all(entry.external for entry in replayer.adapter.values()),
-    }
+    autocast = replayer.training.precision.autocast
+    positions = initial[0].shape[1]
+    is_loadable = subject.trains_weights or subject.adapters.has_config
+    kept = KeptLogits(
+        samples=[(sample.ids, sample.mask) for sample in samples],
+        positions=positions,
+        initial=at_text(initial, samples, positions),
+        trained=at_text(trained, samples, positions),
+        initial_choices=initial_choices,
+        trained_choices=trained_choices,
+        reference=replayer.architecture.reference(),
+        new_head=_initial_head(replayer),
+        dtype=subject.weights_dtype if autocast else replayer.training.compute_dtype,
+        autocast=autocast,
+        folder=str(replayer.training.saved_in),
+        own_start=subject.adapters.own_start(),
+        trains_weights=subject.trains_weights,
+        has_kernels=subject.kernels.present,
+        routers=subject.kernels.adapted_routers(subject.modules),
+        is_loadable=replayer.job.saves_peft and is_loadable and not unloadable >= set(replayer.adapter),
+    )
     if replayer.job.rank == 0:
-        torch.save(kept, Path(replayer.job.kept) / "logits.pt")
+        torch.save(kept, logits_file(replayer.job.kept))
     return True

@@ -5,7 +5,8 @@ import torch
 from .. import wire
 from ..encoding import encode
 from ..job import read_rows
-from ..observers.batches import Batch
+from ..subject.batch import Batch
+from ..subject.tokenizer import Tokenizer
 from ..tasks import Task
 from ..tasks.sft import CrossEntropy
 from .registry import analysis
@@ -25,9 +26,11 @@ def _before_and_after(
     return wire.Losses(**facts, tokens=int(tokens))
 
 
-@analysis("falls")
+@analysis("falls", after=("rows",))
 def first_step_losses(replayer: Replayer, task: Task | None = None) -> wire.Losses:
-    batches = replayer.snapshots[0].batches
+    # A few rows may all be of one class, whose loss rightly rises as the others are learnt.
+    steps = replayer.snapshots if replayer.job.head.endswith("classification") else replayer.snapshots[:1]
+    batches = [batch for snapshot in steps for batch in snapshot.batches]
     return _before_and_after(replayer, batches, [True] * len(batches), task or replayer.task)
 
 
@@ -37,18 +40,20 @@ def overfit_losses(replayer: Replayer) -> wire.Overfit:
     return wire.Overfit(**vars(first_step_losses(replayer, task)), frozen=replayer.training.frozen)
 
 
-@analysis("holdout")
+@analysis("holdout", tokens=True)
 def holdout_losses(replayer: Replayer) -> wire.Holdout:
     """One row to a pass, so that no padding enters. A rank that runs out repeats a row at no weight."""
     rows, job = read_rows(replayer.job.holdout), replayer.job
     places = [turn * job.world_size + job.rank for turn in range(-(-len(rows) // job.world_size))]
+    tokenizer = Tokenizer(job.model, job.args)
     batches = []
     for place in places:
-        row = {
-            key: torch.tensor([ids])
-            for key, ids in encode(replayer.tokenizer, rows[place % len(rows)]).items()
-        }
-        batches.append(Batch(row["input_ids"], None, (), row, None, labels=row["labels"]))
+        row = rows[place % len(rows)]
+        encoded = encode(row, tokenizer.encode_as_the_recipe_does, tokenizer.eos, tokenizer.max_length)
+        ids = torch.tensor([encoded.ids])
+        batch = replayer.architecture.sample(replayer.first_batch, ids, torch.ones_like(ids))
+        batch.labels = torch.tensor([encoded.labels])
+        batches.append(batch)
     counted = [place < len(rows) for place in places]
     facts = _before_and_after(replayer, batches, counted, CrossEntropy(replayer))
     return wire.Holdout(

@@ -10,7 +10,7 @@ from ..observers.history import Snapshot
 from ..stash import Stash
 from ..tensors import Pairs, norm, ratio, squared
 from .registry import analysis
-from .replayer import Clipping, Replayer
+from .replayer import Clipping, Replayer, Sums
 
 _WORST = 5
 # A tensor is measured against at least this share of an average tensor's gradient; below it is noise.
@@ -31,7 +31,7 @@ def _groups(parameters: dict[str, torch.Tensor]) -> Iterator[list[str]]:
 
 def _mean_over_ranks(replayer: Replayer, scale: float) -> Pairs:
     parameters = {name: entry.parameter for name, entry in replayer.adapter.items() if not entry.external}
-    gradient, is_split = replayer.parameters.gradient, replayer.layout.is_split
+    gradient, is_split = replayer.subject.gradient, replayer.layout.is_split
     yield from ((name, gradient(name) / scale) for name, p in parameters.items() if is_split(p))
     for group in _groups({name: p for name, p in parameters.items() if not is_split(p)}):
         total = sum(replayer.peers.gather(torch.cat([gradient(n).reshape(-1) for n in group])))
@@ -45,25 +45,25 @@ def _add_managed(replayer: Replayer, total: Stash, scale: float) -> Pairs:
     """Kernels such as KT's accumulate by themselves. Here they give one micro-batch at a time."""
     for name, entry in replayer.adapter.items():
         if entry.managed and replayer.job.rank == 0:
-            yield name, total.get(name, 0) + replayer.parameters.gradient(name) / scale
+            yield name, total.get(name, 0) + replayer.subject.gradient(name) / scale
             entry.drop_gradient()
     total.discard()
 
 
 def _reference(
     replayer: Replayer, snapshot: Snapshot, weights: list[float]
-) -> tuple[Stash, Stash, list[tuple[float, float]]]:
+) -> tuple[Stash, Stash, list[Sums]]:
     """The gradients that autograd makes, those of managed tensors, and each batch's summed loss."""
     stash = replayer.training.history.stash
-    replayer.parameters.clear_gradients()
-    sums, managed, repeats = [], stash(iter(())), replayer.layout.repeats_managed()
+    replayer.subject.clear_gradients()
+    sums, managed, repeats = [], stash(iter(())), replayer.subject.kernels.is_repeatable()
     for batch, weight in zip(snapshot.batches, weights, strict=True):
         # Trainers scale by the number of ranks too; doing the same rounds 16-bit gradients as they do.
         scaled = weight * snapshot.scale * replayer.job.world_size, snapshot.scale / len(weights)
         sums.append(replayer.summed(batch, scaled))
         if repeats:
             managed = stash(_add_managed(replayer, managed, snapshot.scale))
-            replayer.layout.refresh()
+            replayer.subject.kernels.refresh()
     return stash(_mean_over_ranks(replayer, snapshot.scale)), managed, sums
 
 
@@ -90,9 +90,10 @@ def _clipping(step: wire.Step, inside: float, outside: float, observed: float) -
 
 def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     observed = snapshot.gradients
+    objective = replayer.objective
     replayer.restore(snapshot.values)
     weights = replayer.task.weights(snapshot.batches)
-    reference, managed, sums = _reference(replayer, snapshot, weights[replayer.job.objective])
+    reference, managed, sums = _reference(replayer, snapshot, weights[objective])
     external = (observed[name] for name in observed if name not in reference and replayer.owns(name))
     outside = math.sqrt(replayer.peers.total(norm(external) ** 2) + snapshot.unsampled_norm**2)
     seen = norm(observed[name] for name in observed if name in reference)
@@ -101,20 +102,25 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     gaps, sizes = {}, {}
     for stash, factor in ((reference, clipping.inside), (managed, clipping.outside)):
         for name, expected in stash.items():
+            if snapshot.clip_value is not None:
+                expected = expected.clamp(-snapshot.clip_value, snapshot.clip_value)
             gaps[name] = squared(observed.get(name, torch.zeros(())).float() - factor * expected)
             sizes[name] = squared(factor * expected)
         stash.discard()
     floor = _SMALLEST_SHARE**2 * sum(sizes.values()) / max(len(sizes), 1)
     errors = {name: math.sqrt(ratio(gap, max(sizes[name], floor))) for name, gap in gaps.items()}
-    own = weights[replayer.job.objective]
+    own = weights[objective]
     mistakes = {
-        name: replayer.total([(value, right[1]) for value, right in zip(values, sums, strict=True)], own)
+        name: replayer.total(
+            [right._replace(loss=value) for value, right in zip(values, sums, strict=True)], own
+        )
         for name, values in replayer.task.mistakes(snapshot.batches).items()
     }
     return wire.Replay(
+        objective=objective,
         mistakes=mistakes or None,
         step=snapshot.facts.number,
-        losses={objective: replayer.total(sums, weights[objective]) for objective in weights},
+        losses={way: replayer.total(sums, weights[way]) for way in weights},
         terms=replayer.task.terms | {"a router's loss": replayer.total(sums, [0.0] * len(sums))},
         tokens=int(replayer.peers.total(sum(map(replayer.task.units, snapshot.batches)))),
         grad_error=math.sqrt(ratio(sum(gaps.values()), sum(sizes.values()))),
@@ -127,7 +133,7 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     )
 
 
-@analysis("replay")
+@analysis("replay", after=("rows",))
 def replay_steps(replayer: Replayer) -> list[wire.Replay]:
     replayer.set_mode(training=True)
     return [_replay(replayer, snapshot) for snapshot in replayer.replayed]

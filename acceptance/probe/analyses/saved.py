@@ -1,151 +1,185 @@
 """Compares what the trainer saved with the tensors that it trained."""
 
-import json
 import os
 from collections import Counter
-from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from .. import wire
+from ..layouts import shape_of
 from ..observers.base import Base
 from ..recorder import names
-from ..tensors import digest, plain_name, shape_of
-from ..weight_files import ModelFiles, Stored, read_index
+from ..subject.model_files import ModelFiles
+from ..subject.roles import has_role
+from ..subject.saved_files import Index, SavedFiles, loadable_weights
+from ..tensors import digest
+from ..weight_files import Stored
 from .registry import analysis
 from .replayer import Replayer
 
-_PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_MOST_FILES = 32
 
 
-def _indexes(output: Path) -> dict[str, dict[str, Stored]]:
-    indexes = {}
-    for path in sorted(output.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".pt", ".pth") and path.is_file():
-            # A file that cannot be read, or holds something else, holds no adapter tensor.
-            with suppress(Exception):
-                indexes[path.name] = {key: one for key, one in read_index(path).items() if not one.coded}
-    return indexes
+@dataclass
+class _Findings:
+    missing: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    different: list[str] = field(default_factory=list)
+
+    def note_shape(self, name: str, stored: Stored, trained: tuple[int, ...]) -> None:
+        self.misshapen.append(f"{name}: saved {list(stored.shape)}, trained {list(trained)}")
 
 
-def _forms(value: torch.Tensor, compute: torch.dtype) -> list[torch.Tensor]:
+def _value_digests(replayer: Replayer, name: str) -> list[str]:
     """A tensor may be saved as it is, or in the 16-bit dtype that the model computes in."""
-    return [value.float(), value.to(compute).float()]
+    value = replayer.final[name]
+    forms = (value, value.to(replayer.training.compute_dtype))
+    return [f"{tuple(value.shape)} {digest([form.float() + 0.0])}" for form in forms]
 
 
-def _load(stored: Stored) -> torch.Tensor | None:
+def _stored_digest(stored: Stored) -> str | None:
     try:
-        return stored.load().float()
+        return f"{stored.shape} {digest([stored.load().float() + 0.0])}"
     except OSError:
         return None
 
 
-def _is_head(name: str) -> bool:
-    return name.startswith(("v_head.", "score."))
+def _compare_weights(replayer: Replayer, saved: ModelFiles, findings: _Findings) -> set[str]:
+    """Compares all that the model's files have, the frozen ones too, and returns their names.
 
-
-def _is_computed(replayer: Replayer) -> bool:
-    """With an encoder for its prompt, peft saves what that gives, and a reload must tell."""
-    return sum("prompt_encoder" in name for name in replayer.adapter) > 1
-
-
-def _loadable(output: Path, indexes: dict[str, dict[str, Stored]]) -> dict[str, Stored]:
-    """Of several shards, only what their index leads to."""
-    listing = next(output.glob("*model.*.index.json"), None)
-    if listing is None or "model.safetensors" in indexes:
-        lost = (name for name in indexes if "-of-0" not in name)
-        return {key: stored for name in lost for key, stored in indexes[name].items()}
-    with suppress(ValueError, KeyError, AttributeError):
-        places = json.loads(listing.read_bytes())["weight_map"].items()
-        return {key: indexes[name][key] for key, name in places if key in indexes.get(name, ())}
-    return {}
-
-
-def _of_weights(
-    replayer: Replayer, output: Path, indexes: dict[str, dict[str, Stored]]
-) -> tuple[list[str], list[str], list[str], set[str]]:
-    """The frozen ones too. Each rank reads its own part, in blocks."""
-    saved, tensors = (
-        ModelFiles(output, _loadable(output, indexes)),
-        dict(replayer.parameters.model.named_parameters()),
-    )
-    missing, misshapen, different, judged = [], [], [], set()
-    blocks = Base(tensors, replayer.layout, replayer.recorder.beat)
-    for name, tensor in ((plain_name(name), tensor) for name, tensor in tensors.items()):
-        shape, offset = tuple(shape_of(tensor)), replayer.layout.part(tensor)[1]
-        if offset is None or not replayer.training.files.find(name, shape):
+    Each rank reads its own part, in blocks.
+    """
+    subject = replayer.subject
+    blocks = Base(subject.tensors, replayer.layout, replayer.recorder.heartbeat)
+    compared = set()
+    for name, tensor in subject.tensors.items():
+        shape = tuple(shape_of(tensor))
+        offset = replayer.layout.part(tensor)[1]
+        if offset is None or subject.stored(name) is None:
             continue
-        judged.add(name)
-        replayer.recorder.beat()
-        if (stored := saved.find(name, shape)) is None:
-            missing.append(name)
+        compared.add(name)
+        replayer.recorder.heartbeat()
+        stored = saved.find(name, shape)
+        if stored is None:
+            findings.missing.append(name)
         elif stored.shape != shape:
-            misshapen.append(f"{name}: saved {list(stored.shape)}, trained {list(shape)}")
+            findings.note_shape(name, stored, shape)
         elif not blocks.is_saved_as(tensor, stored, offset, replayer.training.compute_dtype):
-            different.append(name)
-    return missing, misshapen, different, judged
+            findings.different.append(name)
+    return compared
 
 
-@analysis("saved")
-def compare_saved(replayer: Replayer) -> wire.Saved:
-    output, compute = replayer.training.saved_in, replayer.training.compute_dtype
-    indexes, top = _indexes(output), Path(replayer.job.output)
-    peft = next((indexes[name] for name in _PEFT_FILES if name in indexes), {})
-    others = {
-        key: stored for name, index in indexes.items() if index is not peft for key, stored in index.items()
-    }
-    trained = {
-        name: entry for name, entry in replayer.adapter.items() if entry.optimized and replayer.owns(name)
-    }
-    missing, misshapen, different, nameless = (
-        list(replayer.parameters.trained_base),
-        list[str](),
-        list[str](),
-        [],
-    )
-    weights, compared = replayer.parameters.trains_weights, len(trained)
-    uncompared = 0
-    if weights:
-        missing, misshapen, different, judged = _of_weights(replayer, output, indexes)
-        # Under other names than in the model's files, only a reload can tell.
-        trained = {name: entry for name, entry in trained.items() if name not in judged and _is_head(name)}
-        compared = len(judged) + len(trained)
-        uncompared = len({*replayer.adapter, *replayer.parameters.unsampled} - judged - trained.keys())
-    for name, entry in trained.items():
-        value = replayer.final[name]
-        if "prompt_encoder" in name and _is_computed(replayer):
-            uncompared += 1
+def _compare_by_key(
+    replayer: Replayer, name: str, key: str, indexes: dict[str, Index], findings: _Findings
+) -> None:
+    """Its loader looks in one file, and for a tensor outside the module tree, in any."""
+    loaded = replayer.subject.adapters.loaded_file(indexes)
+    places = [indexes[loaded]] if loaded else []
+    if replayer.adapter[name].external:
+        places += indexes.values()
+    stored = next((index[key] for index in places if key in index), None)
+    shape = tuple(replayer.final[name].shape)
+    if stored is None:
+        findings.missing.append(key)
+    elif stored.shape != shape:
+        findings.note_shape(key, stored, shape)
+    elif _stored_digest(stored) not in _value_digests(replayer, name):
+        findings.different.append(key)
+
+
+def _compare_by_value(
+    replayer: Replayer, trained: list[str], indexes: dict[str, Index], findings: _Findings
+) -> None:
+    """No loader is known, so each tensor must stand in some file, and no two may share one saved copy.
+
+    A file that has a key which ends in the tensor's name must have it under that key.
+    """
+    shapes = {tuple(replayer.final[name].shape) for name in trained}
+    wanted = set(trained)
+    under_its_name: dict[str, list[Stored]] = {name: [] for name in trained}
+    unnamed: Counter[str | None] = Counter()
+    for key, stored in (item for index in indexes.values() for item in index.items()):
+        parts = key.split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        name = next((ending for ending in endings if ending in wanted), None)
+        if name is not None:
+            under_its_name[name].append(stored)
+        elif stored.shape in shapes:
+            unnamed[_stored_digest(stored)] += 1
+    for name, copies in under_its_name.items():
+        digests = _value_digests(replayer, name)
+        shape = tuple(replayer.final[name].shape)
+        if any(_stored_digest(stored) in digests for stored in copies):
             continue
-        if entry.key is None or not (entry.external or replayer.job.saves_peft):
-            nameless.append(name)
-        elif (stored := peft.get(entry.key) or (others.get(entry.key) if entry.external else None)) is None:
-            missing.append(entry.key)
-        elif stored.shape != tuple(value.shape):
-            misshapen.append(f"{entry.key}: saved {list(stored.shape)}, trained {list(value.shape)}")
-        elif (found := _load(stored)) is None or not any(map(found.equal, _forms(value, compute))):
-            different.append(entry.key)
-    # A tensor with no known key must stand in some file, and no two may share one saved copy.
-    shapes = {tuple(replayer.final[name].shape) for name in nameless}
-    pool = Counter(
-        (stored.shape, digest([found]))
-        for index in indexes.values()
-        for stored in index.values()
-        if stored.shape in shapes and (found := _load(stored)) is not None
-    )
-    for name in nameless:
-        forms = [(tuple(form.shape), digest([form])) for form in _forms(replayer.final[name], compute)]
-        if match := next((form for form in forms if pool[form]), None):
-            pool[match] -= 1
+        elsewhere = next((one for one in digests if unnamed[one]), None)
+        if elsewhere:
+            unnamed[elsewhere] -= 1
+        elif not copies:
+            findings.missing.append(name)
+        elif all(stored.shape != shape for stored in copies):
+            findings.note_shape(name, copies[0], shape)
         else:
-            missing.append(name)
+            findings.different.append(name)
+
+
+def _saved_model(replayer: Replayer, folder: Path, indexes: dict[str, Index]) -> ModelFiles | None:
+    """Returns what a loader of the model's own library would read, if the job is to save for one."""
+    if not (replayer.subject.trains_weights and replayer.architecture.has_known_names):
+        return None
+    if not (replayer.job.saves_peft or (folder / "config.json").is_file()):
+        return None
+    return ModelFiles(folder, loadable_weights(folder, indexes))
+
+
+def _all_but_the_asked_checkpoint(replayer: Replayer, files: SavedFiles) -> dict[str, Index]:
+    asked = f"checkpoint-{replayer.job.save_step}/"
+    return {path: index for path, index in files.at_any_depth().items() if not path.startswith(asked)}
+
+
+@analysis("saved", untouched=True)
+def compare_saved(replayer: Replayer) -> wire.Saved:
+    subject = replayer.subject
+    folder = replayer.training.saved_in
+    files = SavedFiles(folder)
+    indexes = files.at_the_top()
+    trained = [name for name, entry in replayer.adapter.items() if entry.optimized and replayer.owns(name)]
+    findings = _Findings()
+    saved_model = _saved_model(replayer, folder, indexes)
+    if saved_model is None:
+        findings.missing += subject.trained_base
+        compared = len(trained)
+        uncompared = len(subject.unsampled)
+    else:
+        weights = _compare_weights(replayer, saved_model, findings)
+        # Under other names than in the model's files, only a reload can tell.
+        trained = [name for name in trained if name not in weights and has_role(name, "new-head")]
+        compared = len(weights) + len(trained)
+        uncompared = len({*replayer.adapter, *subject.unsampled} - weights - set(trained))
+    without_key = []
+    for name in trained:
+        entry = replayer.adapter[name]
+        if subject.adapters.is_saved_as_computed(name, list(replayer.adapter)):
+            uncompared += 1
+        elif entry.key and (entry.external or replayer.job.saves_peft):
+            _compare_by_key(replayer, name, entry.key, indexes, findings)
+        else:
+            without_key.append(name)
+    if without_key:
+        indexes = _all_but_the_asked_checkpoint(replayer, files)
+        _compare_by_value(replayer, without_key, indexes, findings)
+    with torch.no_grad():
+        findings.different += subject.adapters.wrongly_merged(indexes, replayer.final, replayer.layout)
+    has_config = (folder / "config.json").is_file() if subject.trains_weights else None
+    output = Path(replayer.job.output)
     return wire.Saved(
-        files=[name for name, index in indexes.items() if index][:32],
+        files=list(indexes)[:_MOST_FILES],
         compared=compared,
         uncompared=uncompared,
-        missing=names(missing),
-        misshapen=names(misshapen),
-        different=names(different),
-        has_config=(output / ("config.json" if weights else "adapter_config.json")).is_file(),
-        folder=None if output == top else os.path.relpath(output, top),
+        missing=names(findings.missing),
+        misshapen=names(findings.misshapen),
+        different=names(findings.different),
+        has_config=subject.adapters.has_saved_config(folder) if has_config is None else has_config,
+        folder=None if folder == output else os.path.relpath(folder, output),
     )

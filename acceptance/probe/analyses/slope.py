@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from .. import routing, wire
+from ..blame import NotUnderstoodError
 from ..observers.history import Snapshot
-from ..tensors import Values, layer_of, norm, spread, squared
+from ..subject.names import layer_of
+from ..tensors import Values, norm, spread, squared
 from .registry import analysis
 from .replayer import Replayer
 
 
 @dataclass(frozen=True)
-class Ladder:
+class StepSizes:
     changes: tuple[float, ...]
     """The changes in the loss to aim for: above rounding noise, below where the loss curves."""
     floor: float
@@ -24,8 +26,8 @@ class Ladder:
     """An error so small that the other sizes need not be tried."""
 
 
-_FINE = Ladder((1e-4, 2.5e-4, 6e-4, 1.5e-3), floor=2e-5, settled=3e-3)
-_COARSE = Ladder((0.01, 0.02, 0.04, 0.08), floor=8e-3, settled=2e-2)
+_FINE = StepSizes((1e-4, 2.5e-4, 6e-4, 1.5e-3), floor=2e-5, settled=3e-3)
+_COARSE = StepSizes((0.01, 0.02, 0.04, 0.08), floor=8e-3, settled=2e-2)
 _LONGEST_STEP = 0.2  # As a share of the layer's own norm.
 _LAYERS, _EXTERNAL_LAYERS = 3, 8
 _SMALL_MODEL = 50_000_000
@@ -54,11 +56,11 @@ class _Slopes:
         self._replayer, self._batches = replayer, snapshot.batches
         self.values, self.observed = snapshot.values, snapshot.gradients
         self._clipping = replayer.clippings[snapshot.facts.number]
-        self._weights = replayer.task.weights(snapshot.batches)[replayer.job.objective]
+        self._weights = replayer.task.weights(snapshot.batches)[replayer.objective]
         setup = replayer.training.setup
-        exact = setup.dtype == "fp32" and not setup.tf32 and not setup.kt_layers
+        exact = setup.dtype == "fp32" and not setup.tf32 and not replayer.subject.kernels.present
         exact = exact and all(entry.parameter.dtype == torch.float32 for entry in replayer.adapter.values())
-        self.ladder = _FINE if all(replayer.peers.gather(exact)) else _COARSE
+        self.sizes = _FINE if all(replayer.peers.gather(exact)) else _COARSE
         replayer.set_mode(training=True)
         replayer.restore(self.values)
         with routing.recorded() as self._choices:
@@ -79,14 +81,14 @@ class _Slopes:
         for sign in (1, -1):
             moved = {name: self.values[name] + sign * step * way for name, way in direction.items()}
             ends.append({name: value.to(self.values[name].dtype) for name, value in moved.items()})
-            self._replayer.parameters.set_values(ends[-1].items())
+            self._replayer.subject.set_values(ends[-1].items())
             with routing.repeated(self._choices):
                 losses.append(self._replayer.loss(self._batches, self._weights))
         # Rounding to the tensor's dtype changes the step, so the prediction uses the one really made.
         applied = ((name, (ends[0][name].double() - ends[1][name].double()) / 2) for name in direction)
         predicted = self._total({name: float((self._gradient(name) * d).sum()) for name, d in applied})
         measured = (losses[0] - losses[1]) / 2
-        if max(step * expected, abs(measured)) < self.ladder.floor:
+        if max(step * expected, abs(measured)) < self.sizes.floor:
             return None
         return (measured - predicted) / (step * expected)
 
@@ -97,12 +99,12 @@ class _Slopes:
         if not expected:
             return []
         longest = _LONGEST_STEP * max(self._length({name: self.values[name] for name in tensors}), 1.0)
-        shrink = min(1.0, longest / (self.ladder.changes[-1] / expected * self._length(direction)))
-        steps = [change * shrink / expected for change in self.ladder.changes]
+        shrink = min(1.0, longest / (self.sizes.changes[-1] / expected * self._length(direction)))
+        steps = [change * shrink / expected for change in self.sizes.changes]
         found = {steps[1]: self._error(direction, steps[1], expected)}
-        if abs(found[steps[1]] or math.inf) > self.ladder.settled:
+        if abs(found[steps[1]] or math.inf) > self.sizes.settled:
             found = {s: found[s] if s in found else self._error(direction, s, expected) for s in steps}
-        self._replayer.parameters.set_values((name, self.values[name]) for name in tensors)
+        self._replayer.subject.set_values((name, self.values[name]) for name in tensors)
         return [error for error in found.values() if error is not None]
 
 
@@ -122,10 +124,15 @@ def _step(replayer: Replayer) -> Snapshot | None:
     return replayer.replayed[int(replayer.peers.gather(chosen)[0])]
 
 
-@analysis("slope")
+@analysis("slope", needs=("replay",))
 def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     if (snapshot := _step(replayer)) is None:
         return []
+    if snapshot.clip_value is not None:
+        raise NotUnderstoodError(
+            "Gradients were clipped by value, so they no longer give the loss's slope. Clip by norm, or "
+            "waive the check."
+        )
     slopes = _Slopes(replayer, snapshot)
     layers: dict[tuple[bool, str], list[str]] = defaultdict(list)
     for name in slopes.observed:
@@ -134,7 +141,7 @@ def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     chosen = spread([key for key in every if not key[0]], _LAYERS)
     chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
     small = replayer.size <= _SMALL_MODEL and not replayer.is_costly
-    thorough = all(replayer.peers.gather(small)) and slopes.ladder is _FINE
+    thorough = all(replayer.peers.gather(small)) and slopes.sizes is _FINE
     kinds: tuple[Any, ...] = ("gradient", "balanced", "random") if thorough else ("gradient",)
     return [
         wire.Slope(

@@ -1,17 +1,32 @@
 """Redoes the first updates with AdamW's formula, from the gradients that the optimizer was given."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from .. import wire
-from ..observers.placement import Group
-from ..observers.trainer import Adam
+from ..observers.groups import Group
 from ..tensors import norm, ratio
 from .replayer import Replayer
 
 
+class Adam(NamedTuple):
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+
+
 class _Moments:
+    """Adam's state for one tensor. At step t, with the gradient g:
+
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g ** 2
+    direction = (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + epsilon)
+    change = -learning_rate * (direction + weight_decay * weight)
+    """
+
     def __init__(self, like: torch.Tensor, adam: Adam) -> None:
         self._adam, self._count = adam, 0
         self._mean, self._square = torch.zeros_like(like), torch.zeros_like(like)
@@ -19,10 +34,10 @@ class _Moments:
     def direction(self, gradient: torch.Tensor) -> torch.Tensor:
         adam = self._adam
         self._count += 1
-        self._mean.lerp_(gradient, 1 - adam.adam_beta1)
-        self._square.lerp_(gradient.square(), 1 - adam.adam_beta2)
-        spread = (self._square / (1 - adam.adam_beta2**self._count)).sqrt() + adam.adam_epsilon
-        return self._mean / (1 - adam.adam_beta1**self._count) / spread
+        self._mean.lerp_(gradient, 1 - adam.beta1)
+        self._square.lerp_(gradient.square(), 1 - adam.beta2)
+        spread = (self._square / (1 - adam.beta2**self._count)).sqrt() + adam.epsilon
+        return self._mean / (1 - adam.beta1**self._count) / spread
 
 
 def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> float:
@@ -35,11 +50,11 @@ def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> floa
 def _adam_of(group: Group, *, asked: bool) -> Adam | None:
     """Unless AdamW was asked for, only torch's own is known to follow the formula."""
     facts, settings = group.facts, group.settings
-    plain = type(group.optimizer) is torch.optim.AdamW or (
+    is_adamw = type(group.optimizer) is torch.optim.AdamW or (
         type(group.optimizer) is torch.optim.Adam and not facts.weight_decay
     )
     # Cyclic schedules change the first beta at each step.
-    usual = plain and not any(map(settings.get, ("amsgrad", "maximize", "base_momentum")))
+    usual = is_adamw and not any(map(settings.get, ("amsgrad", "maximize", "base_momentum")))
     if len(facts.betas) != 2 or not (asked or usual):
         return None
     return Adam(facts.betas[0], facts.betas[1], facts.epsilon or 0.0, facts.weight_decay or 0.0)

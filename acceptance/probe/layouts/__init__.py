@@ -1,7 +1,7 @@
-"""Where a model's parameters, gradients and optimizer state live, and how to read and change them.
+"""Where the shards of a model's parameters, gradients and optimizer state are, and how to read and set them.
 
 `Layout` itself is that of a replicated model. Each module here has a subclass, `LAYOUT`, which overrides what
-differs. Those that hold for a model are combined, as KT's is with FSDP2's.
+differs.
 """
 
 from importlib import import_module
@@ -11,27 +11,28 @@ from typing import Any
 import torch
 
 from .. import wire
-from ..job import Job
-from ..reference.recording import Adapter
 from ..tensors import whole
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size:
+    """Returns the whole tensor's shape. Under ZeRO-3 a parameter is empty between its uses."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 class Layout:
     sharding: wire.Sharding = "replicated"
     collective = False
     """Whether ranks may wait for each other inside a pass."""
-    keeps_a_copy = False
-    """Whether kernels compute with a copy of the adapter, and read quantised weights by themselves."""
 
-    def __init__(self, model: torch.nn.Module, job: Job) -> None:
-        self.model, self.job = model, job
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
 
     @staticmethod
     def holds_for(model: torch.nn.Module) -> bool:
         return True
 
-    def describe(self, setup: wire.Setup, called: set[int]) -> None:
-        """`called` has the ids of the modules that have run."""
+    def describe(self, setup: wire.Setup) -> None:
+        """Adds the facts that only this layout has."""
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy on the CPU. It may be a collective, so it is for adapter tensors only."""
@@ -70,42 +71,13 @@ class Layout:
     def settle(self) -> None:
         """Before values are read or assigned, after a pass."""
 
-    def refresh(self) -> None:
-        """After values are assigned, or gradients dropped."""
-
     def prepare_backward(self) -> None:
         """For a pass of the probe's own."""
 
-    def manages(self, name: str) -> bool:
-        """Whether rank 0 alone computes with a tensor of the module tree, and outside autograd."""
-        return False
 
-    def adds(self, name: str) -> bool:
-        """Whether a tensor is saved under a key that peft does not load."""
-        return False
-
-    def outside_keys(self) -> dict[int, str]:
-        """For each tensor outside the module tree, by id: the key that it is saved under."""
-        return {}
-
-    def repeats_managed(self) -> bool:
-        """Whether a backward pass gives managed tensors their gradient again, averaged over ranks."""
-        return False
-
-    def map_module(
-        self, name: str, module: torch.nn.Module, names: dict[int, str], adapter: Adapter
-    ) -> dict[str, str]:
-        """Adds what the module trains outside the tree. Returns each such tensor's module."""
-        return {}
-
-    def routers(self) -> list[str]:
-        """Those that were turned into linear layers, so that peft would adapt them."""
-        return []
-
-
-def layout_of(model: torch.nn.Module, job: Job) -> Layout:
-    kinds = (import_module(f".{module.name}", __name__).LAYOUT for module in iter_modules(__path__))
-    layout: Layout = type("Combined", (*(kind for kind in kinds if kind.holds_for(model)), Layout), {})(
-        model, job
-    )
-    return layout
+def layout_of(model: torch.nn.Module) -> Layout:
+    for module in iter_modules(__path__):
+        kind: type[Layout] = import_module(f".{module.name}", __name__).LAYOUT
+        if kind.holds_for(model):
+            return kind(model)
+    return Layout(model)

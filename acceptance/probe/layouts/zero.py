@@ -6,27 +6,32 @@ import torch
 import torch.distributed as dist
 
 from .. import wire
-from ..job import Job
 from . import Layout
 
-ENGINES: dict[int, tuple[Any, Any]] = {}
-"""By the id of its model: each engine that has stepped, and what stands for its optimizer."""
+ENGINES: list[Any] = []
+"""Each engine that has stepped."""
 _PROBE = -1
 
 
+def _engine_of(model: torch.nn.Module) -> Any:
+    return next((engine for engine in ENGINES if model in engine.module.modules()), None)
+
+
 class Zero(Layout):
-    def __init__(self, model: torch.nn.Module, job: Job) -> None:
-        super().__init__(model, job)
-        self._engine, self._held = ENGINES[id(model)][0], cast(set[int] | None, None)
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self._engine = _engine_of(model)
+        self._held: set[int] | None = None
+        """The ids of the tensors that stay gathered, once the probe has taken over."""
         stage = int(self._engine.zero_optimization_stage())
-        self.sharding, self.collective = cast(Any, f"zero{stage}"), stage == 3
+        self.sharding = cast(wire.Sharding, f"zero{stage}")
+        self.collective = stage == 3
 
     @staticmethod
     def holds_for(model: torch.nn.Module) -> bool:
-        return id(model) in ENGINES
+        return _engine_of(model) is not None
 
-    def describe(self, setup: wire.Setup, called: set[int]) -> None:
-        super().describe(setup, called)
+    def describe(self, setup: wire.Setup) -> None:
         if self.sharding == "zero3":
             setup.persistent_tensors = sum(
                 getattr(one, "ds_persist", False) for one in self.model.parameters()

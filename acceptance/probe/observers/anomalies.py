@@ -8,7 +8,9 @@ import torch
 
 from .. import wire
 from ..blame import own_work
-from ..tensors import dtype_name, is_sharded, plain_name, tensors_in
+from ..subject.finding import is_compiled
+from ..subject.names import canonical_name
+from ..tensors import dtype_name, is_sharded, tensors_in
 
 _DUMPED_TENSORS = 4
 _DUMPED_VALUES = 64
@@ -43,11 +45,11 @@ class Anomalies:
         self._last_finite: tuple[str, torch.Tensor] | None = None
         self._undo: list[Callable[[], None]] = []
 
-    def watch(self, outer: torch.nn.Module, model: torch.nn.Module) -> None:
-        if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in outer.modules()):
+    def watch(self, model: torch.nn.Module, around: list[torch.nn.Module]) -> None:
+        if any(is_compiled(module) for outer in around for module in outer.modules()):
             return  # Hooks inside a compiled model would split its graph, and so change what is tested.
         for name, module in model.named_modules():
-            hook = partial(self._after_forward, plain_name(name) or type(module).__name__)
+            hook = partial(self._after_forward, canonical_name(name) or type(module).__name__)
             self._undo.append(module.register_forward_hook(hook, with_kwargs=True).remove)
 
     def close(self) -> None:

@@ -11,9 +11,10 @@ import torch
 
 from .. import wire
 from ..stash import Stash
-from ..tensors import Pairs, Tensors, Values, can_move, digest, layer_of, squared
-from .batches import Batch
-from .parameters import Parameters
+from ..subject.batch import Batch
+from ..subject.names import layer_of
+from ..subject.subject import Subject
+from ..tensors import Pairs, Tensors, Values, can_move, digest, squared
 
 _KEPT_STEPS = 8
 _KEPT_BYTES = 4 * 2**30
@@ -34,6 +35,8 @@ class Snapshot:
     """As the optimizer was given them."""
     unsampled_norm: float = 0.0
     """Of the gradients that are not among those."""
+    clip_value: float | None = None
+    """Set if each element of the gradient was clipped to it."""
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -44,12 +47,12 @@ class Snapshot:
 class History:
     """Keeps the first steps and the latest, on disk: neither a long run nor a large adapter costs memory."""
 
-    def __init__(self, parameters: Parameters, folder: Path, size: int, beat: Callable[[], None]) -> None:
+    def __init__(self, subject: Subject, folder: Path, size: int, heartbeat: Callable[[], None]) -> None:
         """`size` is that of the largest adapter among the ranks, which must all keep the same steps."""
         self.snapshots: list[Snapshot] = []
-        self.had_gradient = self._flags(parameters)
-        self.moved = self._flags(parameters)
-        self._adapter, self._beat = parameters.adapter, beat
+        self.had_gradient = self._flags(subject)
+        self.moved = self._flags(subject)
+        self._adapter, self._heartbeat = subject.adapter, heartbeat
         self._folder, self._serial = folder, itertools.count()
         self._kept = max(1, min(_KEPT_STEPS, _KEPT_BYTES // max(2 * size, 1)))
         folder.mkdir()
@@ -60,18 +63,18 @@ class History:
         return self.snapshots[: self._kept]
 
     @staticmethod
-    def _flags(parameters: Parameters) -> Values:
-        adapter = parameters.adapter
+    def _flags(subject: Subject) -> Values:
+        adapter = subject.adapter
         return {name: torch.zeros(max(entry.experts, 1), dtype=torch.bool) for name, entry in adapter.items()}
 
     def stash(self, tensors: Pairs) -> Stash:
-        def with_beats() -> Pairs:
+        def with_heartbeats() -> Pairs:
             for name, tensor in tensors:
                 if tensor.numel() >= _SLOW_TO_WRITE:
-                    self._beat()
+                    self._heartbeat()
                 yield name, tensor
 
-        return Stash(self._folder / str(next(self._serial)), with_beats())
+        return Stash(self._folder / str(next(self._serial)), with_heartbeats())
 
     def close_step(self, values: Tensors) -> None:
         """Completes the previous step's facts, given the adapter as it stands now."""

@@ -15,7 +15,9 @@ from .. import wire
 from ..blame import own_work
 from ..job import Job
 from ..recorder import Recorder
-from .batches import find_model, token_ids
+from ..subject.batch import Call
+from ..subject.finding import Found, Search, architecture_of, unwrapped
+from .calls import watch_calls
 
 
 class _MallocInfo(ctypes.Structure):
@@ -41,25 +43,26 @@ def _growth(sizes: list[int]) -> int:
 
 class Meter:
     def __init__(self, job: Job, recorder: Recorder) -> None:
-        self._warm_up, self._recorder = job.warm_up or 1, recorder
+        self._job = job
+        self._warm_up = job.warm_up or 1
+        self._recorder = recorder
         self._gpu: torch.device | None = None
         self._masks: list[tuple[torch.Size, Any]] = []
         self._steps: list[dict[str, Any]] = []
         self._started = time.perf_counter()
-        find_model(self._on_model)
+        Search(self._on_model)
         register_optimizer_step_post_hook(self._after_step)
 
-    def _on_model(self, model: torch.nn.Module, ids: torch.Tensor) -> None:
+    def _on_model(self, found: Found) -> None:
         self._recorder.claim()
-        self._gpu = ids.device if ids.is_cuda else None
-        model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+        self._gpu = found.device if found.device.type == "cuda" else None
+        self._architecture = architecture_of(unwrapped(found.called), self._job)
+        watch_calls(found, self._before_forward, lambda _output: None)
 
-    def _before_forward(
-        self, _module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        if (ids := token_ids(args, kwargs)) is not None and torch.is_grad_enabled():
-            mask = kwargs.get("attention_mask")
-            self._masks.append((ids.shape, mask if getattr(mask, "shape", None) == ids.shape else None))
+    def _before_forward(self, call: Call) -> None:
+        if torch.is_grad_enabled():
+            batch = self._architecture.read_call(call)
+            self._masks.append((batch.ids.shape, batch.mask))
 
     @own_work
     def _after_step(self, *_arguments: object) -> None:
@@ -79,7 +82,7 @@ class Meter:
         allocated = torch.cuda.memory_allocated(self._gpu) if self._gpu else 0
         self._steps.append({"seconds": seconds, "rows": rows, "host": _held(), "allocated": allocated})
         self._recorder.batches += 1
-        self._recorder.beat(f"step {len(self._steps)}")
+        self._recorder.heartbeat(f"step {len(self._steps)}")
         self._started = time.perf_counter()
 
     def report(self) -> wire.Performance | None:

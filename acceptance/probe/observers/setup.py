@@ -1,47 +1,17 @@
 """The settings that are really in effect, read off the model and the process."""
 
-import re
-from collections import Counter
-
 import torch
 import torch.distributed as dist
 
 from .. import wire
-from ..naming import fold
-from ..tensors import dtype_name, plain_name, shape_of
-from ..weight_files import ModelFiles
-from .parameters import Parameters
-from .placement import describe_placement, dropout_of, lora_layers
-
-_WRAPPED = re.compile(r"lora_|base_layer|modules_to_save|original_module")
-
-
-def weights_dtype(parameters: Parameters) -> torch.dtype:
-    """The dtype of most frozen weights."""
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in parameters.model.parameters() if parameters.trains_weights else parameters.base.values():
-        if tensor.is_floating_point():
-            sizes[tensor.dtype] += shape_of(tensor).numel()
-    return sizes.most_common(1)[0][0] if sizes else torch.float32
-
-
-def describe_lora(model: torch.nn.Module) -> wire.Lora | None:
-    if not (layers := [(layer, adapter) for _, layer, adapter in lora_layers(model)]):
-        return None
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    bare = (
-        plain_name(name)
-        for name, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D")
-        and module is not head
-        and not hasattr(module, "lora_A")
-    )
-    return wire.Lora(
-        ranks=sorted({int(layer.r[adapter]) for layer, adapter in layers})[:32],
-        scalings=sorted({float(layer.scaling[adapter]) for layer, adapter in layers})[:32],
-        dropouts=sorted({dropout_of(layer, adapter) for layer, adapter in layers})[:32],
-        untargeted=sorted({name.rpartition(".")[2] for name in bare if not _WRAPPED.search(name)})[:32],
-    )
+from ..layouts import shape_of
+from ..naming import fold, unfold
+from ..subject.names import name_in_files
+from ..subject.quantisation import quantised_bits
+from ..subject.roles import add_roles, has_role
+from ..subject.subject import Subject
+from ..tensors import dtype_name
+from .groups import Group
 
 
 def _device(device: torch.device) -> wire.Device:
@@ -56,56 +26,101 @@ def _uses_tf32(device: torch.device) -> bool:
     return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
-def _weights(parameters: Parameters, files: ModelFiles) -> wire.Weights:
-    model, names = (
-        parameters.model,
-        {id(one): plain_name(n) for n, one in parameters.model.named_parameters()},
-    )
-    ends = [getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output")]
-    embedding, head = (getattr(end, "weight", None) for end in ends)
-    apart = head is not None and embedding is not None and head is not embedding
-    stored = [bool(files.lookup(names.get(id(one), ""))) for one in (embedding, head)]
-    idle = [name for name, entry in parameters.adapter.items() if not entry.optimized]
+def _process_group() -> wire.Group | None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return wire.Group(size=dist.get_world_size(), rank=dist.get_rank(), backend=str(dist.get_backend()))
+
+
+def _is_untied(subject: Subject) -> bool:
+    """Tells whether the head is apart from the embedding, though the files have one weight for both."""
+    embedding = getattr(subject.architecture.embedding, "weight", None)
+    head = getattr(subject.architecture.head, "weight", None)
+    if head is None or embedding is None or head is embedding:
+        return False
+    name_of = {id(tensor): name for name, tensor in subject.tensors.items()}
+    files = subject.files
+    has_embedding = files.lookup(name_of.get(id(embedding), "")) is not None
+    has_head = files.lookup(name_of.get(id(head), "")) is not None
+    return has_embedding and not has_head and files.ties
+
+
+def _weights(subject: Subject) -> wire.Weights:
+    unoptimized = {name for name, entry in subject.adapter.items() if not entry.optimized}
     return wire.Weights(
-        trained=fold({*parameters.adapter, *parameters.unsampled} - set(idle)),
-        frozen=fold([*parameters.base, *idle]),
-        unsampled=len(parameters.unsampled),
-        untied=apart and stored == [True, False] and files.ties,
+        trained=fold({*subject.adapter, *subject.unsampled} - unoptimized),
+        frozen=fold([*subject.base, *unoptimized]),
+        unsampled=len(subject.unsampled),
+        untied=_is_untied(subject),
     )
 
 
-def _bits(model: torch.nn.Module) -> int | None:
-    kinds = {type(one).__name__ for one in model.parameters()}
-    return 4 if "Params4bit" in kinds else 8 if "Int8Params" in kinds else None
+def _has_started(subject: Subject) -> bool:
+    """Tells whether the adapter changes anything before the first update."""
+    return any(
+        bool(subject.layout.part(entry.parameter)[0].any())
+        for name, entry in subject.adapter.items()
+        if has_role(name, "starts-at-zero") and not entry.external
+    )
+
+
+def _placement(subject: Subject) -> wire.Placement:
+    adapters = subject.adapters
+    head = subject.architecture.head
+    bare: list[str] = []
+    ends: list[str] = []
+    copies: list[str] = []
+    for name, module in subject.modules:
+        if has_role(name, "adapter-internal"):
+            continue
+        original = adapters.original(module)
+        is_embedding = isinstance(original, torch.nn.Embedding)
+        if is_embedding or module is head:
+            ends.append(name_in_files(name))
+        if adapters.is_copied(module):
+            copies.append(name_in_files(name))
+        elif not adapters.is_adapted(module) and (is_embedding or subject.architecture.is_linear(original)):
+            bare.append(name_in_files(name))
+    adapted = adapters.lora_layers()
+    adapted_parameters = {name for layers in adapted if layers.fused for name in unfold(layers.modules)}
+    fused_experts = {
+        name_in_files(name)
+        for name, tensor in subject.base.items()
+        if len(shape_of(tensor)) == 3 and has_role(name, "expert")
+    }
+    return wire.Placement(
+        adapted=adapted,
+        bare=fold(bare),
+        bare_experts=fold(fused_experts - adapted_parameters),
+        ends=fold(ends),
+        copies=fold(copies),
+        started=_has_started(subject),
+    )
 
 
 def describe_setup(
-    parameters: Parameters, files: ModelFiles, device: torch.device, compute: torch.dtype, called: set[int]
+    subject: Subject, groups: list[Group], device: torch.device, compute: torch.dtype, called: set[int]
 ) -> wire.Setup:
-    model = parameters.model
-    group = None
-    if dist.is_available() and dist.is_initialized():
-        group = wire.Group(size=dist.get_world_size(), rank=dist.get_rank(), backend=str(dist.get_backend()))
     setup = wire.Setup(
-        group=group,
+        group=_process_group(),
         device=_device(device),
-        sharding=parameters.layout.sharding,
+        sharding=subject.layout.sharding,
         dtype=dtype_name(compute),
         tf32=_uses_tf32(device),
-        checkpointing=any(
-            getattr(module, "gradient_checkpointing", False) is True or "Checkpoint" in type(module).__name__
-            for module in model.modules()
-        ),
-        lora=describe_lora(model),
+        checkpointing=subject.architecture.uses_checkpointing(),
+        lora=subject.adapters.lora(),
         kt_layers=0,
         kt_variant=None,
-        adapter_tensors=len(parameters.adapter),
-        external_tensors=sum(entry.external for entry in parameters.adapter.values()),
-        placement=describe_placement(parameters),
-        weights=_weights(parameters, files) if parameters.trains_weights else None,
-        adapter_kind=getattr(kind := getattr(parameters.config, "peft_type", None), "value", kind),
-        quantised_bits=_bits(model),
-        initialisation=parameters.start if parameters.config is not None else None,
+        adapter_tensors=len(subject.adapter),
+        external_tensors=sum(entry.external for entry in subject.adapter.values()),
+        placement=_placement(subject),
+        groups=[group.facts for group in groups],
+        weights=_weights(subject) if subject.trains_weights else None,
+        adapter_kind=subject.adapters.kind,
+        quantised_bits=quantised_bits(subject.model),
+        initialisation=subject.adapters.initialisation,
     )
-    parameters.layout.describe(setup, called)
+    subject.layout.describe(setup)
+    subject.kernels.describe(setup, called)
+    add_roles(setup)
     return setup

@@ -3,37 +3,20 @@
 Each rank keeps its own part of them on disk twice: as training began, and as it ended.
 """
 
-import re
-import zlib
 from collections.abc import Callable
 
 import torch
 
 from ..layouts import Layout
 from ..stash import Stash
-from ..tensors import Pairs, Values, can_move, shape_of, squared
-
-SAMPLED_ABOVE, _SAMPLE = 2**26, 2**25
-"""In elements."""
-
-
-def left_out(trained: Values) -> Values:
-    """All but a sample, which has each kind of tensor that fits, and is the same on every rank."""
-    if sum(shape_of(tensor).numel() for tensor in trained.values()) <= SAMPLED_ABOVE:
-        return {}
-    shuffled = sorted(trained, key=lambda name: zlib.crc32(name.encode()))
-    kinds = {re.sub(r"\d+", "", name): name for name in shuffled}
-    rest, room = dict(trained), min(_SAMPLE, SAMPLED_ABOVE)
-    for name in dict.fromkeys([*sorted(kinds.values(), key=lambda n: shape_of(rest[n]).numel()), *shuffled]):
-        if (size := shape_of(trained[name]).numel()) <= room or len(rest) == len(trained):
-            room -= size
-            del rest[name]
-    return rest
+from ..tensors import Pairs, Values, can_move, squared
 
 
 class Unsampled:
     def __init__(self, tensors: Values, layout: Layout, stash: Callable[[Pairs], Stash]) -> None:
-        self._tensors, self._layout, self._stash = tensors, layout, stash
+        self._tensors = tensors
+        self._layout = layout
+        self._stash = stash
         self.with_gradient: set[str] = set()
         self._in_place = self.initial = self.final = self._parts()
 
@@ -60,7 +43,7 @@ class Unsampled:
                 self._layout.assign_part(tensor, wanted[name])
             self._in_place = wanted
 
-    def unmoved(self, rate: float) -> tuple[set[str], set[str]]:
+    def unmoved(self, learning_rate: float) -> tuple[set[str], set[str]]:
         """In this rank's part: those that did not change, and those that could have."""
         same = {name for name in self._tensors if torch.equal(self.initial[name], self.final[name])}
-        return same, {name for name in same if can_move(self.final[name], rate).any()}
+        return same, {name for name in same if can_move(self.final[name], learning_rate).any()}

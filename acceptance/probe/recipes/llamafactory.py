@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..blame import files_in, handing_over
 from ..job import Job
+from ..subject.model_files import may_have_idle_parts
 from .scaling import start_fp16_scale_low
 from .sharegpt import write_dataset
 from .targets import linear_layers
@@ -31,7 +32,7 @@ def train(job: Job) -> None:
     defaults: dict[str, Any] = {"dataset": "acceptance", "dataset_dir": write_dataset(job)}
     if job.evaluates and not (job.args.get("val_size") or job.args.get("dataset_dir")):
         defaults["eval_dataset"] = "held_out"
-    if job.has_idle_parts and not job.args.get("use_kt"):
+    if (job.unreached or may_have_idle_parts(job.model)) and not job.args.get("use_kt"):
         defaults |= {"ddp_find_unused_parameters": True, "use_reentrant_gc": False}
     fixed = {
         "model_name_or_path": job.model,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..job import Job
-from ..naming import is_idle_for_text, is_read_directly
+from ..subject.roles import has_role, is_idle_for_text
 
 
 def _also_routes(module: torch.nn.Module) -> bool:
@@ -14,11 +14,17 @@ def _also_routes(module: torch.nn.Module) -> bool:
     return type(module).__name__.endswith("Router")
 
 
+def _would_train(job: Job, name: str, module: torch.nn.Module) -> bool:
+    if is_idle_for_text(name, job.unreached) or has_role(name, "read-directly") or _also_routes(module):
+        return False
+    return not has_role(name, "new-head")  # It is trained whole.
+
+
 def linear_layers(job: Job, model: torch.nn.Module) -> dict[str, bool]:
-    """Each but the head, and whether an adapter on it would train."""
+    """Returns each but the head, and whether an adapter on it would train."""
     head = model.get_output_embeddings()
     return {
-        name: not (is_idle_for_text(name, job.unreached) or is_read_directly(name) or _also_routes(module))
+        name: _would_train(job, name, module)
         for name, module in model.named_modules()
         if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
     }

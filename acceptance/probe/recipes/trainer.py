@@ -4,36 +4,46 @@ import dataclasses
 from typing import Any
 
 import torch
-from transformers import (
-    AutoModelForCausalLM,
-    BitsAndBytesConfig,
-    DataCollatorForSeq2Seq,
-    Trainer,
-    TrainingArguments,
-    set_seed,
-)
+import transformers
 
 from ..blame import handing_over
-from ..encoding import IGNORED, encode, load_tokenizer
 from ..job import Job, read_rows
 from ..naming import matches
+from ..subject.model_files import may_have_idle_parts
+from ..subject.tokenizer import load_tokenizer
+from .examples import collator_for, count_classes, examples_of
 from .scaling import start_fp16_scale_low
 from .targets import ensure_targets_exist, linear_layers
 
+_MODEL_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+}
+_TASK_TYPES = {
+    "causal": "CAUSAL_LM",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    "sequence-classification": "SEQ_CLS",
+    "token-classification": "TOKEN_CLS",
+}
+
 
 def _arguments(job: Job) -> Any:
-    known = {field.name for field in dataclasses.fields(TrainingArguments)}
+    known = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
     defaults = {
         # Off by default before transformers 4.54, which makes the loss a mean over ranks.
         "average_tokens_across_devices": job.world_size > 1,
-        "ddp_find_unused_parameters": job.has_idle_parts,
+        "ddp_find_unused_parameters": bool(job.unreached) or may_have_idle_parts(job.model),
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "label_names": ["labels"],
     }
     chosen = {key: value for key, value in defaults.items() if key in known} | job.args
     own = ("trust_remote_code", "quantization_bit")
     with handing_over("'args'"):
-        return TrainingArguments(output_dir=job.output, **{k: v for k, v in chosen.items() if k not in own})
+        return transformers.TrainingArguments(
+            output_dir=job.output, **{k: v for k, v in chosen.items() if k not in own}
+        )
 
 
 def _loaded(job: Job, arguments: Any) -> Any:
@@ -41,18 +51,24 @@ def _loaded(job: Job, arguments: Any) -> Any:
     # Weights that are trained stay in fp32 under mixed precision, as an adapter's do.
     options: dict[str, Any] = {"torch_dtype": torch.float32 if job.trains_weights else dtype}
     if bits := job.args.get("quantization_bit"):
-        options["quantization_config"] = BitsAndBytesConfig(
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
             **{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
         options["device_map"] = {"": arguments.device}
     remote = bool(job.args.get("trust_remote_code"))
-    return AutoModelForCausalLM.from_pretrained(job.model, trust_remote_code=remote, **options)
+    if job.head.endswith("classification"):
+        options["num_labels"] = count_classes(
+            read_rows(job.data) + (read_rows(job.holdout) if job.evaluates else [])
+        )
+        options["ignore_mismatched_sizes"] = True
+    model_class = getattr(transformers, _MODEL_CLASSES[job.head])
+    return model_class.from_pretrained(job.model, trust_remote_code=remote, **options)
 
 
 def _adapted(job: Job, model: Any) -> Any:
     import peft
 
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | job.lora
+    config = {"peft_type": "LORA", "task_type": _TASK_TYPES[job.head]} | job.lora
     if config.get("target_modules") == "all-linear" and "exclude_modules" not in config:
         layers = linear_layers(job, model)
         if not all(layers.values()):
@@ -66,7 +82,7 @@ def _adapted(job: Job, model: Any) -> Any:
 def train(job: Job) -> None:
     start_fp16_scale_low()
     arguments = _arguments(job)
-    set_seed(arguments.seed)
+    transformers.set_seed(arguments.seed)
     model = _loaded(job, arguments)
     model.config.use_cache = False
     for module in model.modules():
@@ -76,22 +92,21 @@ def train(job: Job) -> None:
         model.enable_input_require_grads()
     for name, parameter in model.named_parameters() if job.trains else ():
         parameter.requires_grad &= any(matches(name, pattern) for pattern in job.trains)
-    model = model if job.trains_weights else _adapted(job, model)
     tokenizer = load_tokenizer(job.model, job.args)
     tokenizer.padding_side = "right"
-
-    def encoded(path: str) -> list[dict[str, list[int]]]:
-        """Without the rows whose answer lies past the model's length, unless they are only timed."""
-        rows = (encode(tokenizer, row, job.length, job.supervise) for row in read_rows(path))
-        return [row for row in rows if job.length or set(row["labels"]) != {IGNORED}]
-
-    trainer = Trainer(
-        model=model,
+    if job.head.endswith("classification"):
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    collator = collator_for(job, tokenizer, model)
+    trainer = transformers.Trainer(
+        model=model if job.trains_weights else _adapted(job, model),
         args=arguments,
-        train_dataset=encoded(job.data),
-        eval_dataset=encoded(job.holdout) if job.evaluates else None,
-        data_collator=DataCollatorForSeq2Seq(tokenizer),
+        train_dataset=examples_of(job, tokenizer, read_rows(job.data)),
+        eval_dataset=examples_of(job, tokenizer, read_rows(job.holdout)) if job.evaluates else None,
+        data_collator=collator,
     )
+    if job.head != "causal":
+        # These models ignore the count of a step's targets, so the Trainer has to do the averaging.
+        trainer.model_accepts_loss_kwargs = False
     trainer.train(resume_from_checkpoint=job.resume_from)
     trainer.save_model()
     if job.args.get("do_eval"):

@@ -1,1 +1,1 @@
-"""The plain model, built from its files a piece at a time, in a process that has not imported the trainer."""
+"""The reference model, built from its files, in a process that has not imported the trainer."""

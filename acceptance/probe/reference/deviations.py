@@ -1,13 +1,14 @@
-"""How far the recorded values are from the plain ones, beside how far rounding alone takes them."""
+"""How far the recorded values are from the reference's, beside how far rounding alone takes them."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..subject.names import for_any_expert
+from ..subject.roles import has_role
 from ..tensors import Values, ratio, squared
 from .recording import Point
 
@@ -16,18 +17,16 @@ Deviation = dict[str, Any]
 # A token or a tensor is measured against at least this share of a typical one; below it is noise.
 _SMALLEST_SHARE = 0.1
 _OUTLYING = 3
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-_FIRST_FACTOR = re.compile(r"lora_(embedding_)?a\b", re.IGNORECASE)
 
 
 def _by_rank(
-    found: torch.Tensor, plain: torch.Tensor, scale: torch.Tensor, shape: tuple[int, int], *, median: bool
+    found: torch.Tensor, exact: torch.Tensor, scale: torch.Tensor, shape: tuple[int, int], *, median: bool
 ) -> torch.Tensor:
     """Each token counts alike: in a trained model, a few are thousands of times larger than the rest."""
     ranks, tokens = shape
-    places = (ranks, tokens if plain.numel() % (ranks * tokens) == 0 else 1, -1)
+    places = (ranks, tokens if exact.numel() % (ranks * tokens) == 0 else 1, -1)
     gaps, sizes = (
-        (tensor.double().reshape(places)).square().sum(dim=-1) for tensor in (found - plain, scale)
+        (tensor.double().reshape(places)).square().sum(dim=-1) for tensor in (found - exact, scale)
     )
     typical = sizes[sizes > 0].median() if sizes.any() else 0
     shares = torch.where(gaps == 0, 0, gaps / sizes.clamp(min=_SMALLEST_SHARE**2 * typical))
@@ -37,10 +36,10 @@ def _by_rank(
 
 
 def has_outliers(
-    found: dict[Point, torch.Tensor], plain: dict[Point, torch.Tensor], shape: tuple[int, int]
+    found: dict[Point, torch.Tensor], exact: dict[Point, torch.Tensor], shape: tuple[int, int]
 ) -> bool:
     """Whether a few tokens leave the layer's modules far worse than the typical one."""
-    pairs = ((found[point].float(), expected) for point, expected in plain.items())
+    pairs = ((found[point].float(), expected) for point, expected in exact.items())
     errors = ([_by_rank(*pair, pair[1], shape, median=median) for median in (False, True)] for pair in pairs)
     return any(bool((mean > _OUTLYING * median + 1e-4).any()) for mean, median in errors)
 
@@ -59,7 +58,7 @@ def of_link(
 
 def of_states(
     found: dict[Point, torch.Tensor],
-    plain: dict[Point, torch.Tensor],
+    exact: dict[Point, torch.Tensor],
     rounded: dict[Point, torch.Tensor],
     carried: dict[Point, torch.Tensor],
     shape: tuple[int, int],
@@ -67,7 +66,7 @@ def of_states(
     median: bool,
 ) -> Iterator[tuple[Point, Deviation]]:
     """`carried` is what the residual stream brings to a point, and would hide an error under."""
-    for point, expected in plain.items():
+    for point, expected in exact.items():
         scale = (
             expected - carried[point].float()
             if point in carried and carried[point].shape == expected.shape
@@ -82,21 +81,21 @@ def of_states(
 
 
 def of_tensors(
-    found: Values, plain: Values, rounded: Values, names: list[str]
+    found: Values, exact: Values, rounded: Values, names: list[str]
 ) -> Iterator[tuple[str, Deviation]]:
     """A projection's tensors in all experts count as one."""
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for name in names:
-        expected, zero = plain.get(name, torch.zeros(())), torch.zeros(())
+        expected, zero = exact.get(name, torch.zeros(())), torch.zeros(())
         parts = (found.get(name, zero).float() - expected, rounded.get(name, zero) - expected, expected)
-        key = _EXPERT.sub("*", name)
+        key = for_any_expert(name)
         sums[key] = [total + squared(part) for total, part in zip(sums[key], parts, strict=True)]
     for key, (gap, noise, size) in sums.items():
         # After one step B is still tiny, and so are the gradients of all A.
         peers = [
             other[2]
             for name, other in sums.items()
-            if bool(_FIRST_FACTOR.search(name)) == bool(_FIRST_FACTOR.search(key))
+            if has_role(name, "first-factor") == has_role(key, "first-factor")
         ]
         size = max(size, _SMALLEST_SHARE**2 * sorted(peers)[len(peers) // 2])
         yield key, {"error": math.sqrt(ratio(gap, size)), "noise": math.sqrt(ratio(noise, size))}

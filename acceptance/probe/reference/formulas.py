@@ -234,7 +234,7 @@ class Formulas(_Module):
         return self.lm_head(norm(hidden))
 
 
-def covers(config: Config, model_class: str) -> bool:
+def covers(config: Config) -> bool:
     """Only configs that state every size, and ask for nothing that the formulas lack."""
     if config.get("model_type") == "gpt2":
         usual = {
@@ -254,7 +254,6 @@ def covers(config: Config, model_class: str) -> bool:
         )
     return (
         config.get("model_type") in ("gpt2", *_LLAMA_LIKE)
-        and model_class.endswith(("ForCausalLM", "LMHeadModel"))
         and config.keys() >= {"vocab_size", *stated}
         and all((config | _rope(config)).get(key, value) == value for key, value in usual.items())
         and _rope_kind(config) in ("default", "llama3")

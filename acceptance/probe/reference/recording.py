@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..naming import is_tower
 from ..patching import Undo
 from ..routing import Choices
-from ..tensors import Values, plain_name, tensors_in
+from ..subject.architecture import Reference, stacks_of
+from ..subject.names import canonical_name
+from ..tensors import Values, tensors_in
 
 
 class CannotRebuildError(Exception):
@@ -53,6 +54,9 @@ class Lora:
     transposed: bool = False
     packed: int = 0
     """How many experts peft has packed into the two matrices."""
+    a_rows: tuple[int, int] | None = None
+    b_rows: tuple[int, int] | None = None
+    """Where the factors of several projections are stacked: the start and the stop of this one's rows."""
     magnitude: str | None = None
     origin: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
     """Where it did not start at zero: A and B as they began, and the start of the weight that was loaded."""
@@ -71,6 +75,17 @@ class Adapter:
     """The state of the modules that were quantised as they were loaded."""
     rounded: dict[str, int] = field(default_factory=dict)
     """Modules whose weights or inputs are rounded out of sight, and to how many bits, or FP8."""
+    new_head: Values = field(default_factory=dict)
+    """Frozen weights that the model's files do not have."""
+
+    def by_weight(self) -> dict[str, list[str]]:
+        """Returns the trained tensors that change each weight."""
+        trained = {weight: [name] for weight, name in self.replaced.items()}
+        trained |= {weight: [name] for weight, (name, _tokens) in self.replaced_rows.items()}
+        for weight, loras in self.loras.items():
+            factors = [name for lora in loras for name in (lora.a, lora.b, lora.magnitude) if name]
+            trained[weight] = [*trained.get(weight, ()), *factors]
+        return trained
 
 
 @dataclass
@@ -93,11 +108,11 @@ class Pass:
 
 @dataclass
 class Recording:
-    model_class: str = ""
-    remote: bool = False
-    """Whether that class comes with the model's files."""
-    config: dict[str, Any] = field(default_factory=dict)
-    """Settings of the model that the case has changed."""
+    reference: Reference = field(default_factory=Reference)
+    is_whole: bool = False
+    """Whether all layers of all stacks are recorded, to be compared in one pass."""
+    has_known_names: bool = True
+    """Whether the trainer's modules are named as the reference's are."""
     dtype: torch.dtype = torch.float32
     vocabulary: torch.Tensor | None = None
     """The tokens whose rows of the embedding and the head are used."""
@@ -115,22 +130,11 @@ def recording_file(kept: str, rank: int) -> Path:
     return Path(kept) / f"layers-{rank}.pt"
 
 
-def module_name(name: str) -> str:
-    return plain_name(f"{name}.").removesuffix(".")
-
-
 def find_layers(model: torch.nn.Module) -> tuple[str, Any]:
-    """The list of the language model's layers, and its name."""
-    lists = [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.ModuleList) and len(module)
-        if not is_tower(name) and "expert" not in name
-    ]
-    if not lists:
-        raise CannotRebuildError("the model has no list of layers")
-    name, layers = max(lists, key=lambda entry: sum(1 for _ in entry[1].modules()))
-    return module_name(name), layers
+    """Returns the name of the language model's list of layers, and the list."""
+    for name, layers in stacks_of(model).items():
+        return name, layers
+    raise CannotRebuildError("the model has no list of layers")
 
 
 class Tap(torch.autograd.Function):  # type: ignore[misc]
@@ -151,6 +155,11 @@ class Tap(torch.autograd.Function):  # type: ignore[misc]
         context: torch.autograd.function.FunctionCtx, gradient: torch.Tensor
     ) -> tuple[torch.Tensor, None, None]:
         return context.on_gradient(gradient), None, None
+
+
+def with_gradient(_embedding: torch.nn.Module, _args: object, output: torch.Tensor) -> torch.Tensor:
+    """Is a hook for an embedding, without which no gradient is passed back below the first adapter."""
+    return output if output.requires_grad else output.detach().requires_grad_().clone()
 
 
 def hidden_state(args: object, kwargs: dict[str, Any] | None = None) -> torch.Tensor | None:
@@ -193,7 +202,7 @@ def tap_layer(
     inside = (
         {}
         if compiled or not modules
-        else {module_name(name): module for name, module in reversed(list(layer.named_modules()))}
+        else {canonical_name(name): module for name, module in reversed(list(layer.named_modules()))}
     )
     own = {name: module for name, module in inside.items() if name and "." not in name}
     undos: list[Undo] = []

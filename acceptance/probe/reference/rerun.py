@@ -1,7 +1,7 @@
-"""Runs one part of the plain model on what the ranks recorded.
+"""Runs one part of the reference on what the ranks recorded.
 
-At each recorded point the plain result is noted, and the recorded one takes its place. So an error is that of
-one module alone: it names the module, and rounding does not add up.
+At each recorded point the reference's result is noted, and the recorded one takes its place. So an error
+is that of one module alone: it names the module, and rounding does not add up.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ import torch
 from .. import routing
 from ..patching import wrap
 from ..tensors import Values, map_tensors
-from .hollow import Filler, is_tied, load_buffers
+from .models import causal_logits, ends_of, is_tied
 from .recording import (
     ENTRY,
     EXIT,
@@ -29,6 +29,7 @@ from .recording import (
     hidden_state,
     tap_layer,
 )
+from .weightless import Filler, load_buffers
 
 LOGITS = Point("head", "output")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,7 +44,7 @@ class Result(Trace):
     """Trained tensors that reach the layers beside the hidden state, by a way that is not recorded."""
 
 
-def _cut(result: Result, trace: Trace, point: Point, tensor: torch.Tensor) -> torch.Tensor:
+def exchange(result: Result, trace: Trace, point: Point, tensor: torch.Tensor) -> torch.Tensor:
     recorded = trace.values.get(point)
     if recorded is None or recorded.shape != tensor.shape:
         return tensor
@@ -59,8 +60,8 @@ def _cut(result: Result, trace: Trace, point: Point, tensor: torch.Tensor) -> to
     return Tap.apply(tensor, on_value, on_gradient)
 
 
-class Plain:
-    """The hollow model, for one pass of all ranks together."""
+class Rerun:
+    """The reference model, for one pass of all ranks together."""
 
     def __init__(
         self,
@@ -70,8 +71,12 @@ class Plain:
         vocabulary: torch.Tensor | None,
         ranks: int,
     ) -> None:
-        self._model, self._filler, self._recorded = model, filler, recorded
-        self._vocabulary, self._ranks = vocabulary, ranks
+        self._model = model
+        self._filler = filler
+        self._recorded = recorded
+        self._vocabulary = vocabulary
+        self._ranks = ranks
+        self.requantised = filler.weights.requantised
         self.prefix, self.layers = find_layers(model)
         self._calls: dict[int, Call] = {}
         self._side_inputs: list[torch.Tensor] = []
@@ -85,7 +90,7 @@ class Plain:
     def _hold_ends(self, held: ExitStack) -> None:
         """Whatever is outside the layers, as it is called. Of the embedding and the head, only some rows."""
         model, filler, vocabulary = self._model, self._filler, self._vocabulary
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding, head = ends_of(model)
         names = {module: name for name, module in model.named_modules()}
         lists = (m for m in names if isinstance(m, torch.nn.ModuleList) and len(m) == len(self.layers))
         beside = {module for other in lists for module in other.modules()}
@@ -142,9 +147,7 @@ class Plain:
 
         for index, layer in enumerate(self.layers):
             held.callback(wrap(layer, "forward", partial(stub, index)))
-        ids = self._recorded.ids
-        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return output["logits"] if hasattr(output, "logits") else hidden_state(output)
+        return causal_logits(self._model, self._recorded.ids)
 
     def chain(self) -> tuple[list[int], bool]:
         """The order of the layers, and whether each is handed just what the one before gave.
@@ -158,7 +161,7 @@ class Plain:
             return hidden
 
         with ExitStack() as held, torch.no_grad():
-            if (head := self._model.get_output_embeddings()) is not None:
+            if (head := ends_of(self._model)[1]) is not None:
                 held.callback(wrap(head, "forward", lambda _, hidden: hidden))
             self._through_stubs(held, note)
         return [index for index, _ in seen], all(hidden is seen[0][1] for _, hidden in seen)
@@ -168,17 +171,18 @@ class Plain:
 
         def cut(index: int, hidden: torch.Tensor) -> torch.Tensor:
             if index == 0:
-                entered.append(hidden := _cut(result, traces[0], ENTRY, hidden))
+                entered.append(hidden := exchange(result, traces[0], ENTRY, hidden))
             if index == last:
-                hidden = _cut(result, traces[last], EXIT, hidden.detach().requires_grad_())
+                hidden = exchange(result, traces[last], EXIT, hidden.detach().requires_grad_())
                 result.values.pop(EXIT, None)
             return hidden
 
         with ExitStack() as held:
             self._hold_ends(held)
-            logits = self._through_stubs(held, cut)
+            # A model that computes its own loss may make no logits for the last position.
+            logits = self._through_stubs(held, cut)[:, : self._recorded.logits.shape[1]]
             if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
-                raise CannotRebuildError("the plain model's embedding or logits have another shape")
+                raise CannotRebuildError("the reference's embedding or logits have another shape")
             result.values[LOGITS], result.bypassing = logits.detach().float(), self._bypassing()
             # From a scalar, since a backward pass that is handed a gradient imports sympy.
             weighted = logits * self._recorded.logits_gradient.to(logits.dtype)
@@ -198,7 +202,7 @@ class Plain:
         args, kwargs = exchanged(args, stand_in, hidden), exchanged(kwargs, stand_in, hidden)
         with ExitStack() as held:
             held.enter_context(self._filler.layer(layer, f"{self.prefix}.{index}"))
-            for undo in tap_layer(layer, partial(_cut, result, trace)):
+            for undo in tap_layer(layer, partial(exchange, result, trace)):
                 held.callback(undo)
             with (
                 routing.repeated(choices, within, blur) as result.scores,
@@ -206,7 +210,7 @@ class Plain:
             ):
                 output = hidden_state(layer(*args, **kwargs))
             if output is None or EXIT not in result.values:
-                raise CannotRebuildError("the plain layer's output has another shape")
+                raise CannotRebuildError("the reference layer's output has another shape")
             (0 * output.sum()).backward()
         del result.values[ENTRY], result.gradients[EXIT]
         return self._collect(result)

@@ -1,13 +1,15 @@
-"""The whole plain model on the CPU, with one layer's weights in memory at a time."""
+"""The whole reference model on the CPU, with one layer's weights in memory at a time."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from ..naming import is_tower
-from .hollow import fitted, from_transformers, is_experts, is_tied, load_buffers, placeholder
+from ..subject.architecture import Reference
+from ..subject.roles import has_role
+from .models import build_without_weights, ends_of, forget_merges, is_tied, merge_layers
 from .recording import Adapter, find_layers
+from .weightless import fitted, is_experts, load_buffers, placeholder
 from .weights import Files, Weights
 
 
@@ -17,64 +19,58 @@ class Streamed:
         files: Files,
         dtype: torch.dtype,
         kept: Collection[str],
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
         *,
         remote: bool,
     ) -> None:
-        """`kept` are modules that stay in memory, because peft copies them."""
-        self.model = model = from_transformers(files, None, remote=remote, dtype=dtype, changes={})
-        self.merging = False
-        self._weights, self._beat = Weights(files, Adapter(), {}), beat
-        prefix, layers = find_layers(model)
-        self._fused = {name for name, module in model.named_modules() if is_experts(name, module)}
+        """`kept` are modules that stay in memory, because the adapter copies them."""
+        self.model = build_without_weights(files, Reference(remote=remote), dtype)
+        self._is_merging = False
+        self._weights = Weights(files, Adapter(), {})
+        self._heartbeat = heartbeat
+        prefix, layers = find_layers(self.model)
+        self._fused = {name for name, module in self.model.named_modules() if is_experts(name, module)}
         self._streamed: dict[Any, list[tuple[str, torch.Tensor]]] = {layer: [] for layer in layers}
-        load_buffers(files, model, "")
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        for name, parameter in model.named_parameters():
-            inside = name.startswith(f"{prefix}.")
-            if inside and parameter.dim() > 1 and not any(f".{module}." in name for module in kept):
-                self._streamed[layers[int(name.removeprefix(f"{prefix}.").partition(".")[0])]].append(
-                    (name, parameter)
-                )
-            elif parameter is head.weight and is_tied(model) and not files.index.lookup(name):
+        load_buffers(files, self.model, "")
+        embedding, head = ends_of(self.model)
+        for name, parameter in self.model.named_parameters():
+            is_kept = parameter.dim() < 2 or any(f".{module}." in name for module in kept)
+            is_stored = files.index.lookup(name) is not None
+            if name.startswith(f"{prefix}.") and not is_kept:
+                index = int(name.removeprefix(f"{prefix}.").partition(".")[0])
+                self._streamed[layers[index]].append((name, parameter))
+            elif head is not None and parameter is head.weight and is_tied(self.model) and not is_stored:
                 head.weight = embedding.weight
-            elif files.index.lookup(name) or not is_tower(name):
+            elif is_stored or not has_role(name, "tower"):
                 self._fill(name, parameter)
         for layer in layers:
             layer.register_forward_pre_hook(self._enter)
             layer.register_forward_hook(self._leave)
 
     def _fill(self, name: str, parameter: torch.Tensor) -> None:
-        self._beat()
+        self._heartbeat()
         filled = torch.empty(parameter.shape, dtype=parameter.dtype)
         if name.rpartition(".")[0] in self._fused:
             for expert, part in enumerate(filled):
-                self._beat()
+                self._heartbeat()
                 part.copy_(fitted(name, self._weights.expert(name, expert), part.shape))
         else:
             filled.copy_(fitted(name, self._weights.tensor(name), filled.shape))
         parameter.data = filled
 
-    @staticmethod
-    def _adapted(part: torch.nn.Module) -> list[Any]:
-        return [module for module in part.modules() if hasattr(type(module), "merged")]
-
     def merge(self) -> None:
         """From now on each layer has its adapter merged into it as it is read."""
         inside = {module for layer in self._streamed for module in layer.modules()}
-        for module in self._adapted(self.model):
-            if module not in inside:
-                module.merge()
-        self.merging = True
+        merge_layers([module for module in self.model.modules() if module not in inside])
+        self._is_merging = True
 
     def _enter(self, layer: torch.nn.Module, _args: Any) -> None:
         for name, parameter in self._streamed[layer]:
             self._fill(name, parameter)
-        for module in self._adapted(layer) if self.merging else ():
-            module.merge()
+        if self._is_merging:
+            merge_layers(list(layer.modules()))
 
     def _leave(self, layer: torch.nn.Module, _args: object, _output: object) -> None:
-        for module in self._adapted(layer):
-            module.merged_adapters.clear()
+        forget_merges(list(layer.modules()))
         for _, parameter in self._streamed[layer]:
             parameter.data = placeholder(parameter)

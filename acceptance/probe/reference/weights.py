@@ -1,28 +1,24 @@
 """Each weight as the model should compute with it: the file's, in fp32, with the adapter folded in."""
 
-import json
-import re
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from ..subject.model_files import ModelFiles
+from ..subject.names import FUSED_PARTS, ONE_EXPERT_WEIGHT, PROJECTIONS
 from ..tensors import Values, relative_error
-from ..weight_files import ModelFiles, Stored
+from ..weight_files import Stored
 from .quantised import read_weight, rounded_to
 from .recording import Adapter, CannotRebuildError, Lora
-
-_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
-_FUSED_ROLES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
-ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
 class Files:
     """The frozen weights."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.index = folder, ModelFiles(folder)
-        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+        self.folder = folder
+        self.index = ModelFiles(folder)
+        self.config = self.index.config
         text = self.config.get("text_config") or {}
         quantisation = self.config.get("quantization_config") or text.get("quantization_config")
         self.quantised = bool(quantisation)
@@ -55,7 +51,9 @@ class Weights:
         self, files: Files, adapter: Adapter, values: Values, dtype: torch.dtype = torch.float32
     ) -> None:
         """In a 16-bit `dtype`, what the trainer rounds out of sight is rounded here too."""
-        self.files, self._adapter, self._dtype = files, adapter, dtype
+        self.files = files
+        self._adapter = adapter
+        self._dtype = dtype
         self._noisy = dtype != torch.float32
         self.leaves = {name: value.float().clone().requires_grad_() for name, value in values.items()}
         self.requantised: dict[str, tuple[float, float]] = {}
@@ -63,6 +61,8 @@ class Weights:
 
     def _frozen(self, name: str, rows: torch.Tensor | None) -> torch.Tensor:
         module, _, last = name.rpartition(".")
+        if name in self._adapter.new_head:
+            return self._adapter.new_head[name].float()
         weight = self.files.read(name, rows)
         if last == "weight" and (state := self._adapter.quantised.get(module)):
             loaded = read_weight(lambda key: Stored.of(state[key]) if key in state else None, module, None)
@@ -83,6 +83,8 @@ class Weights:
             a, b = a.view(lora.packed, -1, a.shape[-1])[expert], b.view(len(b), -1, lora.packed)[..., expert]
         elif a.dim() == 3:
             a, b = a[expert], b[expert]
+        elif lora.a_rows and lora.b_rows:
+            a, b = a[slice(*lora.a_rows)], b[slice(*lora.b_rows)]
         product = (lora.scaling * b) @ a
         return product.T if lora.transposed else product
 
@@ -122,8 +124,9 @@ class Weights:
             places = torch.searchsorted(present, torch.tensor(tokens)[known])
             weight = weight.index_copy(0, places, self.leaves[trained][known])
         weight = self._adapted(name, weight)
-        if match := ONE_EXPERT.fullmatch(name):
-            weight = weight + self._change(f"{match[1]}.*.{_ROLES.get(match[3])}", int(match[2]))
+        if match := ONE_EXPERT_WEIGHT.fullmatch(name):
+            key = f"{match['experts']}.*.{PROJECTIONS.get(match['projection'])}"
+            weight = weight + self._change(key, int(match["number"]))
         return weight
 
     def expert(self, name: str, expert: int) -> torch.Tensor:
@@ -131,7 +134,8 @@ class Weights:
         if isinstance(found, list):
             return self._adapted(name, torch.cat([self.tensor(part) for part in found]), expert)
         module, _, last = name.rpartition(".")
-        keys = [f"{module}.*.{role}" for role in _FUSED_ROLES.get(last, ())]
+        parts = FUSED_PARTS[last][0] if last in FUSED_PARTS else ()
+        keys = [f"{module}.*.{PROJECTIONS[part]}" for part in parts]
         found = self._rounded(name, found)
         if keys and all(key in self._adapter.loras for key in keys):
             found = found + torch.cat([self._change(key, expert) for key in keys])

@@ -99,13 +99,13 @@ def ask_server(job: Job, serve: dict[str, Any], recorder: Recorder) -> None:
     )
     (folder / "hook/sitecustomize.py").write_text(hook, encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(folder / "hook"), os.environ.get("PYTHONPATH")]))
-    recorder.beat("starting the server")
+    recorder.heartbeat("starting the server")
     started = time.monotonic()
     # The keeper ends it, with all that it has started, when this process exits.
     server = subprocess.Popen(list(map(filled, serve["command"])), env=os.environ | {"PYTHONPATH": path})
     _wait_until_ready(server, port, serve["ready"])
     ready = time.monotonic()
-    recorder.beat("asking")
+    recorder.heartbeat("asking")
     request: dict[str, Any] = {
         "model": filled(serve["name"]),
         "messages": [{"role": "user", "content": serve["question"]}],

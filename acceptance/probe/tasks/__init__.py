@@ -1,39 +1,37 @@
-"""What a batch means, and its objective from logits. Each module here has one as `TASK`."""
+"""What a batch means, and its objective from logits. A module here may have a task, as `TASK`."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 import torch
 
-from ..observers.batches import Batch
-
-if TYPE_CHECKING:
-    from ..analyses.replayer import Replayer
+from ..replaying.passes import Passes
+from ..subject.batch import Batch
+from .weighting import USUAL, weightings
 
 
 class Task(ABC):
     default_objective: str
 
-    def __init__(self, replayer: "Replayer") -> None:
-        self.replayer = replayer
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
 
     def prepare(self) -> None:  # noqa: B027
-        """Before values are put into the model for its passes."""
+        """Runs before values are put into the model for its passes."""
 
     def mistakes(self, batches: list[Batch]) -> dict[str, list[float]]:
-        """For common mistakes: the sums that the last passes would have given."""
+        """Returns, for common mistakes, the sums that the last passes would have given."""
         return {}
 
     @abstractmethod
     def units(self, batch: Batch) -> int:
-        """How many terms its loss has."""
+        """Returns how many terms the batch's loss has."""
 
     @abstractmethod
     def summed(self, batch: Batch) -> tuple[float, torch.Tensor]:
-        """The sum of those terms: its exact value, and a scalar that has its gradient."""
+        """Returns the sum of those terms: its exact value, and a scalar that has its gradient."""
 
-    def penalty(self, batch: Batch) -> torch.Tensor | None:
-        """A further term from the pass that `summed` made. A step has its mean over batches and ranks."""
+    def auxiliary_loss(self, batch: Batch) -> torch.Tensor | None:
+        """Returns a further term of the pass that `summed` made. A step has its mean over all batches."""
         return None
 
     @property
@@ -41,6 +39,12 @@ class Task(ABC):
         """The settings that the objective depends on."""
         return {}
 
-    @abstractmethod
     def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
-        """For each objective: the weight of each of this rank's sums in a step's loss."""
+        """Returns, for each way of averaging, the weight of each of this rank's sums in a step's loss."""
+        passes = self.passes
+        counts = [self.units(batch) for batch in batches]
+        total = passes.peers.total(sum(counts))
+        full_window = max(len(step.batch_sizes) for step in passes.training.steps)
+        known = (*USUAL, *passes.training.statement.averages)
+        every = weightings(counts, total, passes.job.world_size, full_window)
+        return {name: weights for name, weights in every.items() if name in known}

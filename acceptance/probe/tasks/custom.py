@@ -3,7 +3,7 @@
 import torch
 
 from ..encoding import IGNORED
-from ..observers.batches import Batch
+from ..subject.batch import Batch
 from .sft import CrossEntropy
 
 
@@ -14,6 +14,8 @@ def every_token(batch: Batch) -> torch.Tensor:
 
 class Custom(CrossEntropy):
     def targets(self, batch: Batch) -> torch.Tensor:
+        if self.passes.job.head != "causal":
+            return batch.targets
         labelled = batch.labels is not None and batch.labels.shape == batch.ids.shape
         return batch.targets if labelled else every_token(batch)
 

@@ -1,93 +1,91 @@
-"""Cross-entropy on the supervised tokens, with label smoothing and a router's loss if asked for."""
+"""Cross-entropy on the supervised targets, with label smoothing and a router's loss if asked for.
+
+The targets are a causal model's next tokens, a decoder's tokens, or the classes of sequences or of tokens.
+"""
 
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
 from ..encoding import IGNORED
-from ..observers.batches import Batch
+from ..subject.batch import Batch
 from . import Task
 
 
-def _imbalance(logits: tuple[torch.Tensor, ...], chosen: int, mask: torch.Tensor | None) -> torch.Tensor:
-    """The Switch Transformer's: over experts, the share of tokens sent to each times its mean probability."""
-    chances = torch.cat(
-        [layer.reshape(-1, layer.shape[-1]).to(logits[0].device) for layer in logits]
-    ).softmax(-1)
-    sent = torch.zeros_like(chances).scatter(1, chances.topk(chosen).indices, 1.0)
-    real = slice(None) if mask is None else (mask != 0).flatten().repeat(len(logits)).to(chances.device)
-    return (sent[real].float().mean(0) * chances[real].float().mean(0)).sum() * chances.shape[-1]
+def load_balancing_loss(
+    router_logits: list[torch.Tensor], experts_per_token: int, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns the Switch Transformer's E * sum over experts of f[e] * p[e].
+
+    f is the share of tokens that is sent to an expert, and p its mean probability. `router_logits` has
+    (B * T, E) for each layer, and `mask` is (B, T).
+    """
+    device = router_logits[0].device
+    logits = torch.cat([layer.reshape(-1, layer.shape[-1]).to(device) for layer in router_logits])
+    probabilities = logits.softmax(dim=-1)
+    chosen = probabilities.topk(experts_per_token).indices
+    sent = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)
+    if mask is not None:
+        is_text = (mask != 0).flatten().repeat(len(router_logits)).to(device)
+        sent = sent[is_text]
+        probabilities = probabilities[is_text]
+    return (sent.float().mean(dim=0) * probabilities.float().mean(dim=0)).sum() * logits.shape[-1]
 
 
 class CrossEntropy(Task):
+    """The sum over supervised positions u of -log softmax(logits[u])[targets[u]]."""
+
     default_objective = "token-mean"
-    smoothing = 0.0
+
+    @property
+    def label_smoothing(self) -> float:
+        return 0.0
 
     def targets(self, batch: Batch) -> torch.Tensor:
         return batch.targets
 
+    def logits(self, batch: Batch) -> torch.Tensor:
+        return self.passes.logits(batch)
+
     def units(self, batch: Batch) -> int:
+        self.passes.architecture.ensure_planned_head()
         return int((self.targets(batch) != IGNORED).sum())
 
     def summed(self, batch: Batch) -> tuple[float, torch.Tensor]:
-        run = partial(self.replayer.logits, batch, **self.options)
-        return self.replayer.head.cross_entropy(run, self.targets(batch), self.smoothing)
-
-    def weights(self, batches: list[Batch]) -> dict[str, list[float]]:
-        counts = [self.units(batch) for batch in batches]
-        total, ranks = self.replayer.peers.total(sum(counts)), self.replayer.job.world_size
-        return {
-            "token-mean": [1 / max(total, 1)] * len(counts),
-            "rank-mean": [1 / (max(sum(counts), 1) * ranks)] * len(counts),
-            "batch-mean": [1 / (max(count, 1) * len(counts) * ranks) for count in counts],
-        }
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {}
+        run = partial(self.logits, batch)
+        return self.passes.head.cross_entropy(run, self.targets(batch), self.label_smoothing)
 
 
 class Sft(CrossEntropy):
-    @cached_property
-    def smoothing(self) -> float:  # type: ignore[override]
-        return self.replayer.setting("smoothing") or 0.0
-
-    @cached_property
-    def _config(self) -> Any:
-        config = getattr(self.replayer.parameters.peft, "config", None)
-        return (
-            config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-        )
-
-    @cached_property
-    def _router(self) -> float:
-        """Unless it is stated, the model's own weight, if the model was asked for its routers' logits."""
-        if not hasattr(self._config, "output_router_logits"):
-            return 0.0
-        if (stated := self.replayer.setting("router")) is not None:
-            return stated
-        batches = self.replayer.snapshots[0].batches
-        asked = self._config.output_router_logits or any(
-            b.kwargs.get("output_router_logits") for b in batches
-        )
-        return float(asked and getattr(self._config, "router_aux_loss_coef", 0))
-
     @property
-    def options(self) -> dict[str, Any]:
-        return {"output_router_logits": True} if self._router else {}
+    def label_smoothing(self) -> float:
+        return self.passes.setting("label_smoothing") or 0.0
 
-    def penalty(self, batch: Batch) -> torch.Tensor | None:
-        if not self._router:
+    @cached_property
+    def _auxiliary_loss_weight(self) -> float:
+        stated = self.passes.setting("auxiliary_loss_weight")
+        return self.passes.architecture.auxiliary_loss_weight(stated, self.passes.snapshots[0].batches)
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        return self.passes.logits(batch, router_logits=bool(self._auxiliary_loss_weight))
+
+    def auxiliary_loss(self, batch: Batch) -> torch.Tensor | None:
+        weight = self._auxiliary_loss_weight
+        if not weight:
             return None
-        output, chosen = self.replayer.outputs, getattr(self._config, "num_experts_per_tok", None)
-        if chosen and (logits := tuple(one for one in output.router_logits or () if one is not None)):
-            return self._router * _imbalance(logits, chosen, batch.mask)
-        return None if output.aux_loss is None else self._router * output.aux_loss
+        outputs = self.passes.outputs
+        router_logits = [layer for layer in outputs.router_logits or () if layer is not None]
+        experts_per_token = self.passes.architecture.experts_per_token
+        if experts_per_token and router_logits:
+            return weight * load_balancing_loss(router_logits, experts_per_token, batch.mask)
+        return None if outputs.auxiliary_loss is None else weight * outputs.auxiliary_loss
 
     @property
     def terms(self) -> dict[str, float]:
-        return {"label smoothing": self.smoothing, "NEFTune": self.replayer.setting("noise") or 0.0}
+        return {
+            "label smoothing": self.label_smoothing,
+            "NEFTune": self.passes.setting("neftune_alpha") or 0.0,
+        }
 
 
 TASK = Sft

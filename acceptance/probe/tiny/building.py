@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from ..recorder import describe
 from .shrinking import shrunk
@@ -19,6 +19,13 @@ from .shrinking import shrunk
 _MOST_WEIGHTS, _LENGTH = 30_000_000, 40
 _NOT_CAUSAL = ("xlnet", "xlm", "cpmant", "prophetnet")
 _SPREAD = 0.115  # As in the five fixed models: at the usual 0.02, attention is flat.
+
+
+_FAMILIES = {
+    "decoder": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "encoder-decoder": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "encoder": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+}
 
 
 class RefusedError(Exception):
@@ -56,36 +63,79 @@ def _try(model: Any, vocabulary: int) -> None:
         raise RefusedError("its loss is not finite with random weights")
 
 
+def _shape(config: Any, order: dict[str, Any]) -> str:
+    """Some families come in several. A real model's config says which it is, and otherwise the case does."""
+    possible = [shape for shape, families in _FAMILIES.items() if config.model_type in families]
+    if "encoder-decoder" in possible and "encoder" in possible:
+        possible.remove("encoder")
+    if order["shape"] in possible:
+        return str(order["shape"])
+    if order["shape"] == "encoder" and "encoder-decoder" in possible:
+        return "encoder-decoder"
+    return possible[0] if possible else "decoder"
+
+
+def _build_with_encoder(config: Any, shape: str, order: dict[str, Any]) -> None:
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = False
+    if shape == "encoder":
+        model_class = transformers.AutoModel
+    else:
+        model_class = transformers.AutoModelForSeq2SeqLM
+        if getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = config.pad_token_id
+    options = {"trust_remote_code": order["remote"]}
+    with torch.device("meta"):
+        _ensure_small(model_class.from_config(config, **options), config.vocab_size)
+    torch.manual_seed(0)
+    model = model_class.from_config(config, **options)
+    _randomise(model)
+    model.to(torch.float16 if order["half"] else torch.float32).save_pretrained(order["folder"])
+
+
+def _ensure_small(model: torch.nn.Module, vocabulary: int) -> None:
+    size = sum(tensor.numel() for tensor in model.parameters() if vocabulary not in tensor.shape)
+    if size > _MOST_WEIGHTS:
+        raise RefusedError(f"some of its sizes are not known, and it would have {size:,} weights")
+
+
 def _build(order: dict[str, Any]) -> dict[str, Any]:
-    known = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    known = sorted({family for families in _FAMILIES.values() for family in families})
     if order["kind"]:
         spelt = {name.replace("-", "_"): name for name in known}.get(order["kind"].replace("-", "_"))
         if not spelt:
             return {"nearest": difflib.get_close_matches(order["kind"], known, 3, 0.5)}
         order["kind"] = spelt
     config = _config(order)
+    shape = _shape(config, order)
+    if shape == "decoder":
+        _build_decoder(config, order)
+    else:
+        _build_with_encoder(config, shape, order)
+    return {}
+
+
+def _build_decoder(config: Any, order: dict[str, Any]) -> None:
     # By name: a candidate that breaks causality must be rejected for it.
     if config.model_type in _NOT_CAUSAL:
         raise RefusedError("by its design, it does not predict each token from the ones before it alone")
     options = {"trust_remote_code": order["remote"]}
     with torch.device("meta"):
-        hollow = transformers.AutoModelForCausalLM.from_config(config, **options)
+        text_model = transformers.AutoModelForCausalLM.from_config(config, **options)
         # Some causal models are only the text part of what their checkpoints hold.
-        part = type(hollow.config) is not type(config) and hasattr(config, "vision_config")
+        part = type(text_model.config) is not type(config) and hasattr(config, "vision_config")
         kind = transformers.AutoModelForImageTextToText if part else transformers.AutoModelForCausalLM
-        whole = kind.from_config(config, **options) if part else hollow
-    words = hollow.get_input_embeddings().weight.shape[0]
-    if (size := sum(one.numel() for one in whole.parameters() if words not in one.shape)) > _MOST_WEIGHTS:
-        raise RefusedError(f"some of its sizes are not known, and it would have {size:,} weights")
+        whole = kind.from_config(config, **options) if part else text_model
+    vocabulary = text_model.get_input_embeddings().weight.shape[0]
+    _ensure_small(whole, vocabulary)
     torch.manual_seed(0)
     model = kind.from_config(config, **options)
     _randomise(model)
     model.to(torch.float16 if order["half"] else torch.float32).save_pretrained(order["folder"])
-    plain = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
         order["folder"], torch_dtype=torch.float32, **options
     )
-    _try(plain, words)
-    return {}
+    _try(loaded, vocabulary)
 
 
 def build(order: dict[str, Any]) -> dict[str, Any]:

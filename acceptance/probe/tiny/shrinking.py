@@ -17,7 +17,7 @@ _SIZES = {
     r"(swa_|linear_)?num_(attention_|query_)?heads|n_heads?|(de|en)coder_attention_heads"
     r"|num_(de|en)coder_attention_heads|linear_num_value_heads|index_n_heads|indexer_n_heads": 4,
     r".*(key_value_heads|kv_heads|kv_n_heads|num_key_heads|query_groups)": 2,
-    r"(?!mamba).*head_dim|d_head|dim_head|kv_channels|head_size|qk_channels|attention_head_size": _HEAD,
+    r"(?!mamba).*head_dim|d_head|d_kv|dim_head|kv_channels|head_size|qk_channels|attention_head_size": _HEAD,
     r".*lora_rank|hidden_size_per_layer_input|laurel_rank|adapter_rank|router_hidden_size": 16,
     r"rotary_dim|qk_rope_head_dim|time_step_rank|mamba_dt_rank|(ssm_)?state_size|(mamba_)?d_state": 8,
     r"(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
@@ -99,28 +99,36 @@ def _fitted(small: Config) -> Config:
     return small | {key: value for key, value in due.items() if small.get(key)}
 
 
+def _for_the_tokenizer(key: str, value: Any, tokens: Config) -> Any:
+    if key in tokens:
+        return tokens[key]
+    if type(value) is not int:
+        return value
+    return tokens["vocab_size"] if "vocab_size" in key else tokens["vocab_size"] - 1
+
+
+def _shrunk_value(key: str, value: Any, tokens: Config) -> Any:
+    size = _size(key)
+    if isinstance(value, dict) and not key.endswith(("2label", "2id")):
+        return shrunk(value, tokens)
+    if key in tokens or (tokens and type(value) is int and re.search(r"token_(id|index)$|vocab_size", key)):
+        return _for_the_tokenizer(key, value, tokens)
+    if _RANDOM.search(key) and type(value) is float:
+        return 0.0
+    is_count = type(value) is int and value > 0
+    if re.fullmatch("max_position_embeddings|n_positions|max_seq_len|max_target_positions", key):
+        return max(value, _POSITIONS) if is_count else value
+    if size is not None and is_count:
+        return min(size, value) if size < 8 or "window" in key else size
+    if size and isinstance(value, list) and all(type(item) is int for item in value):
+        return [min(size, item) for item in value]
+    if value is None and re.fullmatch(_UNSET, key):
+        return size or 1
+    return value
+
+
 def shrunk(config: Config, tokens: Config) -> Config:
     """`tokens` has the vocabulary's size and the special tokens' ids, where those are to change."""
-    small = _fewer_layers(config)
-    for key, value in small.items():
-        size = _size(key)
-        if isinstance(value, dict) and not key.endswith(("2label", "2id")):
-            small[key] = shrunk(value, tokens)
-        elif key in tokens:
-            small[key] = tokens[key]
-        elif tokens and re.search(r"token_(id|index)$", key) and type(value) is int:
-            small[key] = tokens["vocab_size"] - 1
-        elif tokens and "vocab_size" in key and type(value) is int:
-            small[key] = tokens["vocab_size"]
-        elif _RANDOM.search(key) and type(value) is float:
-            small[key] = 0.0
-        elif re.fullmatch("max_position_embeddings|n_positions|max_seq_len|max_target_positions", key):
-            small[key] = max(value, _POSITIONS) if type(value) is int and value > 0 else value
-        elif size is not None and type(value) is int and value > 0:
-            small[key] = min(size, value) if size < 8 or "window" in key else size
-        elif size and isinstance(value, list) and all(type(item) is int for item in value):
-            small[key] = [min(size, item) for item in value]
-        elif value is None and re.fullmatch(_UNSET, key):
-            small[key] = size or 1
+    small = {key: _shrunk_value(key, value, tokens) for key, value in _fewer_layers(config).items()}
     small.pop("quantization_config", None)
     return _fitted(small) | ({"is_decoder": True} if "is_decoder" in small else {})

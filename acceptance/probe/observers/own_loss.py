@@ -1,0 +1,83 @@
+"""For a loop that computes its own cross-entropy: the targets, and any head that it calls by itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+
+from ..blame import own_work
+from ..patching import Undo
+from ..subject.architecture import Architecture
+from ..subject.batch import Batch
+from ..subject.cross_entropy import Chunk, watch_cross_entropy
+from ..tensors import copied, tensors_in
+
+
+class OwnLoss:
+    def __init__(self, architecture: Architecture, is_in_backward: Callable[[], bool]) -> None:
+        self._architecture = architecture
+        self._is_in_backward = is_in_backward
+        self._batch: Batch | None = None
+        self._targets: list[torch.Tensor] = []
+        self._stop_watching: Undo | None = None
+        self._output: torch.Tensor | None = None
+        self._heads: dict[int, torch.nn.Module] = {}
+        """The modules that were called on the model's output, by the width of their own."""
+        self._stop_looking_for_heads: Undo | None = None
+
+    def close(self) -> None:
+        self.end_batch()
+        if self._stop_watching:
+            self._stop_watching()
+
+    def begin_batch(self, batch: Batch) -> None:
+        self.end_batch()
+        if batch.is_labelled:
+            return
+        self._batch = batch
+        if self._stop_watching is None:
+            self._stop_watching = watch_cross_entropy(self._note_chunk)
+
+    def end_batch(self) -> None:
+        if self._batch is not None and self._targets:
+            self._architecture.take_targets(self._batch, self._targets)
+        self._batch = None
+        self._targets = []
+        self._output = None
+        if self._stop_looking_for_heads:
+            self._stop_looking_for_heads()
+            self._stop_looking_for_heads = None
+
+    def note_output(self, output: Any) -> None:
+        """Until a first loss has been seen, it looks for a head outside the model."""
+        if self._batch is None or self._architecture.classes is not None:
+            return
+        floats = (tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.dim() > 1)
+        self._output = next(floats, None)
+        if self._output is not None:
+            self._stop_looking_for_heads = register_module_forward_hook(self._note_call).remove
+
+    @own_work
+    def _note_call(self, module: torch.nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        given = args[0] if len(args) == 1 else None
+        if self._output is None or not (isinstance(given, torch.Tensor) and isinstance(result, torch.Tensor)):
+            return
+        width = self._output.shape[-1]
+        if not (given.numel() and given.shape[-1:] == (width,) and result.dim() == given.dim()):
+            return
+        first = given.detach().reshape(-1, width)[0]
+        if (self._output.detach().reshape(-1, width).to(first) == first).all(dim=1).any():
+            self._heads[result.shape[-1]] = module
+
+    @own_work
+    def _note_chunk(self, chunk: Chunk) -> None:
+        # Checkpointing computes a chunk's loss again in the backward pass.
+        if self._batch is None or self._is_in_backward():
+            return
+        self._targets.append(copied(chunk.targets))
+        architecture = self._architecture
+        if architecture.classes is None:
+            architecture.classes = chunk.logits.shape[1]
+            if self._output is not None and self._output.shape[-1] != architecture.classes:
+                architecture.outer_head = self._heads.get(architecture.classes)

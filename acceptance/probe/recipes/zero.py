@@ -1,0 +1,43 @@
+"""Lets DeepSpeed's ZeRO run on the CPU, and treat a tiny model's tensors as it treats a large model's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..job import Job
+from ..patching import Imports, wrap
+
+
+def _gloo_ranks_as_accelerators(state: Any) -> None:
+    """accelerate otherwise leaves DeepSpeed out on a CPU."""
+
+    def prepare(*_args: object, **_kwargs: object) -> tuple[str, Any]:
+        import torch.distributed as dist
+
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        return "gloo", state.DistributedType.MULTI_GPU
+
+    state.PartialState._prepare_backend = prepare
+
+
+def _without_shared_memory(comm: Any) -> None:
+    """That extension is for inference, and slow to compile."""
+    comm.build_shm_op = lambda: None
+
+
+def _partition_small_tensors(config: Any) -> None:
+    """Tensors below the threshold would stay whole on every rank."""
+
+    def construct(original: Callable[..., None], settings: Any, *args: Any, **kwargs: Any) -> None:
+        original(settings, *args, **kwargs)
+        settings.zero_config.param_persistence_threshold = 0
+
+    wrap(config.DeepSpeedConfig, "__init__", construct)
+
+
+def prepare_zero(job: Job, imports: Imports) -> None:
+    if job.partition_all:
+        imports.after("deepspeed.runtime.config", _partition_small_tensors)
+    if job.zero_on_cpu:
+        imports.after("accelerate.state", _gloo_ranks_as_accelerators)
+        imports.after("deepspeed.comm.torch", _without_shared_memory)

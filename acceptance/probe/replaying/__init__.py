@@ -1,0 +1,1 @@
+"""Runs the trained model again, for the tasks and the analyses."""

@@ -1,0 +1,151 @@
+"""The data's rows as text, and which of them a sequence holds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from ..encoding import Encoded, encode
+from ..job import Job
+from ..subject.tokenizer import Tokenizer
+from .row_finder import ANSWER, SYSTEM, TOOL, USER, Match, RowFinder, Turns, squash
+from .sequences import Decoder, Segment, Sequence
+from .templates import Template, source_in
+
+Row = dict[str, Any]
+Finding = tuple[str, str]
+"""Its kind, and what it is about beside the row."""
+
+SLACK, TELLING = 2, 8
+_ROLES = {"user": USER, "assistant": ANSWER, "system": SYSTEM, "tool": TOOL}
+_USUAL_OVERHEAD = 32
+
+
+class Turn(NamedTuple):
+    role: int
+    text: str
+    """Squashed."""
+    tokens: int
+    name: str
+    message: Row
+    last: bool
+    """Whether it is of the row's last message."""
+
+
+def pieces_of(message: Row) -> Iterator[str]:
+    """What any template keeps of it. They drop earlier reasoning, and each writes JSON in its own way."""
+    yield (
+        message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
+    )
+    yield from (call["function"]["name"] for call in message.get("tool_calls", ()))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and json.dumps(value) == f'"{value}"':
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def arguments_of(message: Row) -> Iterator[str]:
+    """Those of its calls' arguments that read the same in JSON."""
+    return _strings([call["function"].get("arguments") for call in message.get("tool_calls", ())])
+
+
+def thought_of(message: Row) -> str:
+    return str(message["content"].rpartition("</think>")[0].rpartition("<think>")[2])
+
+
+class Corpus:
+    def __init__(self, job: Job, tokenizer: Tokenizer, rows: list[Row], limit: int | None) -> None:
+        self.job, self.tokenizer, self.rows, self.limit = job, tokenizer, rows, limit
+        self.decoder = Decoder(tokenizer)
+        self.of_text, self.segments = cache(self.decoder.of_text), cache(self.decoder.segments)
+        self.turns = [list(self._turns_of(row)) for row in rows]
+        keys = [tuple(turn[:2] for turn in turns) for turns in self.turns]
+        self._finder = RowFinder(keys)
+        self._find = cache(self._finder.find)
+        alike: dict[Turns, dict[str, int]] = defaultdict(dict)
+        for at, key in enumerate(keys):
+            alike[key].setdefault(json.dumps(rows[at]), at)
+        self.variants = [alike[key].values() for key in keys]
+        """For each row: the different rows with the same turns, the first of them first."""
+        own, saved = source_in(job.model), source_in(job.output)
+        kind = (job.template or "").removeprefix("maybe-")
+        source = {"chat": own, "exported": saved if saved != own else None}.get(kind)
+        self._template = Template(source, tokenizer.named_tokens) if source else None
+        self._overhead, self.longest = float(_USUAL_OVERHEAD), 0
+
+    def _turns_of(self, row: Row) -> Iterator[Turn]:
+        messages = row.get("messages") or [{"role": "assistant", "content": row["text"]}]
+        for number, message in enumerate(messages, 1):
+            role, last = _ROLES[message["role"]], number == len(messages)
+            name = "the system prompt" if role == SYSTEM else f"turn {number}"
+            for piece in (piece for piece in map(self.of_text, pieces_of(message)) if piece.text):
+                yield Turn(role, piece.text, len(piece.ids), name, message, last)
+
+    def as_the_recipe_encodes(self, row: Row, supervise: str = "answers") -> Encoded:
+        tokenizer = self.tokenizer
+        return encode(
+            row, tokenizer.encode_as_the_recipe_does, tokenizer.eos, tokenizer.max_length, supervise
+        )
+
+    def matches(self, segment: Segment) -> list[Match]:
+        return self._find(segment.text, segment.marks)
+
+    def _tokens(self, row: int) -> int:
+        """Without the template."""
+        messages = self.rows[row].get("messages", ())
+        beside = [self.rows[row].get("tools"), *(message.get("tool_calls") for message in messages)]
+        others = (self.of_text(str(one)) for one in (*beside, *map(thought_of, messages)) if one)
+        return sum(turn.tokens for turn in self.turns[row]) + sum(len(one.ids) for one in others)
+
+    def _examples(self) -> Iterator[tuple[Turns, str]]:
+        """Rows whose words stand in no template, as the known template renders them."""
+        for roles in (
+            ["user", "assistant"],
+            ["system", *["user", "assistant"] * 2],
+            ["user", "assistant"] * 2,
+        ):
+            row = {"messages": [{"role": role, "content": f"zq{at}xj"} for at, role in enumerate(roles)]}
+            if self.job.template == "plain":
+                text = self.tokenizer.decode(self.as_the_recipe_encodes(row).ids)
+            else:
+                text = (self._template and self._template.render(row)) or ""
+            yield tuple(turn[:2] for turn in self._turns_of(row)), squash(text)
+
+    def learn(self, sequences: list[Sequence]) -> None:
+        """The template's words, and how many tokens they add to a turn."""
+        segments = [segment for sequence in set(sequences) for segment in self.segments(sequence)]
+        self._finder.learn((segment.text for segment in segments), self._examples())
+        self.longest = max((len(segment.ids) for segment in segments), default=0)
+        overheads = [
+            (len(segment.ids) - sum(max(map(self._tokens, self.variants[match.row])) for match in found))
+            / sum(len(match.spans) for match in found)
+            for segment in segments
+            if (found := self.matches(segment)) and all(match.complete for match in found)
+        ]
+        self._overhead = max(max(overheads, default=self._overhead), 0)
+
+    def is_too_long(self, row: int, limit: int) -> bool:
+        return self._tokens(row) + self._overhead * len(self.turns[row]) >= limit - SLACK
+
+    def is_full(self, segment: Segment) -> bool:
+        return len(segment.ids) >= (self.limit or self.longest + SLACK + 1) - SLACK
+
+    def lead_in(self, row: int, message: Row) -> int:
+        """How many characters before an answer the model's own template has the model write."""
+        if not self._template or "chat" not in (self.job.template or ""):
+            return 0
+        index = next(at for at, one in enumerate(self.rows[row]["messages"]) if one is message)
+        return len(self.of_text(self._template.lead_in(self.rows[row], index)).text)
+
+    def rendering(self, row: int) -> Segment | None:
+        keys = [*self.rows[row], *(key for turn in self.turns[row] for key in turn.message)]
+        exported = "exported" in (self.job.template or "")
+        if not self._template or (exported and any("tool" in str(key) for key in keys)):
+            return None  # An exported template knows nothing of tools.
+        text = self._template.render(self.rows[row])
+        return self.decoder.of_text(text) if text else None

@@ -1,0 +1,172 @@
+"""A batch as sequences of tokens, and those as text that knows its labels."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..encoding import IGNORED
+from ..subject.batch import Batch
+from ..subject.tokenizer import Tokenizer
+from .row_finder import squash
+
+
+@dataclass(frozen=True)
+class Sequence:
+    ids: tuple[int, ...]
+    labels: tuple[int, ...] | None
+    """Beside the tokens: each one's own id where it is supervised."""
+    attended: tuple[bool, ...]
+    starts: tuple[int, ...] = ()
+    """Where the position ids say that another row begins."""
+
+    def __add__(self, other: "Sequence") -> "Sequence":
+        labels = None if self.labels is None or other.labels is None else self.labels + other.labels
+        return Sequence(self.ids + other.ids, labels, self.attended + other.attended)
+
+
+def _as_sequences(
+    ids: torch.Tensor, labels: torch.Tensor | None, mask: torch.Tensor, starts: torch.Tensor | None = None
+) -> list[Sequence]:
+    return [
+        Sequence(
+            tuple(ids[row].tolist()),
+            None if labels is None else tuple(labels[row].tolist()),
+            tuple((mask[row] != 0).tolist()),
+            () if starts is None else tuple(starts[row].nonzero().flatten().tolist()),
+        )
+        for row in range(len(ids))
+    ]
+
+
+def _mask_of(batch: Batch) -> torch.Tensor:
+    return torch.ones_like(batch.ids) if batch.mask is None else batch.mask.long()
+
+
+def _without_trailing_zeros(ids: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """A causal model needs no mask for padding on the right, and many loops pad with 0."""
+    is_filler = (ids == 0) & (labels == IGNORED)
+    return mask * (1 - is_filler.flip(1).long().cumprod(dim=1).flip(1))
+
+
+def causal_sequences(batch: Batch) -> list[Sequence]:
+    ids = batch.ids
+    labels = batch.labels
+    mask = _mask_of(batch)
+    if batch.aligned is not None:
+        # The last target is a token that the model was never given.
+        last = batch.aligned[:, -1:]
+        ids = torch.cat([ids, last.clamp(min=0)], dim=1)
+        labels = torch.nn.functional.pad(batch.aligned, (1, 0), value=IGNORED)
+        mask = torch.cat([mask, last != IGNORED], dim=1)
+    if batch.mask is None and labels is not None:
+        mask = _without_trailing_zeros(ids, labels, mask)
+    return _as_sequences(ids, labels, mask, batch.row_starts)
+
+
+def causal_slices(batch: Batch) -> list[Sequence]:
+    """Under sequence parallelism, labels stay beside the logits until the ranks' slices are joined."""
+    labels = batch.labels if batch.aligned is None else batch.aligned
+    return _as_sequences(batch.ids, labels, _mask_of(batch))
+
+
+def seq2seq_sequences(batch: Batch) -> list[Sequence]:
+    """Returns the encoder's tokens as a prompt, followed by the decoder's targets as its answer."""
+    if batch.aligned is None:
+        return _as_sequences(batch.ids, None, _mask_of(batch))
+    ids = torch.cat([batch.ids, batch.aligned.clamp(min=0)], dim=1)
+    labels = torch.cat([torch.full_like(batch.ids, IGNORED), batch.aligned], dim=1)
+    mask = torch.cat([_mask_of(batch), batch.aligned != IGNORED], dim=1)
+    return _as_sequences(ids, labels, mask)
+
+
+def sequences_of(batch: Batch, head: str) -> list[Sequence]:
+    if head == "causal":
+        return causal_sequences(batch)
+    if head == "seq2seq":
+        return seq2seq_sequences(batch)
+    return _as_sequences(batch.ids, None, _mask_of(batch))
+
+
+class Token(NamedTuple):
+    place: int
+    id: int
+    supervised: bool
+
+
+class Run(NamedTuple):
+    """Tokens that are labelled alike, or one special token."""
+
+    offset: int
+    """In the segment's text."""
+    place: int
+    """Of its first token, in the sequence."""
+    supervised: bool
+    special: int | None
+    size: int
+    """In characters."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A sequence, or a row of one that is packed, without its padding."""
+
+    ids: tuple[int, ...]
+    supervised: tuple[bool, ...]
+    text: str
+    """Squashed."""
+    marks: str
+    """A 1 for each supervised character of the text, and a 0 for each other."""
+    runs: list[Run]
+
+
+class Decoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def _segment(self, tokens: list[Token]) -> Segment:
+        def kind(token: Token) -> tuple[bool, int | None]:
+            return token.supervised, token.place if self._tokenizer.is_special(token.id) else None
+
+        marked = list(tokens)
+        if len(tokens) > 1:  # Nothing predicts the first token, so its label says nothing.
+            marked[0] = tokens[0]._replace(supervised=tokens[1].supervised)
+        runs = []
+        text = ""
+        for (supervised, special_at), group in itertools.groupby(marked, kind):
+            run = list(group)
+            piece = squash(self._tokenizer.decode([token.id for token in run]))
+            special = None if special_at is None else run[0].id
+            runs.append(Run(len(text), run[0].place, supervised, special, len(piece)))
+            text += piece
+        return Segment(
+            ids=tuple(token.id for token in tokens),
+            supervised=tuple(token.supervised for token in tokens),
+            text=text,
+            marks="".join(str(int(run.supervised)) * run.size for run in runs),
+            runs=runs,
+        )
+
+    def of_text(self, text: str) -> Segment:
+        ids = self._tokenizer.encode(text)
+        return self._segment([Token(place, token, False) for place, token in enumerate(ids)])
+
+    def _without_padding(self, tokens: list[Token]) -> list[Token]:
+        pad = self._tokenizer.pad
+        end = len(tokens)
+        while end and tokens[end - 1].id == pad and not tokens[end - 1].supervised:
+            end -= 1
+        if 0 < end < len(tokens) and pad == self._tokenizer.eos and tokens[end - 1].id != pad:
+            end += 1  # The first may be an end token that was taken for padding.
+        return tokens[:end]
+
+    def segments(self, sequence: Sequence) -> list[Segment]:
+        labels = sequence.labels or sequence.ids
+        segments = []
+        for start, stop in itertools.pairwise((0, *sequence.starts, len(sequence.ids))):
+            places = (place for place in range(start, stop) if sequence.attended[place])
+            tokens = [Token(place, sequence.ids[place], labels[place] != IGNORED) for place in places]
+            if tokens := self._without_padding(tokens):
+                segments.append(self._segment(tokens))
+        return segments or [self._segment([])]

@@ -1,0 +1,81 @@
+"""One call of the model as it was made, and what its arguments mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ..blame import NotUnderstoodError
+from ..encoding import IGNORED
+from ..tensors import map_tensors, tensors_in
+
+NO_LABELS = "No labels were seen: pass them to the model, or compute the loss with F.cross_entropy."
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def changed(self, change: Any) -> "Call":
+        """Returns the same call, with `change` applied to each tensor."""
+        return Call(*map_tensors((self.args, self.kwargs), change))
+
+    def replacing(self, old: torch.Tensor, new: torch.Tensor) -> "Call":
+        return self.changed(lambda tensor: new if tensor is old else tensor)
+
+
+@dataclass
+class Batch:
+    """Shapes are in rows B, tokens T, and positions U of the logits."""
+
+    call: Call
+    ids: torch.Tensor
+    """(B, T): the very tensor that `call` holds. T is 0 for a model that takes no tokens."""
+    mask: torch.Tensor | None = None
+    positions: torch.Tensor | None = None
+    labels: torch.Tensor | None = None
+    """(B, T), beside the tokens: the logits at one position are to predict the label at the next."""
+    aligned: torch.Tensor | None = None
+    """(B, U), beside the logits. U is 1 for a sequence's class, and otherwise a number of tokens."""
+    decoder_ids: torch.Tensor | None = None
+    """(B, U), if the call gives the decoder its tokens."""
+    random_state: tuple[torch.Tensor, torch.Tensor | None] | None = None
+    """Of the CPU's generator and the GPU's, just before the call."""
+    borders: list[tuple[int, int] | None] = field(default_factory=list)
+    """For each sequence that is found to be packed: up to where it is the first row, and from where not."""
+    pairs: list[tuple[int, int]] = field(default_factory=list)
+    """Where they are found in the data: each chosen sequence, with its rejected one."""
+    loss: float | None = None
+    """The one that the model returned."""
+    used: bool = False
+    """Whether a backward pass went through it."""
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.labels is not None or self.aligned is not None
+
+    @property
+    def targets(self) -> torch.Tensor:
+        """(B, U): what each position of the logits is to predict."""
+        if self.aligned is not None:
+            return self.aligned
+        if self.labels is None:
+            raise NotUnderstoodError(NO_LABELS)
+        return torch.nn.functional.pad(self.labels[:, 1:], (0, 1), value=IGNORED)
+
+    @property
+    def row_starts(self) -> torch.Tensor:
+        """(B, T): where the position ids say that a further row begins within a sequence."""
+        starts = torch.zeros_like(self.ids, dtype=torch.bool)
+        if self.positions is not None:
+            starts[:, 1:-1] = (self.positions[:, 1:-1] == 0) & (self.positions[:, 2:] == 1)
+        return starts
+
+    def drop_inputs(self) -> None:
+        """Keeps only what names and labels the rows."""
+        self.call = Call((), {})
+        self.random_state = None
