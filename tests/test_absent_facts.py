@@ -22,6 +22,7 @@ DECIDE_NOTHING = {
 }
 # The other launches train again for the sake of these alone.
 READ_ELSEWHERE = {
+    "layers": ("layers",),
     "interrupt": ("saved_state", "steps.grad_digest", "steps.batches_digest", "steps.backward_losses"),
     "resume-1": ("saved_state", "resumed_state", "steps.learning_rate", "steps.batches_digest"),
     "resume-2": ("resumed_state", "final_distance", "trainer", "steps.backward_losses"),

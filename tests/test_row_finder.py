@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acceptance.probe.rows.row_finder import ANSWER, SYSTEM, USER, RowFinder, squash
+from acceptance.probe.rows.readings import TemplateGaps
+from acceptance.probe.rows.row_finder import RowFinder
+from acceptance.probe.rows.turns import ANSWER, SYSTEM, USER, squash
 
 TEMPLATES = {
     "plain": {SYSTEM: ("System:", ""), USER: ("Human:", ""), ANSWER: ("Assistant:", "</s>")},
@@ -135,9 +137,9 @@ def test_other_text_is_no_row():
 
 
 def test_a_sequence_meets_few_rows_however_many_share_its_system_prompt(monkeypatch):
-    draw, tried, placements = random.Random(0), [], RowFinder._placements
+    draw, tried, placements = random.Random(0), [], TemplateGaps._placements
     rows = [((SYSTEM, "Behelpful." * 20), (USER, f"{draw.random()}?"), (ANSWER, "Yes")) for _ in range(2000)]
-    monkeypatch.setattr(RowFinder, "_placements", lambda *args: tried.append(1) or placements(*args))
+    monkeypatch.setattr(TemplateGaps, "_placements", lambda *args: tried.append(1) or placements(*args))
     finder = RowFinder(rows)
     assert [finder.find(*rendered(row))[0].row for row in rows] == list(range(2000))
     assert len(tried) <= 2 * len(rows)

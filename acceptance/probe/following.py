@@ -32,7 +32,8 @@ def follow(job: Job) -> None:
     """From now on, a Python file or module that is started in a rank runs under the probe."""
     if os.environ.get(_FOLLOW):
         return
-    (folder := job.rank_file("hook")).mkdir(exist_ok=True)
+    folder = job.rank_file("hook")
+    folder.mkdir(exist_ok=True)
     places = {"entry": str(Path(__file__).parents[1] / "start_rank.py"), "job": f"{job.folder}/job.json"}
     hook = _HOOK.format(prefix=sys.prefix, in_rank=IN_RANK, follow=_FOLLOW, **places)
     (folder / "sitecustomize.py").write_text(hook, encoding="utf-8")

@@ -35,7 +35,7 @@ def fold(names: Iterable[str]) -> list[str]:
 
 
 def _indexes(ranges: str) -> list[str]:
-    bounds = ([int(bound) for bound in one.split("-")] for one in ranges.split(","))
+    bounds = ([int(bound) for bound in span.split("-")] for span in ranges.split(","))
     return [str(number) for ends in bounds for number in range(ends[0], ends[-1] + 1)]
 
 

@@ -66,7 +66,8 @@ class Imports:
             self._waiting.setdefault(module, []).append(callback)
 
     def _load(self, original: Any, name: str, *args: Any) -> Any:
-        profiler, collecting = sys.getprofile(), gc.isenabled()
+        profiler = sys.getprofile()
+        collecting = gc.isenabled()
         fresh = name not in sys.modules
         sys.setprofile(None)
         gc.disable()

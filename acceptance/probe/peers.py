@@ -30,7 +30,9 @@ class Peers:
     def begin(self, topic: str) -> None:
         """Ends one series of exchanges and starts the next. A rank still waiting in the old one gives up."""
         (self._folder / f"{self._topic}.ended-{self._job.rank}").touch()
-        self._topic, self._round, self._sent = topic, 0, []
+        self._topic = topic
+        self._round = 0
+        self._sent = []
 
     def batches_of(self, rank: int) -> int:
         return int(json.loads(self._job.rank_file("progress", rank).read_bytes())["batches"])

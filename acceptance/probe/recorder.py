@@ -22,8 +22,8 @@ def names(found: Iterable[str]) -> wire.Names:
     return wire.Names(count=len(every), first=every[:_LISTED])
 
 
-def joined(one: wire.Names, other: wire.Names) -> wire.Names:
-    return wire.Names(count=one.count + other.count, first=[*one.first, *other.first][:_LISTED])
+def joined(these: wire.Names, those: wire.Names) -> wire.Names:
+    return wire.Names(count=these.count + those.count, first=[*these.first, *those.first][:_LISTED])
 
 
 def _spelled(value: Any) -> Any:
@@ -50,7 +50,8 @@ class Recorder:
         self.facts = wire.RankEvidence(**job.stamp, rank=job.rank, state="started")
         self.stage = "starting"
         self.batches = 0
-        self._beats, self._claimed = 0, False
+        self._beats = 0
+        self._claimed = False
         self._probe: str | None = None
         self._ending: dict[str, int] = {}
 

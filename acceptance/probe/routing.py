@@ -66,23 +66,30 @@ def repeated(choices: Choices, within: float | None = None, blur: Scores = ()) -
 
     `blur` are the same scores in a lower precision. What that moves them by widens a tie.
     """
-    pending, blurred, seen = iter(choices), iter(blur), list[torch.Tensor]()
+    pending = iter(choices)
+    blurred = iter(blur)
+    seen: list[torch.Tensor] = []
 
     def topk(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        own, earlier = original(*args, **kwargs), next(pending, None)
+        chosen = original(*args, **kwargs)
+        earlier = next(pending, None)
         scores = args[0] if args else kwargs["input"]
         seen.append(scores.detach())
         rounded = next(blurred, scores)
-        if earlier is None or earlier.shape != own.indices.shape or earlier.shape[:-1] != scores.shape[:-1]:
-            return own
+        if (
+            earlier is None
+            or earlier.shape != chosen.indices.shape
+            or earlier.shape[:-1] != scores.shape[:-1]
+        ):
+            return chosen
         indices = earlier.to(scores.device).clamp(max=scores.shape[-1] - 1)
         if within is not None:
-            gap = (own.values.float() - scores.gather(-1, indices).float()).sum(-1, keepdim=True).abs()
-            tie = within * own.values.abs().amax(-1, keepdim=True)
+            gap = (chosen.values.float() - scores.gather(-1, indices).float()).sum(-1, keepdim=True).abs()
+            tie = within * chosen.values.abs().amax(-1, keepdim=True)
             if rounded.shape == scores.shape:
                 tie = tie + _BLURS * (rounded - scores).nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-            indices = torch.where(gap <= tie, indices, own.indices)
-        return type(own)((scores.gather(-1, indices), indices))
+            indices = torch.where(gap <= tie, indices, chosen.indices)
+        return type(chosen)((scores.gather(-1, indices), indices))
 
     with _intercepted(topk):
         yield seen

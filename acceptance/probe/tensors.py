@@ -27,9 +27,9 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def can_move(value: torch.Tensor, rate: float) -> torch.Tensor:
+def can_move(value: torch.Tensor, learning_rate: float) -> torch.Tensor:
     """The elements in which a step of that size is not lost to rounding."""
-    return value.abs().float() * torch.finfo(value.dtype).eps <= rate
+    return value.abs().float() * torch.finfo(value.dtype).eps <= learning_rate
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,8 @@ def squared(tensor: torch.Tensor) -> float:
 
 def sketch(tensors: Iterable[torch.Tensor], size: int) -> list[float]:
     """Sums with fixed random signs. Two sketches are about as far apart as what they were made from."""
-    total, generator = torch.zeros(size), torch.Generator().manual_seed(0)
+    total = torch.zeros(size)
+    generator = torch.Generator().manual_seed(0)
     for piece in (piece for tensor in tensors for piece in tensor.reshape(-1).split(_AT_ONCE)):
         signed = piece.float() * (2 * torch.randint(2, piece.shape, generator=generator) - 1)
         total += torch.nn.functional.pad(signed, (0, -len(signed) % size)).view(-1, size).sum(dim=0)

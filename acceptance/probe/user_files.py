@@ -20,8 +20,8 @@ _LOADERS = (
 
 def _importing_file(frame: FrameType | None) -> str:
     """The file with the import statement. For `import_module`, that is importlib itself."""
-    own = str(Path(__file__).parent)
-    while frame and frame.f_code.co_filename.startswith(("<frozen importlib", own)):
+    probe_folder = str(Path(__file__).parent)
+    while frame and frame.f_code.co_filename.startswith(("<frozen importlib", probe_folder)):
         frame = frame.f_back
     return frame.f_code.co_filename if frame else ""
 
@@ -30,8 +30,8 @@ class UserFiles:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._folders = tuple(os.path.realpath(folder) + os.sep for folder in job.user_folders)
-        own = (sys.prefix, sys.base_prefix, job.model, str(Path(__file__).parent))
-        self._own = tuple(os.path.realpath(folder) + os.sep for folder in own)
+        installed = (sys.prefix, sys.base_prefix, job.model, str(Path(__file__).parent))
+        self._own = tuple(os.path.realpath(folder) + os.sep for folder in installed)
         self._candidate_files = job.candidate_files
         self._modules = {module for wheel in job.candidates.values() for module in wheel["modules"]}
         self._projects = {name.replace("-", "_") for name in job.candidates}
@@ -51,13 +51,14 @@ class UserFiles:
         return any(Path(folder, name).exists() for name in (*_PROJECT_FILES, *self._modules))
 
     def _belongs_in_the_wheel(self, spec: machinery.ModuleSpec, folder: str, importer: str) -> bool:
-        name, is_package = spec.name, spec.submodule_search_locations is not None
+        name = spec.name
+        is_package = spec.submodule_search_locations is not None
         if name in self._modules:
             # A regular package that shadows the wheel's is for env.provenance to report.
             return spec.origin is None
         if name in self._projects:
             return True
-        if is_package and name.startswith(tuple(f"{own}_" for own in self._modules | self._projects)):
+        if is_package and name.startswith(tuple(f"{known}_" for known in self._modules | self._projects)):
             return True
         if importer in self._candidate_files:
             script = self._job.script_file

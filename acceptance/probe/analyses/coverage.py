@@ -34,21 +34,27 @@ def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
 def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
     """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
     replayer.set_mode(training=True)
-    steps = [(one, replayer.task.weights(one.batches)[replayer.task.default_objective]) for one in snapshots]
+    task = replayer.task
+    weights = [task.weights(snapshot.batches)[task.default_objective] for snapshot in snapshots]
 
     def losses(*, disturbed: bool) -> Iterator[float]:
-        for snapshot, weights in steps:
+        for snapshot, of_batches in zip(snapshots, weights, strict=True):
             replayer.restore(snapshot.values)
             if disturbed:
                 replayer.subject.set_values(_disturbed(replayer, snapshot.values, idle))
-            yield replayer.loss(snapshot.batches, weights)
+            yield replayer.loss(snapshot.batches, of_batches)
 
     first = list(losses(disturbed=False))
-    changes = [abs(one - other) for one, other in zip(first, losses(disturbed=True), strict=True)]
-    if not any(changes):  # Then there is nothing for noise to explain.
+
+    def changes(*, disturbed: bool) -> list[float]:
+        return [abs(loss - before) for loss, before in zip(losses(disturbed=disturbed), first, strict=True)]
+
+    by_disturbance = changes(disturbed=True)
+    if not any(by_disturbance):  # Then there is nothing for noise to explain.
         return 0.0, 0.0
-    noise = max(0.0, *(abs(one - other) for one, other in zip(first, losses(disturbed=False), strict=True)))
-    return max(1.0 if math.isnan(change) else change for change in changes), noise
+    influence = max(1.0 if math.isnan(change) else change for change in by_disturbance)
+    noise = max(0.0, *changes(disturbed=False))
+    return influence, noise
 
 
 def _in_idle_mixtures(replayer: Replayer, active: Values, judged: list[str]) -> set[str]:
@@ -126,17 +132,24 @@ def _waiting(replayer: Replayer) -> set[str]:
     }
 
 
-def _with_unsampled(replayer: Replayer, judged: list[str], *both: wire.Idle) -> list[wire.Idle]:
-    """An expert that is stored apart may rightly be idle, and is not judged."""
-    unsampled, rate = replayer.training.unsampled, max(min(s.rates or [0]) for s in replayer.training.steps)
-    parts = replayer.peers.gather(unsampled.unmoved(rate))
-    still = set.intersection(*(same for same, _ in parts)) & set().union(*(could for _, could in parts))
+def _idle_unsampled(replayer: Replayer, judged: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the tensors outside the sample that never had a gradient, and those that never moved.
+
+    An expert that is stored apart may rightly be idle, and is not judged.
+    """
+    unsampled = replayer.training.unsampled
+    learning_rate = max(min(step.rates or [0]) for step in replayer.training.steps)
+    of_ranks = replayer.peers.gather(unsampled.unmoved(learning_rate))
+    unchanged_everywhere = set.intersection(*(unchanged for unchanged, _ in of_ranks))
+    could_move = set().union(*(movable for _, movable in of_ranks))
     judged = [name for name in judged if not has_role(name, "one-expert")]
-    found = [[n for n in judged if n not in unsampled.with_gradient], [n for n in judged if n in still]]
-    return [
-        replace(idle, tensors=joined(idle.tensors, names(more))) if more else idle
-        for idle, more in zip(both, found, strict=True)
-    ]
+    no_gradient = [name for name in judged if name not in unsampled.with_gradient]
+    unmoved = [name for name in judged if name in unchanged_everywhere and name in could_move]
+    return no_gradient, unmoved
+
+
+def _with_tensors(idle: wire.Idle, more: list[str]) -> wire.Idle:
+    return replace(idle, tensors=joined(idle.tensors, names(more)))
 
 
 @analysis("coverage", after=("rows",))
@@ -152,12 +165,15 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     alike = len(learning) == len(replayer.snapshots) and all(
         history.had_gradient[name].equal(history.moved[name]) for name in judged
     )
-    unmoved = (
-        no_gradient if all(replayer.peers.gather(alike)) else _idle(replayer, history.moved, judged, learning)
-    )
+    if all(replayer.peers.gather(alike)):
+        unmoved = no_gradient
+    else:
+        unmoved = _idle(replayer, history.moved, judged, learning)
     others = [name for name in replayer.subject.unsampled if _is_used(replayer, name)]
     if others:
-        no_gradient, unmoved = _with_unsampled(replayer, others, no_gradient, unmoved)
+        others_without_gradient, others_unmoved = _idle_unsampled(replayer, others)
+        no_gradient = _with_tensors(no_gradient, others_without_gradient)
+        unmoved = _with_tensors(unmoved, others_unmoved)
     trained = [*replayer.adapter, *replayer.subject.unsampled]
     declared = sum(_is_declared_unused(replayer, name) for name in trained)
     return wire.Coverage(

@@ -43,7 +43,8 @@ def overfit_losses(replayer: Replayer) -> wire.Overfit:
 @analysis("holdout", tokens=True)
 def holdout_losses(replayer: Replayer) -> wire.Holdout:
     """One row to a pass, so that no padding enters. A rank that runs out repeats a row at no weight."""
-    rows, job = read_rows(replayer.job.holdout), replayer.job
+    rows = read_rows(replayer.job.holdout)
+    job = replayer.job
     places = [turn * job.world_size + job.rank for turn in range(-(-len(rows) // job.world_size))]
     tokenizer = Tokenizer(job.model, job.args)
     batches = []

@@ -44,7 +44,9 @@ class Replayer(Passes):
         self.clippings: dict[int, Clipping] = {}
         """By step, once it has been replayed."""
         peers.begin("placement")
-        external = {name: digest([self.initial[name]]) for name, one in self.adapter.items() if one.external}
+        external = {
+            name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
+        }
         of_all_ranks = peers.gather(external)
         self.collective = self.subject.is_collective or any(of_all_ranks)
         """Whether ranks may wait for each other inside a pass."""

@@ -113,7 +113,7 @@ def _compare_by_value(
         shape = tuple(replayer.final[name].shape)
         if any(_stored_digest(stored) in digests for stored in copies):
             continue
-        elsewhere = next((one for one in digests if unnamed[one]), None)
+        elsewhere = next((found for found in digests if unnamed[found]), None)
         if elsewhere:
             unnamed[elsewhere] -= 1
         elif not copies:

@@ -1,4 +1,7 @@
-"""Holds the trainer's gradient against forward passes alone, which a wrong backward cannot fool."""
+"""Holds the trainer's gradient against forward passes alone, which a wrong backward cannot fool.
+
+For the weights w, their gradient g and a small step d:  (loss(w + d) - loss(w - d)) / 2 = g · d
+"""
 
 import math
 from collections import defaultdict
@@ -29,32 +32,37 @@ class StepSizes:
 _FINE = StepSizes((1e-4, 2.5e-4, 6e-4, 1.5e-3), floor=2e-5, settled=3e-3)
 _COARSE = StepSizes((0.01, 0.02, 0.04, 0.08), floor=8e-3, settled=2e-2)
 _LONGEST_STEP = 0.2  # As a share of the layer's own norm.
-_LAYERS, _EXTERNAL_LAYERS = 3, 8
+_LAYERS = 3
+_EXTERNAL_LAYERS = 8
 _SMALL_MODEL = 50_000_000
 _FAINTEST = 1e-3
 
 
 def _direction(kind: str, gradients: Values, size: float) -> tuple[Values, dict[str, float]]:
-    """A direction, and each tensor's expected share of gradient · direction."""
+    """Returns a direction, and each tensor's expected share of gradient · direction."""
     if kind == "gradient":
         return gradients, {name: squared(gradient) for name, gradient in gradients.items()}
     # The gradient itself is blind to a fault in its small tensors, and to a missing part that is at a
     # right angle to it. "balanced" sees the first, and "random" sees both.
     generator = torch.Generator().manual_seed(0)
-    lengths = {name: length for name, g in gradients.items() if (length := norm([g])) > _FAINTEST * size}
-    direction = {
-        name: gradients[name] / length**2
-        if kind == "balanced"
-        else torch.randn(gradients[name].shape, generator=generator) / length
-        for name, length in lengths.items()
-    }
+    direction = {}
+    for name, gradient in gradients.items():
+        length = norm([gradient])
+        if not length > _FAINTEST * size:
+            continue
+        if kind == "balanced":
+            direction[name] = gradient / length**2
+        else:
+            direction[name] = torch.randn(gradient.shape, generator=generator) / length
     return direction, dict.fromkeys(direction, 1.0)
 
 
 class _Slopes:
     def __init__(self, replayer: Replayer, snapshot: Snapshot) -> None:
-        self._replayer, self._batches = replayer, snapshot.batches
-        self.values, self.observed = snapshot.values, snapshot.gradients
+        self._replayer = replayer
+        self._batches = snapshot.batches
+        self.values = snapshot.values
+        self.observed = snapshot.gradients
         self._clipping = replayer.clippings[snapshot.facts.number]
         self._weights = replayer.task.weights(snapshot.batches)[replayer.objective]
         setup = replayer.training.setup
@@ -70,50 +78,62 @@ class _Slopes:
         external = self._replayer.adapter[name].external
         return self.observed[name].float() / (self._clipping.outside if external else self._clipping.inside)
 
-    def _total(self, shares: dict[str, float]) -> float:
-        return self._replayer.peers.total(sum(v for name, v in shares.items() if self._replayer.owns(name)))
+    def _total(self, by_tensor: dict[str, float]) -> float:
+        replayer = self._replayer
+        return replayer.peers.total(sum(value for name, value in by_tensor.items() if replayer.owns(name)))
 
     def _length(self, tensors: Values) -> float:
         return math.sqrt(self._total({name: squared(tensor) for name, tensor in tensors.items()}))
 
-    def _error(self, direction: Values, step: float, expected: float) -> float | None:
-        losses, ends = [], []
-        for sign in (1, -1):
-            moved = {name: self.values[name] + sign * step * way for name, way in direction.items()}
-            ends.append({name: value.to(self.values[name].dtype) for name, value in moved.items()})
-            self._replayer.subject.set_values(ends[-1].items())
-            with routing.repeated(self._choices):
-                losses.append(self._replayer.loss(self._batches, self._weights))
+    def _moved(self, direction: Values, step: float) -> Values:
+        return {
+            name: (self.values[name] + step * way).to(self.values[name].dtype)
+            for name, way in direction.items()
+        }
+
+    def _loss_at(self, values: Values) -> float:
+        self._replayer.subject.set_values(values.items())
+        with routing.repeated(self._choices):
+            return self._replayer.loss(self._batches, self._weights)
+
+    def _error(self, direction: Values, step: float, slope: float) -> float | None:
+        """Returns None if the loss changes too little to tell."""
+        ahead = self._moved(direction, step)
+        behind = self._moved(direction, -step)
+        measured = (self._loss_at(ahead) - self._loss_at(behind)) / 2
         # Rounding to the tensor's dtype changes the step, so the prediction uses the one really made.
-        applied = ((name, (ends[0][name].double() - ends[1][name].double()) / 2) for name in direction)
-        predicted = self._total({name: float((self._gradient(name) * d).sum()) for name, d in applied})
-        measured = (losses[0] - losses[1]) / 2
-        if max(step * expected, abs(measured)) < self.sizes.floor:
+        products = {}
+        for name in direction:
+            made = (ahead[name].double() - behind[name].double()) / 2
+            products[name] = float((self._gradient(name) * made).sum())
+        predicted = self._total(products)
+        if max(step * slope, abs(measured)) < self.sizes.floor:
             return None
-        return (measured - predicted) / (step * expected)
+        return (measured - predicted) / (step * slope)
 
     def errors(self, kind: str, tensors: list[str]) -> list[float]:
         gradients = {name: self._gradient(name) for name in tensors}
         direction, shares = _direction(kind, gradients, self._length(gradients))
-        expected = math.sqrt(self._total(shares)) if kind == "random" else self._total(shares)
-        if not expected:
+        slope = math.sqrt(self._total(shares)) if kind == "random" else self._total(shares)
+        if not slope:
             return []
         longest = _LONGEST_STEP * max(self._length({name: self.values[name] for name in tensors}), 1.0)
-        shrink = min(1.0, longest / (self.sizes.changes[-1] / expected * self._length(direction)))
-        steps = [change * shrink / expected for change in self.sizes.changes]
-        found = {steps[1]: self._error(direction, steps[1], expected)}
-        if abs(found[steps[1]] or math.inf) > self.sizes.settled:
-            found = {s: found[s] if s in found else self._error(direction, s, expected) for s in steps}
+        shrink = min(1.0, longest / (self.sizes.changes[-1] / slope * self._length(direction)))
+        steps = [change * shrink / slope for change in self.sizes.changes]
+        usual = steps[1]
+        errors = [self._error(direction, usual, slope)]
+        if abs(errors[0] or math.inf) > self.sizes.settled:
+            errors = [errors[0] if step is usual else self._error(direction, step, slope) for step in steps]
         self._replayer.subject.set_values((name, self.values[name]) for name in tensors)
-        return [error for error in found.values() if error is not None]
+        return [error for error in errors if error is not None]
 
 
 def _step(replayer: Replayer) -> Snapshot | None:
-    """A late one, when B is no longer zero. A full window takes in the accumulation.
+    """Returns a late step, when B is no longer zero. A full window takes in the accumulation.
 
     The replay vouches for that too, unless tensors are external, so a costly model gets the smallest.
     """
-    steps = {at: one for at, one in enumerate(replayer.replayed) if one.gradients}
+    steps = {at: snapshot for at, snapshot in enumerate(replayer.replayed) if snapshot.gradients}
     if not all(replayer.peers.gather(bool(steps))):
         return None
     external = any(replayer.peers.gather(any(entry.external for entry in replayer.adapter.values())))
@@ -126,7 +146,8 @@ def _step(replayer: Replayer) -> Snapshot | None:
 
 @analysis("slope", needs=("replay",))
 def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
-    if (snapshot := _step(replayer)) is None:
+    snapshot = _step(replayer)
+    if snapshot is None:
         return []
     if snapshot.clip_value is not None:
         raise NotUnderstoodError(
@@ -138,8 +159,8 @@ def measure_slopes(replayer: Replayer) -> list[wire.Slope]:
     for name in slopes.observed:
         layers[replayer.adapter[name].external, layer_of(name)].append(name)
     every = list(dict.fromkeys(key for keys in replayer.peers.gather(list(layers)) for key in keys))
-    chosen = spread([key for key in every if not key[0]], _LAYERS)
-    chosen += spread([key for key in every if key[0]], _EXTERNAL_LAYERS)
+    chosen = spread([(external, layer) for external, layer in every if not external], _LAYERS)
+    chosen += spread([(external, layer) for external, layer in every if external], _EXTERNAL_LAYERS)
     small = replayer.size <= _SMALL_MODEL and not replayer.is_costly
     thorough = all(replayer.peers.gather(small)) and slopes.sizes is _FINE
     kinds: tuple[Any, ...] = ("gradient", "balanced", "random") if thorough else ("gradient",)

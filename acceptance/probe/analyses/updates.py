@@ -1,6 +1,7 @@
 """Redoes the first updates with AdamW's formula, from the gradients that the optimizer was given."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,8 +29,10 @@ class _Moments:
     """
 
     def __init__(self, like: torch.Tensor, adam: Adam) -> None:
-        self._adam, self._count = adam, 0
-        self._mean, self._square = torch.zeros_like(like), torch.zeros_like(like)
+        self._adam = adam
+        self._count = 0
+        self._mean = torch.zeros_like(like)
+        self._square = torch.zeros_like(like)
 
     def direction(self, gradient: torch.Tensor) -> torch.Tensor:
         adam = self._adam
@@ -41,7 +44,7 @@ class _Moments:
 
 
 def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> float:
-    """Beyond what storing the new value rounds away."""
+    """Returns the error of an update, beyond what storing the new value rounds away."""
     rounding = 2 * torch.finfo(after.dtype).eps * norm([after])
     error = ratio(max(norm([after - before - due]) - rounding, 0), norm([due]))
     return math.inf if math.isnan(error) else error
@@ -49,7 +52,8 @@ def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> floa
 
 def _adam_of(group: Group, *, asked: bool) -> Adam | None:
     """Unless AdamW was asked for, only torch's own is known to follow the formula."""
-    facts, settings = group.facts, group.settings
+    facts = group.facts
+    settings = group.settings
     is_adamw = type(group.optimizer) is torch.optim.AdamW or (
         type(group.optimizer) is torch.optim.Adam and not facts.weight_decay
     )
@@ -60,30 +64,34 @@ def _adam_of(group: Group, *, asked: bool) -> Adam | None:
     return Adam(facts.betas[0], facts.betas[1], facts.epsilon or 0.0, facts.weight_decay or 0.0)
 
 
-def replay_updates(replayer: Replayer) -> list[wire.Update]:
-    """The worst tensor of each update. In 16 bits, the optimizer's own rounding could not be repeated."""
-    steps = replayer.training.history.opening
+def _updates_of(replayer: Replayer, name: str, group_number: int, adam: Adam) -> Iterator[wire.Update]:
+    history = replayer.training.history
     # After a longer run, the trainer may have gone back to its best checkpoint.
     results = (
-        [step.values for step in steps[1:]]
-        if len(replayer.training.history.snapshots) > 1
-        else [replayer.final]
+        [step.values for step in history.opening[1:]] if len(history.snapshots) > 1 else [replayer.final]
     )
-    worst: dict[int, wire.Update] = {}
-    for at, group in enumerate(replayer.training.groups):
-        if not (adam := _adam_of(group, asked=replayer.job.adamw)):
+    moments = _Moments(replayer.final[name], adam)
+    for step, result in zip(history.opening, results, strict=False):
+        if name not in step.gradients or not step.facts.rates:
             continue
-        for name, entry in (
-            (name, replayer.adapter[name]) for name in group.names if name in replayer.adapter
-        ):
-            if entry.external or entry.parameter.dtype != torch.float32:
+        before = step.values[name]
+        direction = moments.direction(step.gradients[name].float())
+        due = -step.facts.rates[group_number] * (direction + adam.weight_decay * before)
+        yield wire.Update(step=step.facts.number, name=name, error=_error(before, result[name], due))
+
+
+def replay_updates(replayer: Replayer) -> list[wire.Update]:
+    """Returns the worst tensor of each update. In 16 bits, the optimizer's rounding could not be repeated."""
+    worst: dict[int, wire.Update] = {}
+    for group_number, group in enumerate(replayer.training.groups):
+        adam = _adam_of(group, asked=replayer.job.adamw)
+        if adam is None:
+            continue
+        for name in group.names:
+            entry = replayer.adapter.get(name)
+            if entry is None or entry.external or entry.parameter.dtype != torch.float32:
                 continue
-            moments = _Moments(replayer.final[name], adam)
-            for step, result in zip(steps, results, strict=False):
-                if name in step.gradients and step.facts.rates:
-                    direction, before = moments.direction(step.gradients[name].float()), step.values[name]
-                    due = -step.facts.rates[at] * (direction + adam.weight_decay * before)
-                    error, number = _error(before, result[name], due), step.facts.number
-                    if number not in worst or error > worst[number].error:
-                        worst[number] = wire.Update(step=number, name=name, error=error)
-    return [worst[number] for number in sorted(worst)]
+            for update in _updates_of(replayer, name, group_number, adam):
+                if update.step not in worst or update.error > worst[update.step].error:
+                    worst[update.step] = update
+    return [worst[step] for step in sorted(worst)]

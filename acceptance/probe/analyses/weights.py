@@ -43,7 +43,9 @@ def digest_layers(replayer: Replayer) -> wire.Sync:
             layer = layer_of(name)
             layers[layer if layer in layers or len(layers) < _MOST_LAYERS else "others"].append(name)
     digests = {layer: digest(replayer.final[name] for name in names) for layer, names in layers.items()}
-    whole = [name for name, one in replayer.subject.unsampled.items() if not replayer.layout.is_split(one)]
+    whole = [
+        name for name, tensor in replayer.subject.unsampled.items() if not replayer.layout.is_split(tensor)
+    ]
     if whole:
         digests["the unsampled tensors"] = digest(replayer.training.unsampled.final[name] for name in whole)
     return wire.Sync(layers=digests)

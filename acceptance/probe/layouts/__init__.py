@@ -43,7 +43,8 @@ class Layout:
         return parameter.grad
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        return None if (gradient := self.gathered_gradient(parameter)) is None else whole(gradient)
+        gradient = self.gathered_gradient(parameter)
+        return None if gradient is None else whole(gradient)
 
     def is_split(self, parameter: torch.Tensor) -> bool:
         """Whether ranks hold parts of it. Any backward pass then leaves the mean gradient over ranks."""
@@ -55,8 +56,8 @@ class Layout:
 
     def state(self, optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
         return {
-            key: self.part(one)[0] if torch.is_tensor(one) else one
-            for key, one in optimizer.state.get(parameter, {}).items()
+            key: self.part(value)[0] if torch.is_tensor(value) else value
+            for key, value in optimizer.state.get(parameter, {}).items()
         }
 
     def assign(self, parameter: torch.Tensor, value: torch.Tensor) -> None:

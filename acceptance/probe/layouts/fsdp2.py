@@ -8,7 +8,8 @@ from . import Layout
 
 def _offset(tensor: torch.Tensor) -> int | None:
     """Where the local shard starts in the flat tensor, if it is one run of it."""
-    start, rows = 0, tensor.shape[0] if tensor.dim() else 1
+    start = 0
+    rows = tensor.shape[0] if tensor.dim() else 1
     for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
         if placement.is_replicate():
             continue
@@ -16,7 +17,8 @@ def _offset(tensor: torch.Tensor) -> int | None:
             return None
         chunk = -(-rows // tensor.device_mesh.size(axis))
         skipped = min(chunk * tensor.device_mesh.get_local_rank(axis), rows)
-        start, rows = start + skipped, min(chunk, rows - skipped)
+        start += skipped
+        rows = min(chunk, rows - skipped)
     return int(start * tensor.shape[1:].numel())
 
 

@@ -34,7 +34,7 @@ class Zero(Layout):
     def describe(self, setup: wire.Setup) -> None:
         if self.sharding == "zero3":
             setup.persistent_tensors = sum(
-                getattr(one, "ds_persist", False) for one in self.model.parameters()
+                getattr(parameter, "ds_persist", False) for parameter in self.model.parameters()
             )
 
     def is_split(self, parameter: torch.Tensor) -> bool:
@@ -50,9 +50,10 @@ class Zero(Layout):
         """Not through DeepSpeed's own gathering, which would disturb its prefetching."""
         if not self.is_split(tensor):
             return super().whole(tensor)
-        own, group = tensor.ds_tensor.detach().to(self._engine.device), tensor.ds_process_group
-        parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, own.contiguous(), group)
+        shard = tensor.ds_tensor.detach().to(self._engine.device)
+        group = tensor.ds_process_group
+        parts = [torch.empty_like(shard) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, shard.contiguous(), group)
         return torch.cat(parts)[: tensor.ds_numel].view(tensor.ds_shape).cpu()
 
     def gathered_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:

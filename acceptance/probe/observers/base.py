@@ -43,7 +43,9 @@ class Base:
 
     def _digests(self) -> dict[str, str]:
         self._heartbeat()
-        return {name: digest(block for _, block in self._blocks(one)) for name, one in self._tensors.items()}
+        return {
+            name: digest(block for _, block in self._blocks(tensor)) for name, tensor in self._tensors.items()
+        }
 
     def _equals(self, tensor: torch.Tensor, stored: Stored, offset: int, compute: torch.dtype) -> bool:
         # A resized vocabulary keeps the rows that the file has.

@@ -52,8 +52,10 @@ class History:
         self.snapshots: list[Snapshot] = []
         self.had_gradient = self._flags(subject)
         self.moved = self._flags(subject)
-        self._adapter, self._heartbeat = subject.adapter, heartbeat
-        self._folder, self._serial = folder, itertools.count()
+        self._adapter = subject.adapter
+        self._heartbeat = heartbeat
+        self._folder = folder
+        self._serial = itertools.count()
         self._kept = max(1, min(_KEPT_STEPS, _KEPT_BYTES // max(2 * size, 1)))
         folder.mkdir()
 
@@ -80,14 +82,16 @@ class History:
         """Completes the previous step's facts, given the adapter as it stands now."""
         if not self.snapshots:
             return
-        last, total = self.snapshots[-1], 0.0
+        last = self.snapshots[-1]
+        total = 0.0
         for name, value in values.items():
             change = value.float() - last.values[name].float()
-            moved, rates = change != 0, last.facts.rates or [last.facts.learning_rate]
-            if value.element_size() < 4 and name in last.gradients and min(rates):
+            moved = change != 0
+            learning_rates = last.facts.rates or [last.facts.learning_rate]
+            if value.element_size() < 4 and name in last.gradients and min(learning_rates):
                 pushed = last.gradients[name] != 0
                 # A weight of 1 in bf16 cannot take a step of 1e-3, and rightly stays as it is.
-                moved |= pushed & ~(pushed & can_move(value, min(rates))).any()
+                moved |= pushed & ~(pushed & can_move(value, min(learning_rates))).any()
             self.moved[name] |= self._adapter[name].by_expert(moved).any(dim=1)
             total += squared(change)
         last.facts.update_norm = math.sqrt(total)

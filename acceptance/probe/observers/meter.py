@@ -26,7 +26,8 @@ class _MallocInfo(ctypes.Structure):
 
 def _held() -> int:
     """Host memory in use. Resident memory would not do: it creeps up as a healthy heap fragments."""
-    pages, libc = Path("/proc/self/statm").read_text().split(), ctypes.CDLL(None)
+    pages = Path("/proc/self/statm").read_text().split()
+    libc = ctypes.CDLL(None)
     if hasattr(libc, "mallinfo2"):
         libc.mallinfo2.restype = _MallocInfo
         return int(pages[5]) * resource.getpagesize() - int(libc.mallinfo2().free)
@@ -86,7 +87,8 @@ class Meter:
         self._started = time.perf_counter()
 
     def report(self) -> wire.Performance | None:
-        timed, sampled = self._steps[self._warm_up :], self._steps[self._warm_up - 1 :]
+        timed = self._steps[self._warm_up :]
+        sampled = self._steps[self._warm_up - 1 :]
         if len(timed) < 2:
             self._recorder.facts.errors["perf"] = f"only {len(self._steps)} step(s) were made; obey max_steps"
             return None

@@ -86,7 +86,10 @@ class Optimizers:
     def beside(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         """Returns the stepping optimizer, and any other whose parameters have gradients too."""
         known = (optimizer, getattr(optimizer, "inner", None))
-        return [optimizer, *(one for one in _alive(self._made) if one not in known and _has_gradients(one))]
+        return [
+            optimizer,
+            *(other for other in _alive(self._made) if other not in known and _has_gradients(other)),
+        ]
 
     @property
     def any_was_made(self) -> bool:
@@ -164,7 +167,9 @@ class Optimizers:
 
     def state_digests(self, stepping: list[Any], layout: Layout) -> dict[str, str]:
         """Returns digests of all the optimizers' and schedulers' state that decides the next update."""
-        optimizers = [one.flat if isinstance(one, ShardedOptimizer) else one for one in stepping]
+        optimizers = [
+            optimizer.flat if isinstance(optimizer, ShardedOptimizer) else optimizer for optimizer in stepping
+        ]
         groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
         states: dict[str, list[torch.Tensor]] = defaultdict(list)
         for optimizer, group in groups:
@@ -177,8 +182,14 @@ class Optimizers:
         parts = {f"optimizer {key}": digest(tensors) for key, tensors in states.items()}
         parts["learning rate"] = repr([float(group["lr"]) for _, group in groups][:16])
         trained = set().union(*map(_parameter_ids, optimizers))
-        schedulers = [one for one in _alive(self._schedulers) if _parameter_ids(one.optimizer) & trained]
-        schedules = [{key: getattr(one, key, None) for key in _SCHEDULER_KEYS} for one in schedulers]
+        schedulers = [
+            scheduler
+            for scheduler in _alive(self._schedulers)
+            if _parameter_ids(scheduler.optimizer) & trained
+        ]
+        schedules = [
+            {key: getattr(scheduler, key, None) for key in _SCHEDULER_KEYS} for scheduler in schedulers
+        ]
         parts["scheduler"] = repr(schedules)[:1000]
         if self._scaler is not None:
             parts["fp16 scaler"] = repr(self._scaler.state_dict())

@@ -36,5 +36,7 @@ class Precision:
         model = architecture.model
         # Some models hold an embedding that they never call, beside those that share its weight.
         embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        hooks = [one.register_forward_hook(torch.compiler.disable(note)) for one in embeddings or [model]]
+        hooks = [
+            module.register_forward_hook(torch.compiler.disable(note)) for module in embeddings or [model]
+        ]
         return undo

@@ -25,7 +25,7 @@ class Unsampled:
 
     def squared_gradient(self) -> float:
         """A tensor at a time, on its device."""
-        gradients = ((name, self._layout.gathered_gradient(one)) for name, one in self._tensors.items())
+        gradients = ((name, self._layout.gathered_gradient(tensor)) for name, tensor in self._tensors.items())
         sizes = {name: squared(gradient) for name, gradient in gradients if gradient is not None}
         self.with_gradient |= {name for name, size in sizes.items() if size}
         return sum(sizes.values())

@@ -18,7 +18,7 @@ from .sharegpt import write_dataset
 def _as_options(args: dict[str, Any]) -> list[str]:
     def words(value: Any) -> list[str]:
         values = value if isinstance(value, list) else [value]
-        return [one if isinstance(one, str) else json.dumps(one) for one in values]
+        return [item if isinstance(item, str) else json.dumps(item) for item in values]
 
     return [word for key, value in args.items() if value is not None for word in (f"--{key}", *words(value))]
 
@@ -32,24 +32,28 @@ def _free_port() -> str:
 def _tell(job: Job) -> list[str]:
     """Sets the variables, and returns the command with its placeholders filled in."""
     places = {"model": job.model, "data": job.data, "output": job.output, "ranks": str(job.world_size)}
-    told = places | {"args": json.dumps(job.args), "device": job.device}
-    told |= {"lora": json.dumps(job.lora), "holdout": job.holdout}
+    variables = places | {"args": json.dumps(job.args), "device": job.device}
+    variables |= {"lora": json.dumps(job.lora), "holdout": job.holdout}
     if job.save_step:
-        told["save_step"] = str(job.save_step)
+        variables["save_step"] = str(job.save_step)
     if job.length:
-        told["length"] = str(job.length)
+        variables["length"] = str(job.length)
     if job.resume_from:
-        told["resume"] = job.resume_from
-    os.environ.update({f"TRAIN_ACCEPTANCE_{name.upper()}": value for name, value in told.items()})
+        variables["resume"] = job.resume_from
+    os.environ.update({f"TRAIN_ACCEPTANCE_{name.upper()}": value for name, value in variables.items()})
     if job.starts_ranks:  # Otherwise two runs on one host would both take torchrun's usual port.
         os.environ.update(dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), _free_port()))
     if any("{dataset_dir}" in word for word in job.script):
         places["dataset_dir"] = write_dataset(job)
     if any("{data_folder}" in word for word in job.script):
-        (folder := job.rank_file("rows")).mkdir()
+        folder = job.rank_file("rows")
+        folder.mkdir()
         places["data_folder"] = str(Path(shutil.copy(job.data, folder / "train.jsonl")).parent)
     filled = (re.sub(r"\{(\w+)\}", lambda found: places.get(found[1], found[0]), word) for word in job.script)
-    return [one for word in filled for one in (_as_options(job.args) if word == "{args}" else [word])]
+    command = []
+    for word in filled:
+        command += _as_options(job.args) if word == "{args}" else [word]
+    return command
 
 
 def launch(job: Job) -> None:
@@ -75,7 +79,8 @@ def train(job: Job) -> None:
         sys.argv = words
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
         return
-    sys.argv, folder = [first, *words], str(Path(first).absolute().parent)
+    sys.argv = [first, *words]
+    folder = str(Path(first).absolute().parent)
     # Last, not first as Python would have it: a checkout beside the script must not shadow the wheel.
     sys.path.append(folder)
     runpy.run_path(first, run_name="__main__")

@@ -55,7 +55,8 @@ def _entry(job: Job, source: str, target: Path) -> dict[str, Any]:
 
 def write_dataset(job: Job) -> str:
     """Its `dataset_dir`, with the datasets `acceptance` and `held_out`."""
-    (folder := job.rank_file("dataset")).mkdir()
+    folder = job.rank_file("dataset")
+    folder.mkdir()
     sources = {"acceptance": job.data, "held_out": job.holdout}
     entries = {name: _entry(job, source, folder / f"{name}.jsonl") for name, source in sources.items()}
     (folder / "dataset_info.json").write_text(json.dumps(entries), encoding="utf-8")

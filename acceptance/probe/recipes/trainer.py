@@ -39,10 +39,10 @@ def _arguments(job: Job) -> Any:
         "label_names": ["labels"],
     }
     chosen = {key: value for key, value in defaults.items() if key in known} | job.args
-    own = ("trust_remote_code", "quantization_bit")
+    for_the_model = ("trust_remote_code", "quantization_bit")
     with handing_over("'args'"):
         return transformers.TrainingArguments(
-            output_dir=job.output, **{k: v for k, v in chosen.items() if k not in own}
+            output_dir=job.output, **{k: v for k, v in chosen.items() if k not in for_the_model}
         )
 
 

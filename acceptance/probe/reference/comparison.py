@@ -54,7 +54,9 @@ def _joined(passes: list[Pass]) -> Pass:
         logits_gradient=torch.cat([recorded.logits_gradient for recorded in passes]),
         traces=traces,
         values=passes[0].values,
-        gradients={name: sum(one.gradients.get(name, 0) for one in passes) for name in passes[0].gradients},
+        gradients={
+            name: sum(result.gradients.get(name, 0) for result in passes) for name in passes[0].gradients
+        },
     )
 
 
@@ -74,7 +76,9 @@ class Part:
             self.found[direction, module, what] = new
 
     def _deviations(self, direction: str) -> list[wire.Deviation]:
-        return [] if self.reason else [one for key, one in self.found.items() if key[0] == direction]
+        return (
+            [] if self.reason else [deviation for key, deviation in self.found.items() if key[0] == direction]
+        )
 
     def facts(self, name: str) -> wire.Part:
         return wire.Part(

@@ -50,7 +50,8 @@ def of_link(
     way: tuple[Point, Point],
     tokens: int,
 ) -> float:
-    sent, arrived = given.get(way[0]), received.get(way[1], torch.zeros(()))
+    sent = given.get(way[0])
+    arrived = received.get(way[1], torch.zeros(()))
     if sent is None or (arrived.dim() and arrived.shape != sent.shape):
         return 0.0
     return float(_by_rank(arrived.float(), sent.float(), sent, (1, tokens), median=False))
@@ -86,7 +87,8 @@ def of_tensors(
     """A projection's tensors in all experts count as one."""
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for name in names:
-        expected, zero = exact.get(name, torch.zeros(())), torch.zeros(())
+        expected = exact.get(name, torch.zeros(()))
+        zero = torch.zeros(())
         parts = (found.get(name, zero).float() - expected, rounded.get(name, zero) - expected, expected)
         key = for_any_expert(name)
         sums[key] = [total + squared(part) for total, part in zip(sums[key], parts, strict=True)]

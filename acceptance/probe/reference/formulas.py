@@ -19,12 +19,18 @@ _SHORTEST_WINDOW = 64
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """From rows, heads, tokens, width to rows, tokens, all heads' widths."""
-    key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
+    """Computes softmax(Q K^T / sqrt(head_dim)) V, in which no token sees a later one.
+
+    Each argument is (rows, heads, tokens, head_dim), and several query heads may share a key and a value.
+    The result is (rows, tokens, heads * head_dim).
+    """
+    sharing = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(sharing, dim=1)
+    value = value.repeat_interleave(sharing, dim=1)
     scores = (query @ key.mT / math.sqrt(query.shape[-1])).float()
     future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-    shares = scores.masked_fill(future, -math.inf).softmax(dim=-1).to(value.dtype)
-    return (shares @ value).transpose(1, 2).flatten(2)
+    weights = scores.masked_fill(future, -math.inf).softmax(dim=-1).to(value.dtype)
+    return (weights @ value).transpose(1, 2).flatten(2)
 
 
 def _rope(config: Config) -> Config:
@@ -37,16 +43,18 @@ def _rope_kind(config: Config) -> str:
     return str(_rope(config).get("rope_type", _rope(config).get("type", "default")))
 
 
-def _frequencies(config: Config, width: int) -> torch.Tensor:
+def _frequencies(config: Config, head_dim: int) -> torch.Tensor:
+    """The rotary embedding turns pair i by theta ** (-2 i / head_dim) radians for each position."""
     rope = _rope(config)
-    frequencies = rope["rope_theta"] ** -(torch.arange(0, width, 2) / width)
-    if _rope_kind(config) == "llama3":  # Slows the waves that are long against the original context.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = (
-            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        ).clamp(0, 1)
-        return frequencies * (kept + (1 - kept) / rope["factor"])
-    return frequencies
+    frequencies = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
+    if _rope_kind(config) != "llama3":
+        return frequencies
+    # Llama 3 slows the waves that are long against the original context.
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return frequencies * (kept + (1 - kept) / rope["factor"])
 
 
 def _swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -58,49 +66,67 @@ class _Module(nn.Module):  # type: ignore[misc]
 
 
 class RmsNorm(_Module):
-    def __init__(self, config: Config, width: int) -> None:
+    """Computes weight * x / sqrt(mean(x ** 2) + epsilon)."""
+
+    def __init__(self, config: Config, size: int) -> None:
         super().__init__()
-        self.weight, self._epsilon = nn.Parameter(torch.empty(width)), config.get("rms_norm_eps", 1e-6)
+        self.weight = nn.Parameter(torch.empty(size))
+        self._epsilon = config.get("rms_norm_eps", 1e-6)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         exact = hidden.float()
-        return self.weight * (exact / (exact.square().mean(-1, keepdim=True) + self._epsilon).sqrt()).to(
-            hidden.dtype
-        )
+        root_mean_square = (exact.square().mean(-1, keepdim=True) + self._epsilon).sqrt()
+        return self.weight * (exact / root_mean_square).to(hidden.dtype)
 
 
 class Attention(_Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        family, wide, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
-        self._width = width = config.get("head_dim") or wide // heads
-        shared, biased = config.get("num_key_value_heads") or heads, bool(config.get("attention_bias"))
-        for name, count in (("q_proj", heads), ("k_proj", shared), ("v_proj", shared)):
-            setattr(self, name, nn.Linear(wide, count * width, bias=biased or family == "qwen2"))
-        self.o_proj = nn.Linear(heads * width, wide, bias=biased and family != "qwen2")
-        for name in ("q_norm", "k_norm"):
-            setattr(self, name, RmsNorm(config, width) if family.startswith("qwen3") else nn.Identity())
-        self._frequencies = _frequencies(config, width)
+        hidden_size = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        key_value_heads = config.get("num_key_value_heads") or heads
+        head_dim = config.get("head_dim") or hidden_size // heads
+        is_qwen2 = config["model_type"] == "qwen2"
+        is_qwen3 = config["model_type"].startswith("qwen3")
+        has_bias = bool(config.get("attention_bias"))
+        self.q_proj = nn.Linear(hidden_size, heads * head_dim, bias=has_bias or is_qwen2)
+        self.k_proj = nn.Linear(hidden_size, key_value_heads * head_dim, bias=has_bias or is_qwen2)
+        self.v_proj = nn.Linear(hidden_size, key_value_heads * head_dim, bias=has_bias or is_qwen2)
+        self.o_proj = nn.Linear(heads * head_dim, hidden_size, bias=has_bias and not is_qwen2)
+        self.q_norm = RmsNorm(config, head_dim) if is_qwen3 else nn.Identity()
+        self.k_norm = RmsNorm(config, head_dim) if is_qwen3 else nn.Identity()
+        self._head_dim = head_dim
+        self._frequencies = _frequencies(config, head_dim)
+
+    def _as_heads(self, projected: torch.Tensor) -> torch.Tensor:
+        return projected.unflatten(-1, (-1, self._head_dim)).transpose(1, 2)
 
     def _rotated(self, heads: torch.Tensor) -> torch.Tensor:
+        """Element i of a head and element i + head_dim / 2 are a pair."""
         angles = torch.arange(heads.shape[2])[:, None] * self._frequencies
-        cos, sin, (low, high) = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype), heads.chunk(2, -1)
+        cos = angles.cos().to(heads.dtype)
+        sin = angles.sin().to(heads.dtype)
+        low, high = heads.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        query, key, value = (
-            project(hidden).unflatten(-1, (-1, self._width)).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        return self.o_proj(_attend(self._rotated(self.q_norm(query)), self._rotated(self.k_norm(key)), value))
+        query = self._as_heads(self.q_proj(hidden))
+        key = self._as_heads(self.k_proj(hidden))
+        value = self._as_heads(self.v_proj(hidden))
+        query = self._rotated(self.q_norm(query))
+        key = self._rotated(self.k_norm(key))
+        return self.o_proj(_attend(query, key, value))
 
 
 class Mlp(_Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        wide, inner, biased = config["hidden_size"], config["intermediate_size"], bool(config.get("mlp_bias"))
-        self.gate_proj, self.up_proj = (nn.Linear(wide, inner, bias=biased) for _ in range(2))
-        self.down_proj = nn.Linear(inner, wide, bias=biased)
+        hidden_size = config["hidden_size"]
+        intermediate_size = config["intermediate_size"]
+        has_bias = bool(config.get("mlp_bias"))
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=has_bias)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=has_bias)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=has_bias)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.down_proj(_swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
@@ -109,41 +135,44 @@ class Mlp(_Module):
 class Experts(_Module):
     """It is only ever given one expert, and that expert's tokens."""
 
-    def __init__(self, count: int, wide: int, inner: int) -> None:
+    def __init__(self, count: int, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner, wide))
-        self.down_proj = nn.Parameter(torch.empty(count, wide, inner))
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * intermediate_size, hidden_size))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden_size, intermediate_size))
 
-    def forward(self, hidden: torch.Tensor, _routes: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        return _swiglu(*(hidden @ self.gate_up_proj[0].T).chunk(2, dim=-1)) @ self.down_proj[0].T * shares
+    def forward(self, hidden: torch.Tensor, _chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        gate, up = (hidden @ self.gate_up_proj[0].T).chunk(2, dim=-1)
+        return _swiglu(gate, up) @ self.down_proj[0].T * weights
 
 
 class Mixture(_Module):
+    """Each token goes to the experts with the highest softmax(gate(x)), whose outputs that weights."""
+
     def __init__(self, config: Config, count: int) -> None:
         super().__init__()
         self.gate = nn.Linear(config["hidden_size"], count, bias=False)
         self.experts = Experts(count, config["hidden_size"], config["moe_intermediate_size"])
-        self._chosen, self._normalises = config["num_experts_per_tok"], config.get("norm_topk_prob")
+        self._top_k = config["num_experts_per_tok"]
+        self._normalises = config.get("norm_topk_prob")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         tokens = hidden.flatten(0, -2)
-        shares, routes = self.gate(tokens).float().softmax(dim=-1).topk(self._chosen)
-        shares = shares / shares.sum(dim=-1, keepdim=True) if self._normalises else shares
-        return self.experts(tokens, routes, shares.to(hidden.dtype)).view_as(hidden)
+        weights, chosen = self.gate(tokens).float().softmax(dim=-1).topk(self._top_k)
+        if self._normalises:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        return self.experts(tokens, chosen, weights.to(hidden.dtype)).view_as(hidden)
 
 
 class LlamaLayer(_Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         experts = config.get("num_experts") or config.get("num_local_experts")
-        dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get(
-            "decoder_sparse_step", 1
-        )
-        self.input_layernorm, self.post_attention_layernorm = (
-            RmsNorm(config, config["hidden_size"]) for _ in range(2)
-        )
+        is_listed_as_dense = index in (config.get("mlp_only_layers") or ())
+        is_sparse = (index + 1) % config.get("decoder_sparse_step", 1) == 0 and not is_listed_as_dense
+        self.input_layernorm = RmsNorm(config, config["hidden_size"])
+        self.post_attention_layernorm = RmsNorm(config, config["hidden_size"])
         self.self_attn = Attention(config)
-        self.mlp = Mixture(config, experts) if experts and not dense else Mlp(config)
+        self.mlp = Mixture(config, experts) if experts and is_sparse else Mlp(config)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden))
@@ -153,18 +182,21 @@ class LlamaLayer(_Module):
 class Conv1d(_Module):
     """GPT-2's linear layer, whose weight is transposed."""
 
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.empty(before, after)), nn.Parameter(torch.empty(after))
+        self.weight = nn.Parameter(torch.empty(in_features, out_features))
+        self.bias = nn.Parameter(torch.empty(out_features))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden @ self.weight + self.bias
 
 
 class Gpt2Attention(_Module):
-    def __init__(self, wide: int, heads: int) -> None:
+    def __init__(self, hidden_size: int, heads: int) -> None:
         super().__init__()
-        self.c_attn, self.c_proj, self._heads = Conv1d(wide, 3 * wide), Conv1d(wide, wide), heads
+        self.c_attn = Conv1d(hidden_size, 3 * hidden_size)
+        self.c_proj = Conv1d(hidden_size, hidden_size)
+        self._heads = heads
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         parts = self.c_attn(hidden).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
@@ -172,9 +204,10 @@ class Gpt2Attention(_Module):
 
 
 class Gpt2Mlp(_Module):
-    def __init__(self, wide: int, inner: int) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.c_fc, self.c_proj = Conv1d(wide, inner), Conv1d(inner, wide)
+        self.c_fc = Conv1d(hidden_size, intermediate_size)
+        self.c_proj = Conv1d(intermediate_size, hidden_size)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.c_proj(nn.functional.gelu(self.c_fc(hidden), approximate="tanh"))
@@ -183,39 +216,43 @@ class Gpt2Mlp(_Module):
 class Gpt2Layer(_Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        wide = config["n_embd"]
-        self.ln_1, self.ln_2 = (nn.LayerNorm(wide, config.get("layer_norm_epsilon", 1e-5)) for _ in range(2))
-        self.attn, self.mlp = (
-            Gpt2Attention(wide, config["n_head"]),
-            Gpt2Mlp(wide, config.get("n_inner") or 4 * wide),
-        )
+        hidden_size = config["n_embd"]
+        self.ln_1 = nn.LayerNorm(hidden_size, config.get("layer_norm_epsilon", 1e-5))
+        self.ln_2 = nn.LayerNorm(hidden_size, config.get("layer_norm_epsilon", 1e-5))
+        self.attn = Gpt2Attention(hidden_size, config["n_head"])
+        self.mlp = Gpt2Mlp(hidden_size, config.get("n_inner") or 4 * hidden_size)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden + self.attn(self.ln_1(hidden))
         return hidden + self.mlp(self.ln_2(hidden))
 
 
-def _embedding(rows: int, wide: int) -> nn.Module:
+def _embedding(rows: int, hidden_size: int) -> nn.Module:
     """Not initialised: drawing values on the meta device imports torch's compiler, which takes seconds."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, wide))
+    return nn.Embedding.from_pretrained(torch.empty(rows, hidden_size))
 
 
 class Formulas(_Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        body, vocabulary = nn.Module(), config["vocab_size"]
+        body = nn.Module()
+        vocab_size = config["vocab_size"]
         if config["model_type"] == "gpt2":
-            wide, self.transformer = config["n_embd"], body
-            body.wte, body.wpe = _embedding(vocabulary, wide), _embedding(config["n_positions"], wide)
+            hidden_size = config["n_embd"]
+            self.transformer = body
+            body.wte = _embedding(vocab_size, hidden_size)
+            body.wpe = _embedding(config["n_positions"], hidden_size)
             body.h = nn.ModuleList(Gpt2Layer(config) for _ in range(config["n_layer"]))
-            body.ln_f = nn.LayerNorm(wide, config.get("layer_norm_epsilon", 1e-5))
+            body.ln_f = nn.LayerNorm(hidden_size, config.get("layer_norm_epsilon", 1e-5))
             self._parts = body.wte, body.wpe, body.h, body.ln_f
         else:
-            wide, self.model = config["hidden_size"], body
-            body.embed_tokens, body.norm = _embedding(vocabulary, wide), RmsNorm(config, wide)
+            hidden_size = config["hidden_size"]
+            self.model = body
+            body.embed_tokens = _embedding(vocab_size, hidden_size)
+            body.norm = RmsNorm(config, hidden_size)
             body.layers = nn.ModuleList(LlamaLayer(config, at) for at in range(config["num_hidden_layers"]))
             self._parts = body.embed_tokens, None, body.layers, body.norm
-        self.lm_head = nn.Linear(wide, vocabulary, bias=False)
+        self.lm_head = nn.Linear(hidden_size, vocab_size, bias=False)
         self.config = SimpleNamespace(
             tie_word_embeddings=config.get("tie_word_embeddings", config["model_type"] == "gpt2")
         )
@@ -235,27 +272,28 @@ class Formulas(_Module):
 
 
 def covers(config: Config) -> bool:
-    """Only configs that state every size, and ask for nothing that the formulas lack."""
-    if config.get("model_type") == "gpt2":
+    """Tells whether a config states every size, and asks for nothing that the formulas lack."""
+    family = config.get("model_type")
+    if family == "gpt2":
+        sizes = {"n_embd", "n_head", "n_layer", "n_positions"}
         usual = {
             "activation_function": "gelu_new",
             "scale_attn_weights": True,
             "scale_attn_by_inverse_layer_idx": False,
         }
-        stated = {"n_embd", "n_head", "n_layer", "n_positions"}
-    else:
+    elif family in _LLAMA_LIKE:
+        sizes = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
         usual = {"hidden_act": "silu", "partial_rotary_factor": 1, "is_causal": True}
-        stated = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
-        stated |= {"head_dim"} if config.get("model_type") == "qwen3" else set()
-        stated |= (
-            {"moe_intermediate_size", "num_experts_per_tok"}
-            if config.get("model_type") == "qwen3_moe"
-            else set()
-        )
+    else:
+        return False
+    if family == "qwen3":
+        sizes.add("head_dim")
+    if family == "qwen3_moe":
+        sizes |= {"moe_intermediate_size", "num_experts_per_tok"}
+    settings = config | _rope(config)
     return (
-        config.get("model_type") in ("gpt2", *_LLAMA_LIKE)
-        and config.keys() >= {"vocab_size", *stated}
-        and all((config | _rope(config)).get(key, value) == value for key, value in usual.items())
+        config.keys() >= {"vocab_size", *sizes}
+        and all(settings.get(key, value) == value for key, value in usual.items())
         and _rope_kind(config) in ("default", "llama3")
         and (config.get("sliding_window") or math.inf) >= _SHORTEST_WINDOW
     )

@@ -44,7 +44,8 @@ def _bitsandbytes(need: Callable[[str], torch.Tensor], state: torch.Tensor) -> t
     scales = need("weight.absmax")
     if "nested_blocksize" in settings:
         scales = looked_up(scales, "nested_", need("weight.nested_absmax")) + settings["nested_offset"]
-    octets, shape = need("weight").view(torch.uint8).flatten(), torch.Size(settings["shape"])
+    octets = need("weight").view(torch.uint8).flatten()
+    shape = torch.Size(settings["shape"])
     codes = torch.stack([octets >> 4, octets & 15], dim=-1).flatten()[: shape.numel()]
     return looked_up(codes, "", scales).reshape(shape)
 

@@ -30,7 +30,8 @@ class Point(NamedTuple):
 
 
 FP8 = 0
-ENTRY, EXIT = Point("", "input"), Point("", "output")
+ENTRY = Point("", "input")
+EXIT = Point("", "output")
 
 
 @dataclass
@@ -204,9 +205,9 @@ def tap_layer(
         if compiled or not modules
         else {canonical_name(name): module for name, module in reversed(list(layer.named_modules()))}
     )
-    own = {name: module for name, module in inside.items() if name and "." not in name}
+    children = {name: module for name, module in inside.items() if name and "." not in name}
     undos: list[Undo] = []
-    for name, module in (own | {"": layer}).items():
+    for name, module in (children | {"": layer}).items():
         before, after = (
             torch.compiler.disable(partial(hook, name)) if compiled else partial(hook, name)
             for hook in (enter, leave)

@@ -84,24 +84,29 @@ class Rerun:
     def _collect(self, result: Result) -> Result:
         for name, leaf in self._filler.weights.leaves.items():
             if leaf.grad is not None:
-                result.trained[name], leaf.grad = leaf.grad / self._ranks, None
+                result.trained[name] = leaf.grad / self._ranks
+                leaf.grad = None
         return result
 
     def _hold_ends(self, held: ExitStack) -> None:
         """Whatever is outside the layers, as it is called. Of the embedding and the head, only some rows."""
-        model, filler, vocabulary = self._model, self._filler, self._vocabulary
+        model = self._model
+        filler = self._filler
+        vocabulary = self._vocabulary
         embedding, head = ends_of(model)
         names = {module: name for name, module in model.named_modules()}
-        lists = (m for m in names if isinstance(m, torch.nn.ModuleList) and len(m) == len(self.layers))
+        lists = [module for module in names if isinstance(module, torch.nn.ModuleList)]
+        lists = [modules for modules in lists if len(modules) == len(self.layers)]
         beside = {module for other in lists for module in other.modules()}
 
         def fill(module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
-            name, own = names[module], list(module.named_parameters(recurse=False))
+            name = names[module]
+            parameters = list(module.named_parameters(recurse=False))
             if module in beside:
                 raise CannotRebuildError(f"the model runs {name} between its layers")
             if module not in (embedding, head) or vocabulary is None:
                 load_buffers(filler.weights.files, module, name)
-                held.enter_context(filler.holding(module, filler.read(name, iter(own))))
+                held.enter_context(filler.holding(module, filler.read(name, iter(parameters))))
                 return None
             # Of two tied weights, the files may hold either.
             other = names[head if module is embedding else embedding]
@@ -112,7 +117,7 @@ class Rerun:
                     vocabulary,
                     stored_as=f"{tied}.{key}" if tied and key == "weight" else None,
                 )
-                for key, _ in own
+                for key, _ in parameters
             }
             held.enter_context(filler.holding(module, rows))
             return (torch.searchsorted(vocabulary, args[0]), *args[1:]) if module is embedding else None
@@ -128,7 +133,8 @@ class Rerun:
         return tensor.detach()
 
     def _bypassing(self) -> set[str]:
-        sides, leaves = [side.sum() for side in self._side_inputs], self._filler.weights.leaves
+        sides = [side.sum() for side in self._side_inputs]
+        leaves = self._filler.weights.leaves
         if not (sides and leaves):
             return set()
         found = torch.autograd.grad(sides, list(leaves.values()), retain_graph=True, allow_unused=True)
@@ -167,11 +173,15 @@ class Rerun:
         return [index for index, _ in seen], all(hidden is seen[0][1] for _, hidden in seen)
 
     def ends(self) -> Result:
-        result, traces, last, entered = Result(), self._recorded.traces, len(self.layers) - 1, []
+        result = Result()
+        traces = self._recorded.traces
+        last = len(self.layers) - 1
+        entered = []
 
         def cut(index: int, hidden: torch.Tensor) -> torch.Tensor:
             if index == 0:
-                entered.append(hidden := exchange(result, traces[0], ENTRY, hidden))
+                hidden = exchange(result, traces[0], ENTRY, hidden)
+                entered.append(hidden)
             if index == last:
                 hidden = exchange(result, traces[last], EXIT, hidden.detach().requires_grad_())
                 result.values.pop(EXIT, None)
@@ -183,7 +193,8 @@ class Rerun:
             logits = self._through_stubs(held, cut)[:, : self._recorded.logits.shape[1]]
             if logits.shape != self._recorded.logits.shape or ENTRY not in result.values:
                 raise CannotRebuildError("the reference's embedding or logits have another shape")
-            result.values[LOGITS], result.bypassing = logits.detach().float(), self._bypassing()
+            result.values[LOGITS] = logits.detach().float()
+            result.bypassing = self._bypassing()
             # From a scalar, since a backward pass that is handed a gradient imports sympy.
             weighted = logits * self._recorded.logits_gradient.to(logits.dtype)
             (weighted.sum() + 0 * entered[0].sum()).backward()
@@ -193,13 +204,14 @@ class Rerun:
     def layer(
         self, index: int, choices: routing.Choices, within: float | None, blur: routing.Scores = ()
     ) -> Result:
-        result, trace, layer = Result(), self._recorded.traces[index], self.layers[index]
+        result = Result()
+        trace = self._recorded.traces[index]
+        layer = self.layers[index]
         args, kwargs = self._calls[index]
-        stand_in, hidden = (
-            hidden_state(args, kwargs),
-            trace.values[ENTRY].to(self._filler.dtype, copy=True).requires_grad_(),
-        )
-        args, kwargs = exchanged(args, stand_in, hidden), exchanged(kwargs, stand_in, hidden)
+        stand_in = hidden_state(args, kwargs)
+        hidden = trace.values[ENTRY].to(self._filler.dtype, copy=True).requires_grad_()
+        args = exchanged(args, stand_in, hidden)
+        kwargs = exchanged(kwargs, stand_in, hidden)
         with ExitStack() as held:
             held.enter_context(self._filler.layer(layer, f"{self.prefix}.{index}"))
             for undo in tap_layer(layer, partial(exchange, result, trace)):

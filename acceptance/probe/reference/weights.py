@@ -39,7 +39,8 @@ class Files:
 
     def fused(self, name: str, expert: int) -> torch.Tensor | list[str]:
         """One expert's slice of a fused tensor, or the weights to join for it."""
-        if (stored := self.index.lookup(name)) and not stored.coded and expert < stored.shape[0]:
+        stored = self.index.lookup(name)
+        if stored and not stored.coded and expert < stored.shape[0]:
             return stored.row(expert).float()
         if parts := self.index.parts_of(name, expert):
             return [f"{part}.weight" for part in parts]
@@ -64,11 +65,13 @@ class Weights:
         if name in self._adapter.new_head:
             return self._adapter.new_head[name].float()
         weight = self.files.read(name, rows)
-        if last == "weight" and (state := self._adapter.quantised.get(module)):
+        state = self._adapter.quantised.get(module)
+        if last == "weight" and state:
             loaded = read_weight(lambda key: Stored.of(state[key]) if key in state else None, module, None)
             loaded = loaded if rows is None else loaded[rows]
             rounding = relative_error(rounded_to(weight, 8 if "SCB" in state else 4), weight)
-            self.requantised[module], weight = (relative_error(loaded, weight), rounding), loaded
+            self.requantised[module] = (relative_error(loaded, weight), rounding)
+            weight = loaded
         return self._rounded(name, weight)
 
     def _rounded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -79,12 +82,16 @@ class Weights:
 
     @staticmethod
     def _product(lora: Lora, a: torch.Tensor, b: torch.Tensor, expert: int | None) -> torch.Tensor:
+        """Returns scaling * B A, for A of (rank, in_features) and B of (out_features, rank)."""
         if lora.packed:  # By rows in A, interleaved in B.
-            a, b = a.view(lora.packed, -1, a.shape[-1])[expert], b.view(len(b), -1, lora.packed)[..., expert]
+            a = a.view(lora.packed, -1, a.shape[-1])[expert]
+            b = b.view(len(b), -1, lora.packed)[..., expert]
         elif a.dim() == 3:
-            a, b = a[expert], b[expert]
+            a = a[expert]
+            b = b[expert]
         elif lora.a_rows and lora.b_rows:
-            a, b = a[slice(*lora.a_rows)], b[slice(*lora.b_rows)]
+            a = a[slice(*lora.a_rows)]
+            b = b[slice(*lora.b_rows)]
         product = (lora.scaling * b) @ a
         return product.T if lora.transposed else product
 
@@ -92,19 +99,24 @@ class Weights:
         loras = self._adapter.loras.get(key, ())
         return sum(self._product(lora, self.leaves[lora.a], self.leaves[lora.b], expert) for lora in loras)
 
+    def _as_loaded(
+        self, weight: torch.Tensor, lora: Lora, origin: tuple[torch.Tensor, ...], expert: int | None
+    ) -> torch.Tensor:
+        """PiSSA and its like take the first product out of the base. Other starts leave it alone."""
+        first_a, first_b, loaded = origin
+        residual = weight - self._product(lora, first_a.float(), first_b.float(), expert)
+        return min(weight, residual, key=lambda base: relative_error(base.flatten()[: len(loaded)], loaded))
+
     def _adapted(self, name: str, weight: torch.Tensor, expert: int | None = None) -> torch.Tensor:
         for lora in self._adapter.loras.get(name, ()):
-            factors = [self.leaves[lora.a], self.leaves[lora.b]]
+            a = self.leaves[lora.a]
+            b = self.leaves[lora.b]
             if lora.origin:
-                # PiSSA and its like take the first product out of the base. Other starts leave it alone.
-                a, b, loaded = lora.origin
-                residual = weight - self._product(lora, a.float(), b.float(), expert)
-                weight = min(
-                    weight, residual, key=lambda w: relative_error(w.flatten()[: len(loaded)], loaded)
-                )
                 # The two terms cancel, and can each be far larger than their sum. Their rounding stays.
-                weight, *factors = (one.to(self._dtype).float() for one in (weight, *factors))
-            weight = weight + self._product(lora, factors[0], factors[1], expert)
+                weight = self._as_loaded(weight, lora, lora.origin, expert).to(self._dtype).float()
+                a = a.to(self._dtype).float()
+                b = b.to(self._dtype).float()
+            weight = weight + self._product(lora, a, b, expert)
             if lora.magnitude:  # DoRA, which takes the norm for a constant.
                 axis = 0 if lora.transposed else 1
                 lengths = weight.detach().norm(dim=axis, keepdim=True)

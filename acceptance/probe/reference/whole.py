@@ -40,7 +40,11 @@ class Whole(Comparison):
             return None
         parameters = model.named_parameters(remove_duplicate=False)
         return next(
-            (other for other, one in parameters if one.shape == shape and self.files.index.lookup(other)),
+            (
+                other
+                for other, tensor in parameters
+                if tensor.shape == shape and self.files.index.lookup(other)
+            ),
             None,
         )
 
@@ -129,7 +133,8 @@ class Whole(Comparison):
             raise CannotRebuildError(next(iter(recording.declined.values())))
         trained = self.trained(recorded, lambda _weight: True)
         exact, exact_ends = self._run(recorded, torch.float32)
-        rounded, rounded_ends = exact, exact_ends
+        rounded = exact
+        rounded_ends = exact_ends
         if recording.dtype != torch.float32:
             rounded, rounded_ends = self._run(recorded, recording.dtype)
         for index in recorded.traces:

@@ -162,7 +162,9 @@ class Head:
         with torch.no_grad(), self._intercepted(note):
             logits = short_pass()
         # Dropout in the head would draw other masks for pieces than it drew in training.
-        has_dropout = any(isinstance(one, torch.nn.Dropout) and one.p for one in self._module.modules())
+        has_dropout = any(
+            isinstance(module, torch.nn.Dropout) and module.p for module in self._module.modules()
+        )
         if has_dropout or [output.shape for output in raw] != [logits.shape]:
             return None
         is_frozen = not any(parameter.requires_grad for parameter in self._module.parameters())

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..encoding import IGNORED
 from .corpus import Corpus
-from .row_finder import Match, squash
 from .sequences import Sequence
+from .turns import Match, squash
 
 
 def as_text(row: dict[str, Any]) -> dict[str, Any]:

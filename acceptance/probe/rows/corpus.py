@@ -2,22 +2,24 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 from ..encoding import Encoded, encode
 from ..job import Job
 from ..subject.tokenizer import Tokenizer
-from .row_finder import ANSWER, SYSTEM, TOOL, USER, Match, RowFinder, Turns, squash
+from .row_finder import RowFinder
 from .sequences import Decoder, Segment, Sequence
 from .templates import Template, source_in
+from .turns import ANSWER, SYSTEM, TOOL, USER, Match, Turns, squash
 
 Row = dict[str, Any]
 Finding = tuple[str, str]
 """Its kind, and what it is about beside the row."""
 
-SLACK, TELLING = 2, 8
+SLACK = 2
+"""How far a count of tokens or characters may be off, since a token can straddle a border."""
 _ROLES = {"user": USER, "assistant": ANSWER, "system": SYSTEM, "tool": TOOL}
 _USUAL_OVERHEAD = 32
 
@@ -35,9 +37,10 @@ class Turn(NamedTuple):
 
 def pieces_of(message: Row) -> Iterator[str]:
     """What any template keeps of it. They drop earlier reasoning, and each writes JSON in its own way."""
-    yield (
-        message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
-    )
+    if message["role"] == "assistant":
+        yield message["content"].rpartition("</think>")[2]
+    else:
+        yield message["content"]
     yield from (call["function"]["name"] for call in message.get("tool_calls", ()))
 
 
@@ -58,13 +61,30 @@ def thought_of(message: Row) -> str:
     return str(message["content"].rpartition("</think>")[0].rpartition("<think>")[2])
 
 
+def _template_source(job: Job) -> str | None:
+    kind = (job.template or "").removeprefix("maybe-")
+    of_the_model = source_in(job.model)
+    if kind == "chat":
+        return of_the_model
+    saved = source_in(job.output)
+    return saved if kind == "exported" and saved != of_the_model else None
+
+
+def _roles_and_texts(turns: Iterable[Turn]) -> Turns:
+    return tuple((turn.role, turn.text) for turn in turns)
+
+
 class Corpus:
     def __init__(self, job: Job, tokenizer: Tokenizer, rows: list[Row], limit: int | None) -> None:
-        self.job, self.tokenizer, self.rows, self.limit = job, tokenizer, rows, limit
+        self.job = job
+        self.tokenizer = tokenizer
+        self.rows = rows
+        self.limit = limit
         self.decoder = Decoder(tokenizer)
-        self.of_text, self.segments = cache(self.decoder.of_text), cache(self.decoder.segments)
+        self.of_text = cache(self.decoder.of_text)
+        self.segments = cache(self.decoder.segments)
         self.turns = [list(self._turns_of(row)) for row in rows]
-        keys = [tuple(turn[:2] for turn in turns) for turns in self.turns]
+        keys = [_roles_and_texts(turns) for turns in self.turns]
         self._finder = RowFinder(keys)
         self._find = cache(self._finder.find)
         alike: dict[Turns, dict[str, int]] = defaultdict(dict)
@@ -72,19 +92,21 @@ class Corpus:
             alike[key].setdefault(json.dumps(rows[at]), at)
         self.variants = [alike[key].values() for key in keys]
         """For each row: the different rows with the same turns, the first of them first."""
-        own, saved = source_in(job.model), source_in(job.output)
-        kind = (job.template or "").removeprefix("maybe-")
-        source = {"chat": own, "exported": saved if saved != own else None}.get(kind)
+        source = _template_source(job)
         self._template = Template(source, tokenizer.named_tokens) if source else None
-        self._overhead, self.longest = float(_USUAL_OVERHEAD), 0
+        self._overhead = float(_USUAL_OVERHEAD)
+        """How many tokens the template adds to a turn."""
+        self.longest = 0
 
     def _turns_of(self, row: Row) -> Iterator[Turn]:
         messages = row.get("messages") or [{"role": "assistant", "content": row["text"]}]
         for number, message in enumerate(messages, 1):
-            role, last = _ROLES[message["role"]], number == len(messages)
+            role = _ROLES[message["role"]]
+            is_last = number == len(messages)
             name = "the system prompt" if role == SYSTEM else f"turn {number}"
-            for piece in (piece for piece in map(self.of_text, pieces_of(message)) if piece.text):
-                yield Turn(role, piece.text, len(piece.ids), name, message, last)
+            for piece in map(self.of_text, pieces_of(message)):
+                if piece.text:
+                    yield Turn(role, piece.text, len(piece.ids), name, message, is_last)
 
     def as_the_recipe_encodes(self, row: Row, supervise: str = "answers") -> Encoded:
         tokenizer = self.tokenizer
@@ -96,14 +118,15 @@ class Corpus:
         return self._find(segment.text, segment.marks)
 
     def _tokens(self, row: int) -> int:
-        """Without the template."""
+        """Counts the tokens of a row, without those of the template."""
         messages = self.rows[row].get("messages", ())
         beside = [self.rows[row].get("tools"), *(message.get("tool_calls") for message in messages)]
-        others = (self.of_text(str(one)) for one in (*beside, *map(thought_of, messages)) if one)
-        return sum(turn.tokens for turn in self.turns[row]) + sum(len(one.ids) for one in others)
+        beside += map(thought_of, messages)
+        in_turns = sum(turn.tokens for turn in self.turns[row])
+        return in_turns + sum(len(self.of_text(str(part)).ids) for part in beside if part)
 
     def _examples(self) -> Iterator[tuple[Turns, str]]:
-        """Rows whose words stand in no template, as the known template renders them."""
+        """Yields rows whose text stands in no template, as the known template renders them."""
         for roles in (
             ["user", "assistant"],
             ["system", *["user", "assistant"] * 2],
@@ -114,32 +137,35 @@ class Corpus:
                 text = self.tokenizer.decode(self.as_the_recipe_encodes(row).ids)
             else:
                 text = (self._template and self._template.render(row)) or ""
-            yield tuple(turn[:2] for turn in self._turns_of(row)), squash(text)
+            yield _roles_and_texts(self._turns_of(row)), squash(text)
 
     def learn(self, sequences: list[Sequence]) -> None:
-        """The template's words, and how many tokens they add to a turn."""
+        """Learns the template's text, and how many tokens they add to a turn."""
         segments = [segment for sequence in set(sequences) for segment in self.segments(sequence)]
         self._finder.learn((segment.text for segment in segments), self._examples())
         self.longest = max((len(segment.ids) for segment in segments), default=0)
-        overheads = [
-            (len(segment.ids) - sum(max(map(self._tokens, self.variants[match.row])) for match in found))
-            / sum(len(match.spans) for match in found)
-            for segment in segments
-            if (found := self.matches(segment)) and all(match.complete for match in found)
-        ]
+        overheads = []
+        for segment in segments:
+            matches = self.matches(segment)
+            if matches and all(match.complete for match in matches):
+                of_rows = sum(max(map(self._tokens, self.variants[match.row])) for match in matches)
+                turns = sum(len(match.spans) for match in matches)
+                overheads.append((len(segment.ids) - of_rows) / turns)
         self._overhead = max(max(overheads, default=self._overhead), 0)
 
     def is_too_long(self, row: int, limit: int) -> bool:
         return self._tokens(row) + self._overhead * len(self.turns[row]) >= limit - SLACK
 
     def is_full(self, segment: Segment) -> bool:
-        return len(segment.ids) >= (self.limit or self.longest + SLACK + 1) - SLACK
+        if self.limit:
+            return len(segment.ids) >= self.limit - SLACK
+        return len(segment.ids) > self.longest
 
     def lead_in(self, row: int, message: Row) -> int:
         """How many characters before an answer the model's own template has the model write."""
         if not self._template or "chat" not in (self.job.template or ""):
             return 0
-        index = next(at for at, one in enumerate(self.rows[row]["messages"]) if one is message)
+        index = next(at for at, other in enumerate(self.rows[row]["messages"]) if other is message)
         return len(self.of_text(self._template.lead_in(self.rows[row], index)).text)
 
     def rendering(self, row: int) -> Segment | None:

@@ -70,7 +70,7 @@ def _joined_slices(passes: Passes, reader: RowReader, batches: list[Batch]) -> l
     for batch, slices in zip(batches, zip(*group, strict=False), strict=False):
         sequences = [sum(parts[1:], parts[0]) for parts in zip(*slices, strict=False)]
         if batch.aligned is not None:
-            sequences = [replace(one, labels=(IGNORED, *(one.labels or ())[:-1])) for one in sequences]
+            sequences = [replace(row, labels=(IGNORED, *(row.labels or ())[:-1])) for row in sequences]
         joined.append(sequences)
     return joined
 
@@ -83,8 +83,8 @@ def _border(reader: RowReader, sequence: Sequence) -> tuple[int, int] | None:
     matches = reader.matches(segment)
     if len(matches) < 2:
         return None
-    end_of_first = matches[0].spans[-1][2]
-    start_of_second = matches[1].spans[0][1]
+    end_of_first = matches[0].spans[-1].end
+    start_of_second = matches[1].spans[0].start
     before = max(run.place for run in segment.runs if run.offset <= end_of_first)
     later = (run.place for run in segment.runs if run.offset >= start_of_second)
     return max(before, 1), next(later, segment.runs[0].place + len(segment.ids) - 1)
@@ -135,8 +135,8 @@ class _Data:
             pairs = self._pairs.find(found)
             if pairs is None and place:
                 self.reader.note("unpaired", place)
-            batch.pairs = [pair[:2] for pair in pairs or ()]
-            return [pair[2] for pair in pairs or ()]
+            batch.pairs = [(pair.chosen, pair.rejected) for pair in pairs or ()]
+            return [pair.row for pair in pairs or ()]
         for row, matches in enumerate(found if place else ()):
             for match in (match for match in matches if match.known):
                 if match.alike > 1:

@@ -1,10 +1,10 @@
 """Finds the data's pairs among a batch's sequences."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from .corpus import Corpus
-from .row_finder import Match
+from .turns import Match
 
 
 def sides_of(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -16,36 +16,45 @@ def sides_of(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
+class FoundPair(NamedTuple):
+    chosen: int
+    rejected: int
+    """Both are numbers of sequences in the batch."""
+    row: int
+    """It is -1 if a side is not known."""
+
+
 class PairFinder:
     def __init__(self, corpus: Corpus) -> None:
         firsts = [min(variants) for variants in corpus.variants]
-        keys = list(zip(firsts[::2], firsts[1::2], strict=True))
-        self._pairs = {key: at for at, key in reversed(list(enumerate(keys)))}
-        self.copies = {self._pairs[key]: count for key, count in Counter(keys).items() if count > 1}
+        sides = list(zip(firsts[::2], firsts[1::2], strict=True))
+        self._rows: dict[tuple[int, int], int] = {}
+        """By its chosen and its rejected side, the first row that has both."""
+        for row, both in enumerate(sides):
+            self._rows.setdefault(both, row)
+        self.copies = {self._rows[both]: count for both, count in Counter(sides).items() if count > 1}
 
-    def _arranged(
-        self, rows: list[int | None], places: list[tuple[int, int]]
-    ) -> list[tuple[int, int, int]] | None:
+    def _arranged(self, sides: list[int | None], places: list[tuple[int, int]]) -> list[FoundPair] | None:
         found = []
-        for one, other in places:
-            if rows[one] is None or rows[other] is None:
-                found.append((one, other, -1))
-            elif ways := [way for way in ((one, other), (other, one)) if self._key(rows, way) in self._pairs]:
-                found.append((*ways[0], self._pairs[self._key(rows, ways[0])]))
+        for first, second in places:
+            first_side = sides[first]
+            second_side = sides[second]
+            if first_side is None or second_side is None:
+                found.append(FoundPair(first, second, -1))
+            elif (first_side, second_side) in self._rows:
+                found.append(FoundPair(first, second, self._rows[first_side, second_side]))
+            elif (second_side, first_side) in self._rows:
+                found.append(FoundPair(second, first, self._rows[second_side, first_side]))
             else:
                 return None
         return found
 
-    @staticmethod
-    def _key(rows: list[int | None], way: tuple[int, int]) -> Any:
-        return rows[way[0]], rows[way[1]]
-
-    def find(self, matches: list[list[Match]]) -> list[tuple[int, int, int]] | None:
-        """Each pair's chosen sequence, rejected one, and row or -1. None if they are no pairs."""
-        rows = [own[0].row if len(own) == 1 and own[0].known else None for own in matches]
-        half, odd = divmod(len(rows), 2)
-        halves, neighbours = (
-            [(at, half + at) for at in range(half)],
-            [(2 * at, 2 * at + 1) for at in range(half)],
-        )
-        return None if odd else self._arranged(rows, halves) or self._arranged(rows, neighbours)
+    def find(self, matches: list[list[Match]]) -> list[FoundPair] | None:
+        """Takes the matches of each sequence of a batch. Returns None if they are no pairs."""
+        sides = [found[0].row if len(found) == 1 and found[0].known else None for found in matches]
+        if len(sides) % 2:
+            return None
+        count = len(sides) // 2
+        in_halves = [(pair, count + pair) for pair in range(count)]
+        as_neighbours = [(2 * pair, 2 * pair + 1) for pair in range(count)]
+        return self._arranged(sides, in_halves) or self._arranged(sides, as_neighbours)

@@ -1,295 +1,210 @@
 """Finds the data's rows in decoded training sequences, whatever template the trainer wrapped them in.
 
-A row's turns stand in order, with gaps between them. The gaps that most sequences share are the template,
-and the right reading of a sequence is the one that leaves nothing else unexplained.
+The gaps between turns that most sequences share are the template, and the right reading of a sequence is
+the one that leaves nothing else unexplained.
 """
 
-import bisect
-import unicodedata
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import replace
 
+from .readings import END, LONGEST_GAP, START, Candidate, Gap, Reading, TemplateGaps, nearest_after
 from .text_index import TextIndex, shared_start
+from .turns import TELLING, Match, Span, Turns
 
-USER, ANSWER, SYSTEM, TOOL = range(4)
-_START, _END = -1, -2
-_SHORTEST_PREFIX, _TELLING = 4, 8
-_UNEXPLAINED = 16
-"""What a gap that is not the template's costs, beyond its length."""
-_TIE = 1e-6
-_NEAREST, _LESSONS, _LONG, _LONGEST_GAP, _MOST_CANDIDATES = 12, 300, 32, 2000, 32
+_SHORTEST_PREFIX = 4
+_SAMPLED_TEXTS = 300
+_LONG_TURN = 32
+_MOST_CANDIDATES = 32
 _OVERRUN = 2
 """The start of a turn may go on to match the template by chance."""
 
-Turns = tuple[tuple[int, str], ...]
-"""Each turn of a row: its role, and its squashed text."""
-Span = tuple[int, int, int]
-"""A turn's role, start and end."""
-Gap = tuple[int, int, str]
-"""The roles on either side, and the text."""
 
-
-def squash(text: str) -> str:
-    """Templates and tokenizers add and drop white space freely, so it is left out."""
-    return "".join(unicodedata.normalize("NFKC", text).split())
-
-
-@dataclass(frozen=True)
-class Match:
-    row: int
-    spans: list[Span]
-    """Of each turn that was found."""
-    complete: bool
-    alike: int
-    """How many rows of the data the sequence could be. `row` is the first of them."""
-    turns: tuple[int, ...] = ()
-    """Which of the row's turns those are."""
-    known: bool = True
-    """False if those rows differ from each other."""
-
-    @property
-    def length(self) -> int:
-        return sum(end - start for _, start, end in self.spans)
-
-
-class _Reading(NamedTuple):
-    cost: float
-    rows: tuple[tuple[Turns, tuple[Span, ...]], ...]
-
-    @property
-    def ends(self) -> tuple[int, int]:
-        return self.rows[0][1][0][1], self.rows[-1][1][-1][2]
-
-    def gaps(self, text: str) -> Iterator[Gap]:
-        yield _START, self.rows[0][0][0][0], text[: self.ends[0]]
-        yield self.rows[-1][0][-1][0], _END, text[self.ends[1] :]
-        for _, spans in self.rows:
-            yield from ((one[0], other[0], text[one[2] : other[1]]) for one, other in pairwise(spans))
-
-
-def _commonest(sequences: Iterable[Iterable[Gap]]) -> set[Gap]:
-    """For each pair of roles, the gaps that the most sequences have."""
-    votes = Counter(gap for gaps in sequences for gap in set(gaps))
+def _commonest(gaps_of_each_text: Iterable[Iterable[Gap]]) -> set[Gap]:
+    """Returns, for each pair of roles, the gaps that the most texts have."""
+    votes = Counter(gap for gaps in gaps_of_each_text for gap in set(gaps))
     most: Counter[tuple[int, int]] = Counter()
     for gap, count in votes.items():
-        most[gap[:2]] = max(most[gap[:2]], count)
-    return {gap for gap, count in votes.items() if count == most[gap[:2]] > 1}
+        most[gap.roles] = max(most[gap.roles], count)
+    return {gap for gap, count in votes.items() if count > 1 and count == most[gap.roles]}
 
 
-def _cost(reading: _Reading) -> float:
-    return reading.cost
+def _possible_gaps(candidate: Candidate, text: str) -> Iterator[Gap]:
+    turns, places = candidate
+    first_role, _ = turns[0]
+    for place in places[0]:
+        if place < LONGEST_GAP:
+            yield Gap(START, first_role, text[:place])
+    for number, (role, turn) in enumerate(turns):
+        for place in places[number]:
+            end = place + len(turn)
+            if number + 1 < len(turns):
+                next_role, _ = turns[number + 1]
+                for next_place in nearest_after(places[number + 1], end):
+                    yield Gap(role, next_role, text[end:next_place])
+            elif len(text) - end < LONGEST_GAP:
+                yield Gap(role, END, text[end:])
+
+
+def _longest_prefix(turn: str, text: str, start: int, stop: int) -> int:
+    """Returns how much of a turn's start stands in text[start:stop], or 0 if that is too little to tell."""
+    size = shared_start(len(turn), lambda size: text.find(turn[:size], start, stop) >= 0)
+    return size if size >= min(_SHORTEST_PREFIX, len(turn)) else 0
 
 
 class RowFinder:
     def __init__(self, rows: list[Turns]) -> None:
         self._copies = Counter(rows)
-        self._rows = {turns: index for index, turns in reversed(list(enumerate(rows))) if turns}
-        self._holders: dict[str, list[Turns]] = defaultdict(list)
-        for turns in sorted(self._rows, key=self._rows.__getitem__):
-            for part in {part for _, part in turns}:
-                self._holders[part].append(turns)
-        self._by_rarest: dict[str, list[Turns]] = defaultdict(list)
-        for turns in self._rows:
-            rarest = min((part for _, part in turns), key=lambda part: (len(self._holders[part]), -len(part)))
-            self._by_rarest[rarest].append(turns)
-        self._index = TextIndex(self._holders)
-        self._template: set[Gap] = set()
-        self._kinds: set[tuple[int, int]] = set()
-        self._joins: set[str] = set()
+        self._numbers = {turns: number for number, turns in reversed(list(enumerate(rows))) if turns}
+        """Of rows that are alike, the first."""
+        self._rows_with: dict[str, list[Turns]] = defaultdict(list)
+        for turns in sorted(self._numbers, key=self._numbers.__getitem__):
+            for turn in {turn for _, turn in turns}:
+                self._rows_with[turn].append(turns)
+        self._by_rarest_turn: dict[str, list[Turns]] = defaultdict(list)
+        for turns in self._numbers:
+            rarest = min((turn for _, turn in turns), key=self._rarity)
+            self._by_rarest_turn[rarest].append(turns)
+        self._index = TextIndex(self._rows_with)
+        self._template = TemplateGaps(set())
         self._sample: list[str] = []
         self._packs = False
         """Whether some sequence has held several rows."""
 
-    def _candidates(self, text: str, *, quickly: bool) -> Iterator[tuple[Turns, list[list[int]]]]:
-        """The rows whose turns all stand in the text, and where."""
-        places = self._index.places(text, skipping=_LONG if quickly else None)
-        for turns in (turns for part in places for turns in self._by_rarest.get(part, ())):
-            if all(part in places for _, part in turns):
-                yield turns, [places[part] for _, part in turns]
+    def _rarity(self, turn: str) -> tuple[int, int]:
+        return len(self._rows_with[turn]), -len(turn)
 
-    @staticmethod
-    def _following(places: list[int], end: int) -> list[int]:
-        first = bisect.bisect_left(places, end)
-        return places[first : first + _NEAREST]
+    def _candidates(self, text: str, *, quickly: bool) -> Iterator[Candidate]:
+        """A quick search looks for no turn inside a long one."""
+        places = self._index.places(text, skipping=_LONG_TURN if quickly else None)
+        for found in places:
+            for turns in self._by_rarest_turn.get(found, ()):
+                if all(turn in places for _, turn in turns):
+                    yield Candidate(turns, [places[turn] for _, turn in turns])
 
     def _gaps(self, text: str) -> Iterator[Gap]:
-        for turns, places in self._candidates(text, quickly=False):
-            yield from ((_START, turns[0][0], text[:at]) for at in places[0] if at < _LONGEST_GAP)
-            for (role, part), (later, _), own, others in zip(
-                turns, turns[1:], places, places[1:], strict=False
-            ):
-                for end in (at + len(part) for at in own):
-                    yield from ((role, later, text[end:at]) for at in self._following(others, end))
-            ends = (at + len(turns[-1][1]) for at in places[-1])
-            yield from ((turns[-1][0], _END, text[end:]) for end in ends if len(text) - end < _LONGEST_GAP)
+        for candidate in self._candidates(text, quickly=False):
+            yield from _possible_gaps(candidate, text)
 
-    def _adopt(self, template: set[Gap], sample: list[str]) -> int:
-        """Returns how many of the sample it explains."""
-        self._template, self._kinds, self._packs = template, {gap[:2] for gap in template}, False
-        leads, tails = (
-            sorted({gap[2] for gap in template if edge in gap[:2]}, key=len)[:_NEAREST]
-            for edge in (_START, _END)
-        )
-        self._joins = {tail + lead for tail in tails for lead in leads}
-        return sum(self._whole_rows(text, "")[1] for text in sample)
+    def _readings(self, text: str, marks: str, *, quickly: bool) -> list[Reading]:
+        return self._template.readings(self._candidates(text, quickly=quickly), text, marks)
+
+    def _adopt(self, gaps: set[Gap]) -> int:
+        """Takes the gaps for the template's, and returns how many texts of the sample they explain."""
+        self._template = TemplateGaps(gaps)
+        self._packs = False
+        return sum(self._whole_rows(text, "")[1] for text in self._sample)
 
     def learn(self, texts: Iterable[str], examples: Iterable[tuple[Turns, str]] = ()) -> None:
-        """The template: that of the rendered `examples` if it fits, or else the gaps that texts share."""
+        """Takes the template from the rendered `examples` if that fits, or else from what texts share."""
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
-        self._sample = sample = distinct[:: -(-len(distinct) // _LESSONS) or 1]
-        shown = {gap for turns, text in examples for gap in RowFinder([turns])._gaps(text)}
-        if shown and 2 * self._adopt(shown, sample) > len(sample):
+        stride = max(math.ceil(len(distinct) / _SAMPLED_TEXTS), 1)
+        self._sample = distinct[::stride]
+        rendered = {gap for turns, text in examples for gap in RowFinder([turns])._gaps(text)}
+        if rendered and self._adopt(rendered) > len(self._sample) / 2:
             return
-        shared = _commonest(map(self._gaps, sample))
-        if self._adopt(shared, sample) < len(sample):
-            # Short rows also stand inside the template's words. The best readings know better.
-            best = (
-                (text, readings[0])
-                for text in sample
-                if (readings := self._readings(text, "", quickly=len(text) > _LONGEST_GAP // 4))
-            )
-            self._adopt(shared | _commonest(reading.gaps(text) for text, reading in best), sample)
+        shared = _commonest(map(self._gaps, self._sample))
+        if self._adopt(shared) == len(self._sample):
+            return
+        # Short rows also stand inside the template's text. The best readings know better.
+        of_best_readings = []
+        for text in self._sample:
+            readings = self._readings(text, "", quickly=len(text) > LONGEST_GAP // 4)
+            if readings:
+                of_best_readings.append(readings[0].gaps(text))
+        self._adopt(shared | _commonest(of_best_readings))
 
-    def _price(self, before: int, after: int, text: str, start: int, end: int) -> float:
-        known = end - start < _LONGEST_GAP and (before, after, text[start:end]) in self._template
-        return (
-            (end - start) * _TIE if known else end - start + _UNEXPLAINED * ((before, after) in self._kinds)
-        )
+    def _is_unambiguous(self, reading: Reading) -> bool:
+        return reading.is_explained and not any(map(self._template.could_split, reading.turn_texts))
 
-    def _placements(self, turns: Turns, places: list[list[int]], text: str, marks: str) -> Iterator[_Reading]:
-        """For each place of its first turn and of its last, the best way between."""
+    def _may_be_template(self, turn: str) -> bool:
+        """What is short, and stands in every sequence, may be the text of a template that is not known."""
+        return len(self._sample) > 1 and len(turn) < _LONG_TURN and all(turn in text for text in self._sample)
 
-        def span(number: int, at: int) -> tuple[float, Span]:
-            role, part = turns[number]
-            mislabelled = ("0" if role == ANSWER else "1") in marks[at : at + len(part)]
-            return mislabelled * _TIE / 8, (role, at, at + len(part))
-
-        for cost, first in (span(0, at) for at in places[0]):
-            ways: dict[int, tuple[float, tuple[Span, ...]]] = {first[1]: (cost, (first,))}
-            for number in range(1, len(turns)):
-                earlier, ways = sorted(ways.values())[:_NEAREST], {}
-                for cost, spans in earlier:
-                    role, _, end = spans[-1]
-                    for at in self._following(places[number], end):
-                        extra, own = span(number, at)
-                        way = cost + extra + self._price(role, own[0], text, end, at), (*spans, own)
-                        ways[at] = min(ways.get(at, way), way)
-            yield from (_Reading(cost, ((turns, spans),)) for cost, spans in ways.values())
-
-    def _readings(self, text: str, marks: str, *, quickly: bool) -> list[_Reading]:
-        """Of the whole text, as one row or as several packed ones. The best comes first."""
-        candidates = self._candidates(text, quickly=quickly)
-        placed = [one for turns, places in candidates for one in self._placements(turns, places, text, marks)]
-        by_end: dict[int, list[_Reading]] = defaultdict(list)
-        passed, cheapest = 0, None
-        ends = sorted({one.ends[1] for one in placed})
-        for one in sorted(placed, key=lambda one: one.ends):
-            role, (start, end) = one.rows[0][0][0][0], one.ends
-            while passed < len(ends) and ends[passed] <= start:
-                best = min(by_end[ends[passed]], key=_cost)
-                best = best._replace(cost=best.cost - ends[passed])
-                passed, cheapest = passed + 1, min(filter(None, (cheapest, best)), key=_cost)
-            before = [_Reading(self._price(_START, role, text, 0, start), ())]
-            before += (
-                [cheapest._replace(cost=cheapest.cost + start + _UNEXPLAINED * bool(self._joins))]
-                if cheapest
-                else []
-            )
-            for join in (join for join in self._joins if text.endswith(join, 0, start)):
-                extra = (len(join) + 1) * _TIE
-                before += [r._replace(cost=r.cost + extra) for r in by_end.get(start - len(join), ())]
-            by_end[end] += [_Reading(r.cost + one.cost, r.rows + one.rows) for r in before]
-            by_end[end] = sorted(by_end[end], key=_cost)[:3]
-        return sorted(
-            (
-                one._replace(cost=one.cost + self._price(one.rows[-1][0][-1][0], _END, text, end, len(text)))
-                for end, readings in by_end.items()
-                for one in readings
-            ),
-            key=_cost,
-        )
-
-    def _is_plain(self, reading: _Reading) -> bool:
-        """Whether the template explains all of it, and no turn could be taken apart into others."""
-        parts = [part for turns, _ in reading.rows for _, part in turns]
-        inner = (words for before, after, words in self._template if before >= 0 <= after)
-        return reading.cost < 1 and not any(
-            words in part for words in (*inner, *self._joins) for part in parts
-        )
-
-    def _rivals(self, readings: list[_Reading]) -> list[_Reading]:
-        """Those that are as good as the first."""
+    def _rivals(self, readings: list[Reading]) -> list[Reading]:
+        """Returns the readings that are as good as the first."""
         best = readings[0]
-        if best.cost < 1:  # Rows that are rendered alike.
-            equals = [other for other in readings if other.cost < 1]
-            self._packs |= min(len(other.rows) for other in equals) > 1
-            same = (other for other in equals if other.ends == best.ends)
-            return [other for other in same if self._packs or len(other.rows) == len(best.rows)]
-        # The template is not known, and what stands in every sequence may be its words.
-        parts = (part for turns, _ in best.rows for _, part in turns if len(part) < _LONG)
-        doubtful = self._sample[1:] and any(all(part in text for text in self._sample) for part in parts)
-        return readings if doubtful and len(best.rows) == 1 else []
+        if not best.is_explained:
+            is_doubtful = len(best.rows) == 1 and any(map(self._may_be_template, best.turn_texts))
+            return readings if is_doubtful else []
+        explained = [reading for reading in readings if reading.is_explained]
+        if all(len(reading.rows) > 1 for reading in explained):
+            self._packs = True
+        return [
+            reading
+            for reading in explained
+            if reading.extent == best.extent and (self._packs or len(reading.rows) == len(best.rows))
+        ]
 
     def _whole_rows(self, text: str, marks: str) -> tuple[list[Match], bool]:
-        """With whether the template explains the rest."""
+        """Returns the rows that stand whole in the text, and whether the template explains the rest."""
         readings = self._readings(text, marks, quickly=True)
-        if not (readings and self._is_plain(readings[0])):
+        if not (readings and self._is_unambiguous(readings[0])):
             readings = self._readings(text, marks, quickly=False)
         if not readings:
             return [], False
-        rivals, rows, explained = self._rivals(readings), readings[0].rows, readings[0].cost < 1
-        matches = []
-        for turns, spans in rows:
-            known = all(any(turns == own for own, _ in other.rows) for other in rivals)
-            matches.append(
-                Match(
-                    self._rows[turns], list(spans), True, self._copies[turns], tuple(range(len(turns))), known
-                )
+        best = readings[0]
+        rivals = self._rivals(readings)
+        matches = [
+            Match(
+                row=self._numbers[turns],
+                spans=list(spans),
+                complete=True,
+                alike=self._copies[turns],
+                turns=tuple(range(len(turns))),
+                known=all(any(row.turns == turns for row in rival.rows) for rival in rivals),
             )
-        if not explained:  # Beside another, so short a row is likelier to be a part of the template.
-            matches = [match for match in matches if match.length >= _TELLING] or matches[-1:]
-        return matches, explained
+            for turns, spans in best.rows
+        ]
+        if not best.is_explained:  # Beside another, so short a row is likelier to be a part of the template.
+            matches = [match for match in matches if match.length >= TELLING] or matches[-1:]
+        return matches, best.is_explained
 
-    def _cut(self, turns: Turns, text: str) -> Match:
-        """What is left of each turn's start. The longest are placed first, and the others around them."""
-
-        def longest(part: str, start: int, stop: int) -> int:
-            size = shared_start(len(part), lambda size: text.find(part[:size], start, stop) >= 0)
-            return size if size >= min(_SHORTEST_PREFIX, len(part)) else 0
-
+    def _as_cut(self, turns: Turns, text: str) -> Match:
+        """Finds what is left of each turn's start. The longest are placed first, and the rest around them."""
+        sizes = [_longest_prefix(turn, text, 0, len(text)) for _, turn in turns]
         spans: dict[int, Span] = {}
-        for number in sorted(range(len(turns)), key=lambda at: -longest(turns[at][1], 0, len(text))):
-            start = max((span[2] for at, span in spans.items() if at < number), default=0)
-            stop = min((span[1] for at, span in spans.items() if at > number), default=len(text))
-            role, part = turns[number]
-            if size := longest(part, start, stop):
-                at = text.find(part[:size], start, stop)
-                spans[number] = (role, at, at + size)
+        for number in sorted(range(len(turns)), key=lambda number: -sizes[number]):
+            start = max((span.end for other, span in spans.items() if other < number), default=0)
+            stop = min((span.start for other, span in spans.items() if other > number), default=len(text))
+            role, turn = turns[number]
+            size = _longest_prefix(turn, text, start, stop)
+            if size:
+                place = text.find(turn[:size], start, stop)
+                spans[number] = Span(role, place, place + size)
         found = tuple(sorted(spans))
-        return Match(self._rows[turns], [spans[at] for at in found], False, self._copies[turns], found)
+        return Match(
+            row=self._numbers[turns],
+            spans=[spans[number] for number in found],
+            complete=False,
+            alike=self._copies[turns],
+            turns=found,
+        )
 
     def _cut_row(self, text: str) -> Match | None:
         tried: dict[Turns, Match] = {}
-        for count, parts in self._index.longest_starts(text, _SHORTEST_PREFIX, _MOST_CANDIDATES):
-            holders = [turns for part in parts for turns in self._holders[part][: _MOST_CANDIDATES + 1]]
-            if max(count, len(holders)) > _MOST_CANDIDATES:  # Two stand for all that share only this.
-                holders = holders[:2]
-            tried |= {turns: self._cut(turns, text) for turns in holders if turns not in tried}
+        for count, started in self._index.longest_starts(text, _SHORTEST_PREFIX, _MOST_CANDIDATES):
+            rows = [turns for turn in started for turns in self._rows_with[turn][: _MOST_CANDIDATES + 1]]
+            if max(count, len(rows)) > _MOST_CANDIDATES:  # Two stand for all that share only this.
+                rows = rows[:2]
+            tried |= {turns: self._as_cut(turns, text) for turns in rows if turns not in tried}
         if not tried:
             return None
-        best = max(tried.values(), key=lambda match: match.length)
-        alike = [match for match in tried.values() if match.length >= best.length - _OVERRUN]
+        longest = max(match.length for match in tried.values())
+        alike = [match for match in tried.values() if match.length >= longest - _OVERRUN]
         first = min(alike, key=lambda match: match.row)
         return replace(first, alike=sum(match.alike for match in alike), known=len(alike) == 1)
 
     def find(self, text: str, marks: str) -> list[Match]:
         """`marks` has a 1 for each supervised character of `text`, and a 0 for each other."""
-        whole, explained = self._whole_rows(text, marks)
-        cut = None if explained else self._cut_row(text)
-        gain = cut.length - sum(match.length for match in whole) if cut else 0
-        if not cut or gain <= _OVERRUN * bool(whole):
+        whole, is_explained = self._whole_rows(text, marks)
+        cut = None if is_explained else self._cut_row(text)
+        if cut is None:
             return whole
-        return [replace(cut, known=False) if whole and gain < _LONG else cut]
+        if not whole:
+            return [cut] if cut.length else []
+        gain = cut.length - sum(match.length for match in whole)
+        if gain <= _OVERRUN:
+            return whole
+        return [cut if gain >= _LONG_TURN else replace(cut, known=False)]

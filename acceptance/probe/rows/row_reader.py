@@ -7,14 +7,21 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..encoding import IGNORED
-from .corpus import SLACK, TELLING, Corpus, Finding, Row, Turn, arguments_of, thought_of
-from .row_finder import ANSWER, Match, Span
+from .corpus import SLACK, Corpus, Finding, Row, Turn, arguments_of, thought_of
 from .row_text import RowText
-from .sequences import Segment, Sequence
+from .sequences import Run, Segment, Sequence
+from .turns import ANSWER, TELLING, Match, Span
 
-# A token may straddle the border between a template's words and an answer.
+# A token may straddle the border between a template's text and an answer.
 _STRADDLE = 1
-_MOST_VARIANTS, _UNMISTAKABLE = 64, 32
+_MOST_VARIANTS = 64
+_UNMISTAKABLE = 32
+_MAY_BE_MEANT = ("_prompts", "_history", "_lead_ins")
+"""Healthy rows have findings of these kinds too, and the judge knows whether they are meant."""
+
+
+def _fault_count(findings: list[Finding]) -> int:
+    return sum(not kind.endswith(_MAY_BE_MEANT) for kind, _ in findings)
 
 
 class RowReader(Corpus):
@@ -29,20 +36,25 @@ class RowReader(Corpus):
     def findings(self) -> dict[str, dict[str, None]]:
         return defaultdict(dict)
 
+    def _drops_labels_of_the_recipe(self, segment: Segment, row: int) -> bool:
+        due = self.as_the_recipe_encodes(self.rows[row], self.job.supervise)
+        if tuple(due.ids) != segment.ids:
+            return False
+        labels = zip(due.labels[1:], segment.supervised[1:], strict=False)
+        return any(label != IGNORED and not is_supervised for label, is_supervised in labels)
+
     def _of_hidden_labels(self, segment: Segment, match: Match) -> Iterator[Finding]:
-        """Of what rows are not found by: reasoning, and a call's arguments."""
-        if self.job.template == "plain":
-            own = self.as_the_recipe_encodes(self.rows[match.row], self.job.supervise)
-            pairs = list(zip(own.labels, segment.supervised, strict=False))[1:]
-            if tuple(own.ids) == segment.ids and any(due != IGNORED and not on for due, on in pairs):
-                yield "unsupervised_last_answers", ""
+        """Looks at the labels of what rows are not found by: reasoning, and a call's arguments."""
+        if self.job.template == "plain" and self._drops_labels_of_the_recipe(segment, match.row):
+            yield "unsupervised_last_answers", ""
         message = self.turns[match.row][-1].message
         if not match.complete or "weight" in message:
             return
-        starts = [end for role, _, end in match.spans if role != ANSWER][-1:] or [0]
-        stop = None if "tool_calls" in message else match.spans[-1][1]
-        for text in (self.of_text(text).text for text in (thought_of(message), *arguments_of(message))):
-            at = segment.text.find(text, starts[0], stop) if len(text) > TELLING // 2 else -1
+        start = max((span.end for span in match.spans if span.role != ANSWER), default=0)
+        stop = None if "tool_calls" in message else match.spans[-1].start
+        for part in (thought_of(message), *arguments_of(message)):
+            text = self.of_text(part).text
+            at = segment.text.find(text, start, stop) if len(text) > TELLING // 2 else -1
             if at >= 0 and "0" in segment.marks[at : at + len(text)]:
                 yield "unsupervised_last_answers", "its reasoning, or a call's arguments"
 
@@ -96,37 +108,43 @@ class RowReader(Corpus):
             elif "tool_calls" not in turn.message:
                 yield from self._of_supervised_answer(segment, match, turn, span)
 
+    def _is_doubled(self, first: Run, second: Run, *, is_packed: bool, is_last: bool) -> bool:
+        """Judges two special tokens that follow each other."""
+        tokenizer = self.tokenizer
+        if first.special != second.special:
+            return False
+        has_one_use = tokenizer.bos not in (tokenizer.eos, tokenizer.pad)
+        if first.special == tokenizer.bos and (has_one_use or first.offset == 0):
+            return True
+        joins_rows = is_packed and tokenizer.bos == tokenizer.eos
+        # Preference trainers end each side themselves, after the white space that ends a template.
+        closes_a_side = self.job.task == "pairs" and is_last and second.place > first.place + 1
+        return second.supervised and not joins_rows and not closes_a_side
+
     def _of_specials(self, segment: Segment, matches: list[Match]) -> Iterator[str]:
-        """Those that the rows do not spell out themselves."""
-        tokenizer, spans = self.tokenizer, [span for match in matches for span in match.spans]
-        outside = [
-            run
-            if run.special is not None and not any(start <= run.offset < end for _, start, end in spans)
-            else None
-            for run in segment.runs
-            if run.size or run.special is not None
-        ]
-        if tokenizer.pad not in (tokenizer.eos, tokenizer.bos) and any(
-            run and run.supervised and run.special == tokenizer.pad for run in outside
-        ):
+        """Looks at the special tokens that the rows do not spell out themselves."""
+        spans = [span for match in matches for span in match.spans]
+
+        def is_added(run: Run) -> bool:
+            return run.special is not None and not any(span.start <= run.offset < span.end for span in spans)
+
+        runs = [run for run in segment.runs if run.size or run.special is not None]
+        pad = self.tokenizer.pad
+        only_pads = pad not in (self.tokenizer.eos, self.tokenizer.bos)
+        if only_pads and any(run.special == pad and run.supervised and is_added(run) for run in runs):
             yield "supervised_padding"
-        for one, other in itertools.pairwise(outside):
-            if one and other and one.special == other.special:
-                starts = one.special == tokenizer.bos and (
-                    tokenizer.bos not in (tokenizer.eos, tokenizer.pad) or not one.offset
-                )
-                joins = tokenizer.bos == tokenizer.eos and len(matches) > 1
-                # Preference trainers end each side themselves, after the white space that ends a template.
-                closes = self.job.task == "pairs" and other is outside[-1] and other.place > one.place + 1
-                if starts or (other.supervised and not joins and not closes):
-                    yield "doubled"
+        for first, second in itertools.pairwise(runs):
+            if not (is_added(first) and is_added(second)):
+                continue
+            if self._is_doubled(first, second, is_packed=len(matches) > 1, is_last=second is runs[-1]):
+                yield "doubled"
 
     def _of_tokens(self, sequence: Sequence, labels: tuple[int, ...]) -> Iterator[str]:
-        tokens = [t for t in zip(sequence.ids, labels, sequence.attended, strict=True) if t[1] != IGNORED]
+        supervised = [place for place, label in enumerate(labels) if label != IGNORED]
         # Some templates teach the end of one turn at the first token of the next.
-        if any(label not in (token, self.tokenizer.eos) for token, label, _ in tokens):
+        if any(labels[place] not in (sequence.ids[place], self.tokenizer.eos) for place in supervised):
             yield "misaligned"
-        if not all(attended for *_, attended in tokens):
+        if not all(sequence.attended[place] for place in supervised):
             yield "supervised_padding"
         hidden = {token for token, seen in zip(sequence.ids, sequence.attended, strict=True) if not seen}
         # A trainer may pad with any one token, and sequences_of pads with 0.
@@ -139,25 +157,29 @@ class RowReader(Corpus):
         return {turn.text[-TELLING:] for at in long for turn in self.turns[at][-1:]}
 
     def _is_an_end(self, segment: Segment) -> bool:
-        """Of a row that was cut from the left."""
+        """Tells whether it is what is left of a row that was cut from the left."""
         tail = segment.text[-8 * TELLING :]
         return self.is_full(segment) and any(tail[at : at + TELLING] in self._ends for at in range(len(tail)))
 
+    def _of_variant(self, segment: Segment, match: Match, *, labelled: bool) -> list[Finding]:
+        text = RowText(self, segment, match)
+        findings = list(text.findings())
+        if text.rendered:
+            self.rendered.add(match.row)
+        if not labelled:
+            return findings
+        findings += self._of_labels(segment, match)
+        if not any(kind.startswith("unsupervised_") and "prompt" not in kind for kind, _ in findings):
+            findings += self._of_hidden_labels(segment, match)
+        return findings
+
     def _of_row(self, segment: Segment, match: Match, *, labelled: bool) -> list[Finding]:
-        """Of rows with the same turns, it may be any."""
-        variants, first = self.variants[match.row], None
-        for own in (replace(match, row=row) for row in variants if len(variants) <= _MOST_VARIANTS):
-            text, found = RowText(self, segment, own), list(self._of_labels(segment, own)) if labelled else []
-            if labelled and not any(
-                kind.startswith("unsupervised_") and "prompt" not in kind for kind, _ in found
-            ):
-                found += self._of_hidden_labels(segment, own)
-            found = [*text.findings(), *found]
-            self.rendered.update([match.row] * text.rendered)
-            # These three are found in healthy rows too, and the judge knows whether they are meant.
-            faults = [kind for kind, _ in found if not kind.endswith(("_prompts", "_history", "_lead_ins"))]
-            first = min(first or (len(faults), found), (len(faults), found), key=lambda one: one[0])
-        return first[1] if first else []
+        """Of rows with the same turns, the sequence may be any, so the one that fits best counts."""
+        variants = self.variants[match.row]
+        if len(variants) > _MOST_VARIANTS:
+            return []
+        of_each = [self._of_variant(segment, replace(match, row=row), labelled=labelled) for row in variants]
+        return min(of_each, key=_fault_count)
 
     def _of_segment(self, segment: Segment, *, labelled: bool) -> Iterator[str]:
         matches = self.matches(segment)
@@ -171,8 +193,8 @@ class RowReader(Corpus):
         if self.limit and len(segment.ids) > joined * (self.limit + 1):
             yield "overlong"
         if matches and all(match.complete and match.known for match in matches):
-            renderings = (self.rendering(match.row) for match in matches if len(matches) == 1)
-            if not any(rendering and rendering.text == segment.text for rendering in renderings):
+            rendering = self.rendering(matches[0].row) if len(matches) == 1 else None
+            if rendering is None or rendering.text != segment.text:
                 yield from self._of_specials(segment, matches)
 
     def _name(self, row: int) -> str:
@@ -182,24 +204,32 @@ class RowReader(Corpus):
     def note(self, kind: str, place: str) -> None:
         self.findings[kind][place] = None
 
+    def _is_unmistakable(self, segment: Segment, match: Match) -> bool:
+        return match.complete or (self.is_full(segment) and match.length >= _UNMISTAKABLE)
+
+    def _read_segment(self, segment: Segment, place: str | None, *, labelled: bool) -> list[Match]:
+        matches = self.matches(segment)
+        if place is None:
+            matches = [match for match in matches if self._is_unmistakable(segment, match)]
+        else:
+            is_one_row = len(matches) == 1 and matches[0].known
+            for kind in self._of_segment(segment, labelled=labelled):
+                self.note(kind, self._name(matches[0].row) if is_one_row else place)
+        if not matches and self._is_an_end(segment):
+            return [Match(row=0, spans=[], complete=False, alike=1, known=False)]
+        for match in matches:
+            if match.known:
+                name = self._name(match.row)
+                for kind, what in self._of_row(segment, match, labelled=labelled):
+                    self.note(kind, f"{name} ({what})" if what else name)
+        return matches
+
     def read(self, sequence: Sequence, place: str | None) -> list[Match]:
         """Without a place it may be of other data, and only unmistakable rows are looked at."""
-        labelled, found = sequence.labels is not None, []
-        for kind in self._of_tokens(sequence, sequence.labels) if sequence.labels and place else ():
-            self.note(kind, str(place))
+        if sequence.labels and place:
+            for kind in self._of_tokens(sequence, sequence.labels):
+                self.note(kind, place)
+        found = []
         for segment in self.segments(sequence):
-            matches = [
-                match
-                for match in self.matches(segment)
-                if place or match.complete or (self.is_full(segment) and match.length >= _UNMISTAKABLE)
-            ]
-            if not matches and self._is_an_end(segment):
-                found.append(Match(0, [], False, 1, known=False))
-            alone = self._name(matches[0].row) if len(matches) == 1 and matches[0].known else place
-            for kind in self._of_segment(segment, labelled=labelled) if place else ():
-                self.note(kind, str(alone))
-            for match in (match for match in matches if match.known):
-                for kind, what in self._of_row(segment, match, labelled=labelled):
-                    self.note(kind, self._name(match.row) + (f" ({what})" if what else ""))
-            found += matches
+            found += self._read_segment(segment, place, labelled=sequence.labels is not None)
         return found

@@ -9,7 +9,7 @@ import torch
 from ..encoding import IGNORED
 from ..subject.batch import Batch
 from ..subject.tokenizer import Tokenizer
-from .row_finder import squash
+from .turns import squash
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,7 @@ class Decoder:
         for start, stop in itertools.pairwise((0, *sequence.starts, len(sequence.ids))):
             places = (place for place in range(start, stop) if sequence.attended[place])
             tokens = [Token(place, sequence.ids[place], labels[place] != IGNORED) for place in places]
-            if tokens := self._without_padding(tokens):
+            tokens = self._without_padding(tokens)
+            if tokens:
                 segments.append(self._segment(tokens))
         return segments or [self._segment([])]

@@ -11,12 +11,14 @@ from ..subject.tokenizer import tokenizer_settings
 from .text_index import shared_start
 
 _GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-_MARK, _ANSWER = "\ue000", "\ue001"
+_MARK = "\ue000"
+_ANSWER = "\ue001"
 _PROMPT_END = 8
 
 
 def source_in(folder: str) -> str | None:
-    if (path := Path(folder, "chat_template.jinja")).is_file():
+    path = Path(folder, "chat_template.jinja")
+    if path.is_file():
         return path.read_text(encoding="utf-8")
     source = tokenizer_settings(folder).get("chat_template")
     return source if isinstance(source, str) else None

@@ -5,12 +5,17 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-_HEAD, _MOST_STARTS = 3, 8
+_HEAD = 3
+_MOST_STARTS = 8
 
 
 def shared_start(most: int, holds: Callable[[int], bool]) -> int:
     """The largest size up to `most` for which it holds."""
     return bisect.bisect_left(range(1, most + 1), True, key=lambda size: not holds(size))
+
+
+def _shared_prefix(part: str, text: str) -> str:
+    return part[: shared_start(len(part), lambda size: text.startswith(part[:size]))]
 
 
 class TextIndex:
@@ -35,14 +40,18 @@ class TextIndex:
 
     def places(self, text: str, skipping: int | None = None) -> dict[str, list[int]]:
         """Where each stands. With `skipping`, none are looked for inside those of that length or more."""
-        found, at = defaultdict(list), 0
+        found = defaultdict(list)
+        at = 0
         while at < len(text):
             step = 1
-            if rest := self._rest(text, at):
+            rest = self._rest(text, at)
+            if rest:
                 index = self._starting(rest, bisect.bisect_right(self._parts, rest) - 1)
                 while index >= 0:
-                    found[part := self._parts[index]].append(at)
-                    step = max(step, len(part) if skipping and len(part) >= skipping else 1)
+                    part = self._parts[index]
+                    found[part].append(at)
+                    if skipping and len(part) >= skipping:
+                        step = max(step, len(part))
                     index = self._shorter[index]
             at += step
         return found
@@ -52,10 +61,11 @@ class TextIndex:
             index = bisect.bisect_right(self._parts, rest)
             for part in self._parts[max(index - 1, 0) : index + 1]:
                 if rest.startswith(part[:least]):
-                    yield part[: shared_start(len(part), lambda size: rest.startswith(part[:size]))]  # noqa: B023
+                    yield _shared_prefix(part, rest)
 
     def longest_starts(self, text: str, least: int, most: int) -> Iterator[tuple[int, list[str]]]:
         """For the longest starts that stand in the text: how many strings have it, and `most` of them."""
         for start in heapq.nlargest(_MOST_STARTS, sorted(set(self._starts(text, least))), key=len):
-            first, last = (bisect.bisect_left(self._parts, start + end) for end in ("", "\U0010ffff"))
+            first = bisect.bisect_left(self._parts, start)
+            last = bisect.bisect_left(self._parts, start + "\U0010ffff")
             yield last - first, self._parts[first : min(last, first + most)]

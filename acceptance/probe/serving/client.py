@@ -56,7 +56,8 @@ def _ask(port: int, request: dict[str, Any]) -> dict[str, Any]:
         return {"problem": f"it answered HTTP {status}: {shown}"}
     try:
         reply = json.loads(content)
-        choice, tokens = reply["choices"][0], (reply.get("usage") or {}).get("completion_tokens")
+        choice = reply["choices"][0]
+        tokens = (reply.get("usage") or {}).get("completion_tokens")
         return {
             "text": str(choice["message"]["content"] or "")[-100_000:],
             "finish_reason": choice.get("finish_reason") and str(choice["finish_reason"]),

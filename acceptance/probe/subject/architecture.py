@@ -124,14 +124,20 @@ class Architecture:
 
     def _name_arguments(self, batch: Batch) -> None:
         beside = [
-            one for one in batch.call.tensors() if one is not batch.ids and one.shape == batch.ids.shape
+            tensor
+            for tensor in batch.call.tensors()
+            if tensor is not batch.ids and tensor.shape == batch.ids.shape
         ]
         # A mask of the loss hides the start of every row, and one of the padding may be true where it hides.
-        masks = (one for one in beside if _is_mask(one) and (one != 0).all(dim=1).any())
+        masks = (tensor for tensor in beside if _is_mask(tensor) and (tensor != 0).all(dim=1).any())
         batch.mask = next(masks, None)
-        batch.positions = next((one for one in beside if _counts_up(one) and not _is_mask(one)), None)
+        batch.positions = next(
+            (tensor for tensor in beside if _counts_up(tensor) and not _is_mask(tensor)), None
+        )
         if self.job.head == "seq2seq":
-            later = Call(tuple(one for one in _in_order(self.model, batch.call) if one is not batch.ids), {})
+            later = Call(
+                tuple(tensor for tensor in _in_order(self.model, batch.call) if tensor is not batch.ids), {}
+            )
             batch.decoder_ids = token_ids(self.model, later)
 
     def take_announced_labels(self, batch: Batch, labels: torch.Tensor) -> None:
@@ -280,7 +286,7 @@ class Architecture:
         shape = shape_of(self.embedding.weight)
         tables = (module for module in self.model.modules() if isinstance(module, torch.nn.Embedding))
         return list(
-            dict.fromkeys([self.embedding, *(one for one in tables if shape_of(one.weight) == shape)])
+            dict.fromkeys([self.embedding, *(table for table in tables if shape_of(table.weight) == shape)])
         )
 
     def auxiliary_loss_weight(self, stated: float | None, batches: list[Batch]) -> float:

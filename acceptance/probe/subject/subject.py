@@ -79,8 +79,10 @@ class Subject:
         self.files = ModelFiles(Path(self.job.model))
         architecture.open_files(self.files)
         self._prefix = canonical_name((library_model_in(self.model) or ("",))[0]) + "."
-        self.modules: NamedModules = [(self._name(name), one) for name, one in self.model.named_modules()]
-        self.tensors: Values = {self._name(name): one for name, one in self.model.named_parameters()}
+        self.modules: NamedModules = [
+            (self._name(name), module) for name, module in self.model.named_modules()
+        ]
+        self.tensors: Values = {self._name(name): tensor for name, tensor in self.model.named_parameters()}
         self.adapters = adapters_of(architecture, self.modules)
         kernels = next((kind for kind in exported("KERNELS") if kind.is_in(self.model)), Kernels)
         self.kernels: Kernels = kernels(self.model, self.job)

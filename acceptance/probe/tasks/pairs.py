@@ -193,7 +193,9 @@ class Pairs(Sft):
         found = {"chosen and rejected exchanged": list(map(float, swapped))}
         if self.settings.loss not in _WITHOUT_REFERENCE:
             at_zero = float(pair_losses(self.settings, torch.zeros(1), torch.zeros(1)))
-            found["a reference that moves with the policy"] = [at_zero * self.units(one) for one in batches]
+            found["a reference that moves with the policy"] = [
+                at_zero * self.units(batch) for batch in batches
+            ]
         return found
 
     @property

@@ -16,7 +16,8 @@ from transformers.models.auto import modeling_auto
 from ..recorder import describe
 from .shrinking import shrunk
 
-_MOST_WEIGHTS, _LENGTH = 30_000_000, 40
+_MOST_WEIGHTS = 30_000_000
+_LENGTH = 40
 _NOT_CAUSAL = ("xlnet", "xlm", "cpmant", "prophetnet")
 _SPREAD = 0.115  # As in the five fixed models: at the usual 0.02, attention is flat.
 

@@ -5,7 +5,9 @@ from typing import Any
 
 Config = dict[str, Any]
 
-WIDTH, _HEAD, _POSITIONS = 64, 16, 2048
+WIDTH = 64
+_HEAD = 16
+_POSITIONS = 2048
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks", "depth")
 _SIZES = {
     r"hidden_size|hidden_dim|d_model|n_embd|emb_dim|embed_dim|embedding_(dim|size)|dim|word_embed_proj_dim"
@@ -45,18 +47,19 @@ def _size(key: str) -> int | None:
 
 
 def _kept_layers(config: Config, depth: int) -> list[int]:
-    """One of each kind, and two at least."""
-    lists = [one for key, one in config.items() if isinstance(one, list) and len(one) == depth]
-    lists += [
-        [at in one for at in range(depth)] for key, one in config.items() if _PLACES.search(key) and one
-    ]
-    lists = [one for one in lists if len(set(map(repr, one))) < max(depth // 2, 3)]
+    """Returns one layer of each kind, and two at least."""
+    settings = [value for value in config.values() if isinstance(value, list) and len(value) == depth]
+    for key, places in config.items():
+        if _PLACES.search(key) and places:
+            settings.append([layer in places for layer in range(depth)])
+    # A setting that differs in most layers is a size, and marks no kind.
+    settings = [values for values in settings if len(set(map(repr, values))) < max(depth // 2, 3)]
     kinds: dict[str, int] = {}
-    for at in range(depth):
-        kinds.setdefault(repr([one[at] for one in lists]), at)
-    return sorted(
-        list(dict.fromkeys([*kinds.values(), *range(depth)]))[: max(2, min(len(kinds), _MOST_LAYERS))]
-    )
+    for layer in range(depth):
+        kinds.setdefault(repr([values[layer] for values in settings]), layer)
+    by_priority = list(dict.fromkeys([*kinds.values(), *range(depth)]))
+    count = max(2, min(len(kinds), _MOST_LAYERS))
+    return sorted(by_priority[:count])
 
 
 def _fewer_layers(config: Config) -> Config:
@@ -64,7 +67,8 @@ def _fewer_layers(config: Config) -> Config:
     listed = config.get("layer_types") or config.get("layers_block_type") or ()
     if not (depth := config[name] if name else len(listed)):
         return config
-    kept, small = _kept_layers(config, depth), dict(config)
+    kept = _kept_layers(config, depth)
+    small = dict(config)
     for key, value in config.items():
         if key in _DEPTHS or re.fullmatch(r"encoder_layers|num_(de|en)coder_layers", key):
             small[key] = len(kept) if type(value) is int else value
@@ -73,8 +77,8 @@ def _fewer_layers(config: Config) -> Config:
         elif isinstance(value, list) and len(value) == depth and key != "architectures":
             small[key] = [value[at] for at in kept]
         elif isinstance(value, dict) and value and all(str(at).isdigit() for at in value) and "layer" in key:
-            own = {int(at): item for at, item in value.items()}
-            small[key] = {str(new): own[old] for new, old in enumerate(kept) if old in own}
+            by_layer = {int(at): item for at, item in value.items()}
+            small[key] = {str(new): by_layer[old] for new, old in enumerate(kept) if old in by_layer}
     return small
 
 

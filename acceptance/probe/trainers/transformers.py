@@ -176,7 +176,7 @@ class Trainer(Watch):
         self.statement.labels_of = partial(_labels_among, dict(inputs))
         if self._running and "input_ids" in inputs:
             of_the_model = {
-                key: one for key, one in inputs.items() if not key.startswith(_INPUTS_OF_THE_LOSS)
+                key: value for key, value in inputs.items() if not key.startswith(_INPUTS_OF_THE_LOSS)
             }
             if batch := self.events.batch_of(of_the_model):
                 self._running.batches.append(batch)

@@ -34,7 +34,9 @@ def _is_repeatable(model: torch.nn.Module) -> bool:
     backends = [layer.wrapper for layer in _layers(model) if getattr(layer, "wrapper", None) is not None]
     if not backends:
         return False
-    return not any(getattr(one, "lora_dropout", 0) or "SkipLoRA" in one.method for one in backends)
+    return not any(
+        getattr(backend, "lora_dropout", 0) or "SkipLoRA" in backend.method for backend in backends
+    )
 
 
 def _bits(layer: torch.nn.Module, args: dict[str, Any]) -> int | None:
@@ -107,9 +109,15 @@ class Kt(Kernels):
         return {mapping.names[id(tensor)]: experts for tensor in fused}
 
     def adapted_routers(self, modules: NamedModules) -> list[str]:
-        replaced = [one for one in _layers(self.model) if getattr(one, "_original_router", None) is not None]
+        replaced = [
+            layer for layer in _layers(self.model) if getattr(layer, "_original_router", None) is not None
+        ]
         proxies = {id(getattr(layer, layer._router_attr)) for layer in replaced}
-        return [name_in_files(name) for name, one in modules if id(one) in proxies and hasattr(one, "lora_A")]
+        return [
+            name_in_files(name)
+            for name, module in modules
+            if id(module) in proxies and hasattr(module, "lora_A")
+        ]
 
 
 KERNELS = Kt

@@ -115,9 +115,9 @@ class LitLora(Adapters):
     @property
     def _layers(self) -> list[tuple[str, Any]]:
         return [
-            (name, one)
-            for name, one in self.modules
-            if _is_litgpts(one, "LoRALayer") and hasattr(one, "lora_A")
+            (name, module)
+            for name, module in self.modules
+            if _is_litgpts(module, "LoRALayer") and hasattr(module, "lora_A")
         ]
 
     def lora_layers(self) -> list[wire.Adapted]:

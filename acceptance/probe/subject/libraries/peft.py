@@ -85,7 +85,9 @@ class Peft(Adapters):
 
     @staticmethod
     def is_in(model: torch.nn.Module) -> bool:
-        return any(getattr(one, "peft_config", None) or _is_lora_layer(one) for one in model.modules())
+        return any(
+            getattr(module, "peft_config", None) or _is_lora_layer(module) for module in model.modules()
+        )
 
     def _find_inactive(self) -> set[str]:
         active: set[str] = set()
@@ -203,7 +205,9 @@ class Peft(Adapters):
         return self.initialisation if self.initialisation in ("false", "loftq") else None
 
     def trained_tokens(self) -> list[int]:
-        return [token for _, one in self.modules for _, tokens in _trainable_tokens(one) for token in tokens]
+        return [
+            token for _, module in self.modules for _, tokens in _trainable_tokens(module) for token in tokens
+        ]
 
     def copied_weight(self, module: str, key: str) -> str | None:
         return f"{_COPY.sub('', module)}.{key}" if _COPY.search(module) else None
