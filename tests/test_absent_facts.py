@@ -12,7 +12,7 @@ from tests.conftest import read
 DECIDE_NOTHING = {
     "steps.layer_norms": "drawn in the report",
     "replay.external": "counted in a message",
-    "reload.streamed": "says how the plain model was read",
+    "reload.streamed": "says how the reference model was read",
     "layers.parts.adrift": "adds a caveat to a message",
     "layers.parts.forward.rank": "names the rank in a failure",
     "layers.parts.backward.rank": "names the rank in a failure",

@@ -150,7 +150,9 @@ def _ensure_updates_redone(case: CaseFacts) -> None:
 def _unlike_adam(case: CaseFacts) -> CheckResult | None:
     _ensure_updates_redone(case)
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
-        for update in facts.updates if case.format.records(_ALL_UPDATES) or case.expected.plain_adam else ():
+        for update in (
+            facts.updates if case.format.records(_ALL_UPDATES) or case.expected.is_usual_adam else ()
+        ):
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
                     f"Step {update.step} did not change {update.name} as AdamW does with its group's "

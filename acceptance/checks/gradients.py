@@ -83,7 +83,10 @@ def _judge_loss(case: CaseFacts) -> CheckResult:
     objective = _objective(case)
     gaps = []
     for rank, replay, steps in _replayed(case):
-        expected, total = replay.losses[objective], sum(sum(step.backward_losses) for step in steps)
+        if not any(step.backward_losses for step in steps):
+            raise NotRunError(f"No backward pass of step {replay.step} began at a loss that is one number.")
+        expected = replay.losses[objective]
+        total = sum(sum(step.backward_losses) for step in steps)
         # Gradients are averaged over ranks. A script may sum them instead, which grad.replay verifies.
         readings = [total / len(steps), *([total] if case.expected.may_sum_over_ranks else [])]
         trained = min(readings, key=lambda reading: severity(loss_gap(reading, expected)))

@@ -71,7 +71,8 @@ def _hang(phase: Phase, launch: Launch) -> CheckResult:
     limit = launch.timeout if timed_out else launch.stall
     # Later launches load what the first one has loaded in time.
     loads = launch.phase in (TRAIN, SERVE) and all(rank.stage in _LOADING for rank in launch.ranks)
-    if loads or any(rank.stage == "loading the plain model" for rank in launch.ranks):
+    loads_the_reference = any((rank.stage or "").endswith(" model") for rank in launch.ranks)
+    if loads or loads_the_reference:
         message = (
             f"The job was still loading, and silent, when its limit of {limit:g} s ran out. A large model on "
             f"a slow disk looks the same as a hang. Raise '{'timeout' if timed_out else 'stall'}', or read "

@@ -54,7 +54,7 @@ def _unplanned_randomness(case: CaseFacts) -> CheckResult | None:
     "full",
     *_READS,
     Read("randomness", when="deterministic"),
-    applies=f"{_AS_STORED} unquantised starts_plain",
+    applies=f"{_AS_STORED} unquantised starts_as_stored",
     tolerance=(1e-4, 2e-2, 1e-1),
 )
 def model_reference(case: CaseFacts) -> CheckResult:
@@ -124,7 +124,7 @@ def _judge(case: CaseFacts, stage: str, doing: str) -> CheckResult:
     "adapter.reload",
     "full",
     *_READS,
-    applies=f"{_AS_STORED} saves_peft starts_plain",
+    applies=f"{_AS_STORED} saves_peft starts_as_stored",
     tolerance=(1e-4, 2e-2, 1e-1),
 )
 def adapter_reload(case: CaseFacts) -> CheckResult:
@@ -135,7 +135,7 @@ def adapter_reload(case: CaseFacts) -> CheckResult:
     "adapter.merge",
     "full",
     *_READS,
-    applies=f"{_AS_STORED} saves_peft starts_plain unquantised mergeable",
+    applies=f"{_AS_STORED} saves_peft starts_as_stored unquantised mergeable",
     tolerance=(1e-4, 3e-2, 1.5e-1),
 )
 def adapter_merge(case: CaseFacts) -> CheckResult:

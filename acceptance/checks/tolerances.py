@@ -4,7 +4,7 @@ from typing import Literal
 
 Precision = Literal["fp32", "fp16", "bf16"]
 
-# The layer checks add this many times the error that the plain layer has in the dtype of training.
+# The layer checks add this many times the error that the reference layer has in the dtype of training.
 NOISE_FACTOR = 2
 
 # Noise above this would let a wrong layer pass. The second is for a case that quantises its model.

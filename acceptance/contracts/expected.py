@@ -159,7 +159,7 @@ class Expected:
     base_as_stored: Condition = True
     model_as_stored: Condition = True
     layers_as_stored: Condition = True
-    starts_plain: Condition = True
+    starts_as_stored: Condition = True
     weights: Weights | Unknown = UNSTATED
     """Set if the model's own are trained, and no adapter."""
     adapter_kind: str | Unknown = UNSTATED
@@ -212,7 +212,7 @@ class Expected:
     warms_up: bool | Unknown = UNSTATED
     optimizer: Optimizer = Optimizer()
     adam: bool = False
-    plain_adam: bool = False
+    is_usual_adam: bool = False
     """With no rules of its own for some tensors."""
     reports_steps: bool = False
     logs_losses: bool = False

@@ -445,14 +445,14 @@ class Reload(Fact):
 
 
 class Deviation(Fact):
-    """A relative error against the plain layer in fp32."""
+    """A relative error against the reference layer in fp32."""
 
     module: str
     """Within the layer; empty for the layer's own code."""
     what: Literal["output", "input", "tensor", "weight", "link"]
     error: Number
     noise: Number
-    """The same error, for the plain layer in the dtype of training."""
+    """The same error, for the reference layer in the dtype of training."""
     rank: int | None = None
 
 
@@ -473,7 +473,7 @@ class Layers(Fact):
     dtype: Literal["fp32", "fp16", "bf16"]
     parts: list[Part]
     disorder: str | None = None
-    """How the order in which the layers ran differs from the plain model's."""
+    """How the order in which the layers ran differs from the reference model's."""
     uncovered: Names
     """Trained tensors of no known kind, which were put back to their start."""
     trainer_modules: list[str]

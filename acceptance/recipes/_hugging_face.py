@@ -329,7 +329,7 @@ class OnTrainer(WithArguments):
             must_evaluate_by=0 if stated.any_of("do_eval") else known.must_evaluate_by,
             may_evaluate=unless(not known.evaluates, "The case does not evaluate."),
             adam=adam,
-            plain_adam=adam and not args.get("optim_args"),
+            is_usual_adam=adam and not args.get("optim_args"),
             reports_steps=True,
             logs_losses=(args.get("logging_steps"), args.get("logging_strategy", "steps")) == (1, "steps"),
         )

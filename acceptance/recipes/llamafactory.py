@@ -229,12 +229,12 @@ class LlamaFactory(OnTrainer):
             and stated.without(
                 "shift_attn mixture_of_depths", "makes the layers differ from the model's own"
             ),
-            starts_plain=unless(earlier, STARTED),
+            starts_as_stored=unless(earlier, STARTED),
             adapter_kind=UNSTATED if known.weights else kind.upper(),
             adapter=_adapter(stated) if kind == "lora" else UNSTATED,
             optimizer=_optimizer(stated, known.optimizer),
             adam=adam,
-            plain_adam=known.plain_adam and one_rate and not kt,
+            is_usual_adam=known.is_usual_adam and one_rate and not kt,
         )
 
 

@@ -77,7 +77,7 @@ class Trainer(OnTrainer):
             adapter=adapter_of(stated.lora) if kind == "LORA" else UNSTATED,
             supervision=known.supervision and replace(known.supervision, template="plain"),
             keeps_the_base=unless(start not in (True, False, "gaussian"), REWRITES),
-            starts_plain=unless(start is False, STARTED),
+            starts_as_stored=unless(start is False, STARTED),
         )
 
 

@@ -18,6 +18,8 @@ PATCHED = [
     (torch.nn.functional, "cross_entropy"),
     (torch.nn.functional, "nll_loss"),
     (torch.autograd, "backward"),
+    (torch.autograd, "grad"),
+    (torch.nn.Module, "named_parameters"),
     (torch.cuda, "is_available"),
     (torch.distributed, "destroy_process_group"),
     (torch.optim.Optimizer, "__init__"),

@@ -116,6 +116,11 @@ def _is_neutral(start: torch.Tensor) -> bool:
 def _ensure_is_the_given_model(replayer: Replayer) -> None:
     """A module of no known library is compared only if it is seen to be made of the model's files."""
     subject = replayer.subject
+    outer_head = subject.architecture.outer_head
+    if outer_head is not None and any(entry.external for entry in subject.adapter.values()):
+        raise CannotRebuildError(
+            f"the loop trains a {type(outer_head).__name__} outside the model as its head"
+        )
     if subject.architecture.has_known_names:
         return
     weights = [name for name in subject.tensors if subject.trains_weights or name in subject.base]

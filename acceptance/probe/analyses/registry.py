@@ -30,8 +30,10 @@ class Analysis:
     def ensure_possible(self, replayer: Replayer) -> None:
         if self.tokens and not replayer.first_batch.ids.numel():
             raise NotUnderstoodError(
-                "The model is given no token ids, so there is no text to judge. Waive the check."
+                "The model is given no token ids, so there is no text to judge. State 'head: other'."
             )
+        if self.tokens:
+            replayer.architecture.ensure_rows_first()
         facts = replayer.recorder.facts
         for name in self.needs:
             if name in facts.unmeasured:

@@ -108,10 +108,14 @@ def _compare_by_value(
             under_its_name[name].append(stored)
         elif stored.shape in shapes:
             unnamed[_stored_digest(stored)] += 1
+    named = [stored for copies in under_its_name.values() for stored in copies]
     for name, copies in under_its_name.items():
         digests = _value_digests(replayer, name)
         shape = tuple(replayer.final[name].shape)
         if any(_stored_digest(stored) in digests for stored in copies):
+            continue
+        # A tensor outside the model has no name here, and its key may end like another's.
+        if replayer.adapter[name].external and any(_stored_digest(stored) in digests for stored in named):
             continue
         elsewhere = next((found for found in digests if unnamed[found]), None)
         if elsewhere:

@@ -8,7 +8,7 @@ import torch
 
 from ..blame import own_work
 from ..job import Job
-from ..patching import Undo, wrap
+from ..patching import Undo, before, wrap
 from ..subject.architecture import Architecture
 from ..subject.batch import Batch, Call
 from ..subject.finding import Found, Search, architecture_of, unwrapped
@@ -25,6 +25,8 @@ class Window:
 
     batches: list[Batch] = field(default_factory=list)
     backward_losses: list[float] = field(default_factory=list)
+    differentiated_losses: list[float] = field(default_factory=list)
+    """Those that were given to `torch.autograd.grad`. They count where there was no backward pass."""
 
 
 def _random_state(device: torch.device) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -59,17 +61,29 @@ class Batches:
         self._takes_tokens = True
         self._backward_depth = 0
         self._search = Search(self._on_found, self._note_candidate)
-        self._undo: list[Undo] = [self._search.end, wrap(torch.autograd, "backward", self._backward)]
+        self._undo: list[Undo] = [
+            self._search.end,
+            wrap(torch.autograd, "backward", self._backward),
+            before(torch.autograd, "grad", self._note_differentiated),
+        ]
 
     def close(self) -> None:
         for undo in reversed(self._undo):
             undo()
+
+    def expect_model_of(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.architecture is None:
+            self._search.expect_model_of(optimizer)
+
+    def is_in_backward(self) -> bool:
+        return bool(self._backward_depth)
 
     def take_window(self) -> Window:
         if self._own_loss:
             self._own_loss.end_batch()
         window = self.window
         window.batches = [batch for batch in window.batches if batch.used]
+        window.backward_losses = window.backward_losses or window.differentiated_losses
         self.window = Window()
         return window
 
@@ -84,9 +98,12 @@ class Batches:
 
     @own_work
     def _on_found(self, found: Found) -> None:
-        self.architecture = architecture_of(unwrapped(found.called), self._job)
+        called = unwrapped(found.called)
+        model = self._search.whole_of(called) if self._job.head == "causal" else called
+        self.architecture = architecture_of(model, self._job)
         around = [*self._search.wrappers, found.called]
-        self._own_loss = OwnLoss(self.architecture, lambda: bool(self._backward_depth))
+        has_its_head = model is not called and self.architecture.head is not None
+        self._own_loss = OwnLoss(self.architecture, self.is_in_backward, has_its_head=has_its_head)
         self._undo += [self._own_loss.close, watch_calls(found, self._before_forward, self._after_forward)]
         # After a forward pass with no backward one, DDP would take the probe's gradients for those it awaits.
         for module in {module for outer in around for module in outer.modules()}:
@@ -105,7 +122,7 @@ class Batches:
         batch.random_state = _random_state(found.device)
         self._candidate = found, batch
         self.precision.note_autocast(found.device)
-        self._candidates_loss = OwnLoss(architecture, lambda: bool(self._backward_depth))
+        self._candidates_loss = OwnLoss(architecture, self.is_in_backward)
         self._candidates_loss.begin_batch(batch)
         self._undo.append(self._candidates_loss.close)
 
@@ -153,6 +170,12 @@ class Batches:
         if loss is not None:
             batch.loss = float(loss.detach())
             self._on_loss(batch.loss)
+
+    def _note_differentiated(self, outputs: Any, *_args: object, **_kwargs: object) -> None:
+        if self._open or self._backward_depth or torch.compiler.is_compiling():
+            return  # A fused loss or a checkpoint is at work.
+        if isinstance(outputs, torch.Tensor) and not outputs.dim() and type(outputs) is torch.Tensor:
+            self.window.differentiated_losses.append(float(outputs.detach()) / self.scale)
 
     def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.architecture is None and self._candidate:

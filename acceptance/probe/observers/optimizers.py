@@ -51,6 +51,7 @@ class Optimizers:
     def __init__(
         self,
         *,
+        on_made: Callable[[Any], None],
         on_step: Callable[[Any], None],
         on_repeated_closure: Callable[[], object],
         on_skip: Callable[[], None],
@@ -58,6 +59,7 @@ class Optimizers:
     ) -> None:
         """`on_step` is called once the gradients are complete, and before the update."""
         self.steps = 0
+        self._on_made = on_made
         self._on_step = on_step
         self._on_repeated_closure = on_repeated_closure
         self._on_skip = on_skip
@@ -68,7 +70,7 @@ class Optimizers:
         self._clip = Clip()
         self._undo = [
             register_optimizer_step_pre_hook(self._before_step).remove,
-            before(torch.optim.Optimizer, "__init__", _collector(self._made)),
+            wrap(torch.optim.Optimizer, "__init__", self._make),
             before(torch.optim.lr_scheduler.LRScheduler, "__init__", _collector(self._schedulers)),
             before(torch.amp.GradScaler, "scale", self._note_scale),
             wrap(torch.amp.GradScaler, "step", self._scaler_step),
@@ -82,6 +84,11 @@ class Optimizers:
     def close(self) -> None:
         for undo in reversed(self._undo):
             undo()
+
+    def _make(self, initialise: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(optimizer, *args, **kwargs)
+        self._made.append(weakref.ref(optimizer))
+        own_work(self._on_made)(optimizer)
 
     def beside(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         """Returns the stepping optimizer, and any other whose parameters have gradients too."""

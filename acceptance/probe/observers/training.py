@@ -48,6 +48,7 @@ class Training:
             job, self._statement, on_model=self._on_model, on_batch=self._on_batch, on_loss=self._on_loss
         )
         self._optimizers = Optimizers(
+            on_made=self._batches.expect_model_of,
             on_step=self._on_step,
             on_repeated_closure=self._batches.take_window,
             on_skip=self._on_skip,
@@ -145,6 +146,12 @@ class Training:
     @own_work
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_in_sharded_step:
+            return
+        if self._batches.is_in_backward():
+            self._recorder.facts.unmeasured["steps"] = (
+                "An optimizer steps inside the backward pass, so there is no moment at which all gradients "
+                "can be read. Step after the backward pass."
+            )
             return
         # A second optimizer's step belongs to the same window.
         is_another = bool(self._stepped) and id(optimizer) not in self._stepped

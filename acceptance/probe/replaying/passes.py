@@ -76,6 +76,8 @@ class Passes:
     def in_pass(self) -> Iterator[None]:
         try:
             yield
+        except NotUnderstoodError:  # It is about the output of a pass that has ended.
+            raise
         except Exception:
             self.interrupted = True
             raise
@@ -83,6 +85,7 @@ class Passes:
     def run(self, call: Call, batch: Batch, model: torch.nn.Module | None = None) -> torch.Tensor:
         """Makes the call on the device and in the precision of training, and returns the logits."""
         self.recorder.heartbeat()
+        self.subject.ensure_whole()
         device = self.training.precision.device
         autocast = self.training.precision.autocast
         on_device = call.changed(lambda tensor: tensor.to(device, copy=True))

@@ -60,6 +60,14 @@ def _counts_up(tensor: torch.Tensor) -> bool:
     return bool((tensor[:, 0] == 0).all() and ((later == tensor[:, :-1] + 1) | (later == 0)).all())
 
 
+def _is_time_first(ids: torch.Tensor, targets: torch.Tensor) -> bool:
+    """Tells whether nearly every target is the token below it, and few are the token beside it."""
+    count = int((targets[:-1] != IGNORED).sum())
+    below = int((targets[:-1] == ids[1:]).sum())
+    beside = int((targets[:, :-1] == ids[:, 1:]).sum())
+    return beside < count / 2 < below
+
+
 def _in_order(model: torch.nn.Module, call: Call) -> list[torch.Tensor]:
     """Returns the call's tensors in the order in which the model declares its arguments."""
     declared = list(inspect.signature(model.forward).parameters)
@@ -101,6 +109,7 @@ class Architecture:
         self.outer_head: torch.nn.Module | None = None
         """What the loop itself calls on the model's output, to get logits."""
         self._along_positions = False
+        self._is_time_first = False
 
     @staticmethod
     def is_model(module: torch.nn.Module) -> bool:
@@ -174,6 +183,14 @@ class Architecture:
         if self.job.head == "causal":
             lacking = tokens - batch.aligned.shape[1]
             batch.aligned = torch.nn.functional.pad(batch.aligned, (0, lacking), value=IGNORED)
+            self._is_time_first |= _is_time_first(batch.ids, batch.aligned)
+
+    def ensure_rows_first(self) -> None:
+        if self._is_time_first:
+            raise NotUnderstoodError(
+                "The model is given tokens as (positions, rows), and only (rows, positions) is read as text. "
+                "Transpose them inside the model, or waive the check."
+            )
 
     def has_media(self, batch: Batch) -> bool:
         """Tells whether the call has images or sound. Where names say nothing, any floats may be."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..encoding import IGNORED
-from ..patching import Undo, before
+from ..patching import Undo, wrap
 
 _FUNCTIONS = ("cross_entropy", "nll_loss")
 
@@ -19,28 +19,45 @@ class Chunk(NamedTuple):
     """(N, C)."""
     targets: torch.Tensor
     """(N,), with IGNORED for those that do not count."""
+    losses: torch.Tensor
+    """What the call returned: a scalar, or a loss for each position."""
 
 
 def watch_cross_entropy(observer: Callable[[Chunk], None]) -> Undo:
     """Shows the observer each cross-entropy on class indices."""
 
-    def note(*args: Any, **kwargs: Any) -> None:
+    def note(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        losses = function(*args, **kwargs)
         logits = args[0] if args else kwargs["input"]
         targets = args[1] if len(args) > 1 else kwargs["target"]
         if targets.is_floating_point() or logits.dim() < 2:
-            return
+            return losses
         ignored = kwargs.get("ignore_index", IGNORED)
         flat = targets.detach().reshape(-1).long()
         by_position = logits.movedim(1, -1).reshape(-1, logits.shape[1])
-        observer(Chunk(by_position, flat.masked_fill(flat == ignored, IGNORED)))
+        observer(Chunk(by_position, flat.masked_fill(flat == ignored, IGNORED), losses))
+        return losses
 
-    undos = [before(torch.nn.functional, name, note) for name in _FUNCTIONS]
+    undos = [wrap(torch.nn.functional, name, note) for name in _FUNCTIONS]
 
     def undo() -> None:
         for each in undos:
             each()
 
     return undo
+
+
+def targets_from_gradient(gradient: torch.Tensor) -> torch.Tensor | None:
+    """Returns the targets (B, U) of a cross-entropy, from its gradient at the logits (B, U, C).
+
+    At each position that gradient is weight * (softmax(logits) - onehot(target)). So it is negative at the
+    target alone, and zero where the position does not count. Any other gradient gives None.
+    """
+    lowest = gradient.topk(2, dim=-1, largest=False)
+    counts = gradient.amax(dim=-1) > 0
+    if (lowest.values[..., 1] < 0).any() or not counts.any():
+        return None
+    return lowest.indices[..., 0].where(counts, IGNORED).cpu()
 
 
 class Arrangement(NamedTuple):

@@ -2,16 +2,19 @@
 
 It is the outermost module with a trainable tensor that is called with token ids while gradients are on.
 Wrappers do not count: those of torch and of a trainer, and any module that only holds a library's model.
+A loop with a chunked loss calls a causal model's backbone alone. Then the model is the one around that.
 If a backward pass comes before any such call, it is the first trainable module that was called at all.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
 from ..job import Job
-from ..patching import Undo, wrap
+from ..patching import Undo, before, wrap
 from ..trainers import held_by_engine, is_trainers_wrapper
 from .adapters import Adapters, NamedModules
 from .architecture import Architecture, token_ids
@@ -62,6 +65,10 @@ def _merely_held(module: torch.nn.Module) -> torch.nn.Module | None:
     return inner if name and _trainable(inner) == _trainable(module) else None
 
 
+def _is_within(inner: torch.nn.Module, outer: torch.nn.Module) -> bool:
+    return any(module is inner for module in outer.modules())
+
+
 def architecture_of(model: torch.nn.Module, job: Job) -> Architecture:
     for kind in exported("ARCHITECTURE"):
         if any(map(kind.is_model, model.modules())):
@@ -90,13 +97,49 @@ class Search:
         """The modules around the model."""
         self._traps: dict[int, Undo] = {}
         # torch's global pre-hook is not shown keyword arguments, so the first call is caught this way.
-        self._stop_looking = wrap(torch.nn.Module, "__call__", self._look)
+        self._stop_looking = [
+            wrap(torch.nn.Module, "__call__", self._look),
+            before(torch.nn.Module, "named_parameters", self._note_listed),
+        ]
+        self._listed: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
+        """The modules that have been asked for their parameters."""
 
     def end(self) -> None:
         if not self._is_over:
             self._is_over = True
-            for undo in (self._stop_looking, *self._traps.values()):
+            for undo in (*self._stop_looking, *reversed(self._traps.values())):
                 undo()
+
+    def whole_of(self, backbone: torch.nn.Module) -> torch.nn.Module:
+        """Returns the outermost model of a library around one that the loop calls, or else that one."""
+        whole = backbone
+        for module in list(self._listed.values()) if is_library_model(backbone) else ():
+            if is_library_model(module) and _is_within(whole, module):
+                whole = module
+        return whole
+
+    def _note_listed(self, module: torch.nn.Module, *_args: object, **_kwargs: object) -> None:
+        self._listed[id(module)] = module
+
+    def expect_model_of(self, optimizer: torch.optim.Optimizer) -> None:
+        """A loop may call `model.forward(...)`, which no hook sees. So the method itself is watched.
+
+        That is done on the class, so that a copy of the model stays a copy.
+        """
+        optimized = {
+            id(tensor) for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]
+        }
+        models = [module for module in list(self._listed.values()) if optimized <= _trainable(module)]
+        if self._is_over or any(map(library_model_in, models)):
+            return
+        for kind in {type(model) for model in models}:
+            if id(kind) not in self._traps and not kind.__module__.startswith("torch."):
+                self._traps[id(kind)] = wrap(kind, "forward", self._forward_of_a_class)
+
+    def _forward_of_a_class(
+        self, forward: Callable[..., Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return self._trapped(model, partial(forward, model), *args, **kwargs)
 
     def _look(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_over and torch.is_grad_enabled() and _trainable(module):
@@ -109,7 +152,7 @@ class Search:
         if held is not None or is_trainers_wrapper(module):
             self.wrappers.append(called)
             if held is not None and id(held) not in self._traps:
-                self._set_trap(held)
+                self._traps[id(held)] = wrap(held, "forward", partial(self._trapped, held))
             return
         ids = token_ids(module, call)
         if ids is not None:
@@ -118,13 +161,14 @@ class Search:
         elif self._on_candidate and (first := next(call.tensors(), None)) is not None:
             self._on_candidate(Found(called, first.device), call)
 
-    def _set_trap(self, model: torch.nn.Module) -> None:
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            ids = token_ids(model, Call(args, kwargs))
-            if self._is_over or ids is None or not torch.is_grad_enabled():
-                return original(*args, **kwargs)
-            self.end()
-            self._on_found(Found(model, ids.device, is_called_directly=True))
-            return model.forward(*args, **kwargs)
-
-        self._traps[id(model)] = wrap(model, "forward", forward)
+    def _trapped(
+        self, model: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_over or not torch.is_grad_enabled() or not _trainable(model):
+            return forward(*args, **kwargs)
+        ids = token_ids(model, Call(args, kwargs))
+        if ids is None:
+            return forward(*args, **kwargs)
+        self.end()
+        self._on_found(Found(model, ids.device, is_called_directly=True))
+        return model.forward(*args, **kwargs)

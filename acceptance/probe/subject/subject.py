@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..blame import NotUnderstoodError
 from ..layouts import layout_of, shape_of
 from ..tensors import Pairs, Values
 from ..weight_files import Stored
@@ -197,6 +198,18 @@ class Subject:
                 external=True,
                 managed=bool(key),
                 experts=parameter.shape[0] if parameter.dim() == 3 else 0,
+            )
+
+    def ensure_whole(self) -> None:
+        """Raises NotUnderstoodError if the module is only the first of several that the loop calls."""
+        if library_model_in(self.model):
+            return
+        head = self.architecture.outer_head
+        in_head = set() if head is None else set(map(id, head.parameters()))
+        if any(entry.external and id(entry.parameter) not in in_head for entry in self.adapter.values()):
+            raise NotUnderstoodError(
+                f"The loop calls a {type(self.model).__name__}, and trains other modules beside it, so its "
+                "passes cannot be made again. Join them in the forward method of one module, and call that."
             )
 
     @property
