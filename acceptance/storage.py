@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -83,16 +84,23 @@ def files_below(root: Path) -> list[Path]:
     return [folder / name for folder, _, names in walk(root) for name in names if (folder / name).is_file()]
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, mode: int | None = None, replace: bool = True) -> None:
+    """Jobs and other users may write to the folder, so the draft is never opened or changed by its name.
+
+    `mode` goes over the umask. Without `replace`, a file that is there stays.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.unlink(missing_ok=True)  # It could be a link.
-        with partial.open("x", encoding="utf-8", errors="replace") as file:
+        with draft.open("x", encoding="utf-8", errors="replace") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             file.write(text)
-        partial.replace(path)
+        with suppress(FileExistsError):
+            (os.replace if replace else os.link)(draft, path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def count_fields(value: Any) -> int:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from acceptance import __version__
-from acceptance.reporting.text import inert, markdown
+from acceptance.reporting.text import inert, markdown, markdown_table
 
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
@@ -70,8 +70,7 @@ class Examination(BaseModel):
                 f"{self.headline}\n",
                 f"- Machine: {markdown(self.machine)}",
                 f"- Examined at {self.time:%Y-%m-%d %H:%M} UTC by train-acceptance {self.tool_version}\n",
-                "| Topic | Status | Finding | Fix |\n|---|---|---|---|",
-                *(f"| {' | '.join(map(markdown, row))} |" for row in rows),
+                markdown_table(("Topic", "Status", "Finding", "Fix"), rows),
                 "",
             ]
         )

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from pygal.util import compute_scale
+
 from acceptance.contracts.evidence import Evidence, Phase
 from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN
 from acceptance.contracts.rank import RankEvidence
@@ -12,6 +14,8 @@ from acceptance.contracts.rank import RankEvidence
 Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 58, 332, 10, 160
 _MOST_POINTS = 200
+_MOST_MARKED_STEPS = 8
+_NARROWEST = 1e-30
 _COLOURS = ("#2f6fdb", "#e07b12", "#1a9a6c", "#a04fc9", "#c2407a", "#0f93a8", "#8a7a1e", "#6b7280")
 
 
@@ -42,15 +46,31 @@ def _colour(at: int, count: int) -> str:
     return _COLOURS[at] if count <= len(_COLOURS) else f"hsl({220 - 190 * at // (count - 1)} 70% 48%)"
 
 
+def _is_drawable(value: float) -> bool:
+    return abs(value) < 1e300
+
+
+def _value_range(values: list[float]) -> tuple[float, float]:
+    """Returns the values' range with a margin, which never goes below 0 unless a value does."""
+    low = min(values, default=0.0)
+    high = max(values, default=0.0)
+    if low == high == 0:
+        return 0, 1
+    margin = max((high - low) * 0.08, abs(high) * 0.01, _NARROWEST)
+    return low - margin if low < 0 else max(low - margin, 0), high + margin
+
+
+def _round_values(low: float, high: float) -> list[float]:
+    ticks: list[float] = compute_scale(low, high, logarithmic=False, order_min=None, min_scale=3, max_scale=6)
+    return ticks
+
+
 def _chart(title: str, lines: list[Line], quantity: str = "loss") -> Chart | None:
     lines = [line for line in lines if line.points]
     steps = sorted({x for line in lines for x, _ in line.points})
     if not steps:
         return None
-    values = [y for line in lines for _, y in line.points if abs(y) < 1e300] or [0.0]
-    low, high = min(values), max(values)
-    margin = (high - low) * 0.08 or abs(high) * 0.1 or 1
-    low, high = low - margin if low < 0 else max(low - margin, 0), high + margin
+    low, high = _value_range([y for line in lines for _, y in line.points if _is_drawable(y)])
 
     def x_of(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * (step - steps[0] + 0.3) / (steps[-1] - steps[0] + 0.6), 1)
@@ -59,17 +79,14 @@ def _chart(title: str, lines: list[Line], quantity: str = "loss") -> Chart | Non
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
     for at, line in enumerate(lines):
-        finite = [(x_of(x), y_of(y)) for x, y in line.points if abs(y) < 1e300]
-        line.broken = [x_of(x) for x, y in line.points if not abs(y) < 1e300][:_MOST_POINTS]
-        line.points, line.colour = (
-            finite[:: math.ceil(len(finite) / _MOST_POINTS) or 1],
-            _colour(at, len(lines)),
-        )
-    levels = [low + (high - low) * share / 3 for share in range(4)]
-    marked = steps[:: math.ceil(len(steps) / 8)]
-    return Chart(
-        title, lines, [(x_of(x), f"{x:g}") for x in marked], [(y_of(y), f"{y:.3g}") for y in levels], quantity
-    )
+        finite = [(x_of(x), y_of(y)) for x, y in line.points if _is_drawable(y)]
+        line.broken = [x_of(x) for x, y in line.points if not _is_drawable(y)][:_MOST_POINTS]
+        line.points = finite[:: math.ceil(len(finite) / _MOST_POINTS) or 1]
+        line.colour = _colour(at, len(lines))
+    marked = steps if len(steps) <= _MOST_MARKED_STEPS else _round_values(steps[0], steps[-1])
+    x_ticks = [(x_of(step), f"{step:g}") for step in marked]
+    y_ticks = [(y_of(value), f"{value:g}") for value in _round_values(low, high)]
+    return Chart(title, lines, x_ticks, y_ticks, quantity)
 
 
 def _losses(facts: RankEvidence) -> list[Point]:

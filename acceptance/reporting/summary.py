@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from acceptance.contracts.verdict import CheckResult, Verdict, status_of
 from acceptance.reporting import scope, wording
-from acceptance.reporting.text import inert, markdown
+from acceptance.reporting.text import inert, markdown, markdown_table
 
 # GitHub drops a summary above 1 MiB whole.
 _MOST_BYTES = 1_000_000
@@ -24,8 +24,7 @@ def _code(lines: list[str]) -> str:
 
 
 def _table(head: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
-    lines = (f"| {' | '.join(map(_text, row))} |" for row in rows)
-    return "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines])
+    return markdown_table(head, ([cell[:_MESSAGE_CHARACTERS] for cell in row] for row in rows))
 
 
 def _failure(place: str, check: CheckResult) -> str:

@@ -1,6 +1,9 @@
 """Makes text from a job or a config safe to print."""
 
 import re
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,6 +28,11 @@ def markdown(text: str) -> str:
     flat = " ".join(inert(text).split())
     escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", flat)
     return _AUTOLINKED.sub(r"<!---->\g<0><!---->", escaped)
+
+
+def markdown_table(head: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    cells = [[markdown(cell) for cell in row] for row in rows]
+    return tabulate(cells, head, tablefmt="github", stralign=None, disable_numparse=True)
 
 
 def annotation(level: str, title: str, message: str) -> str:

@@ -26,7 +26,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from acceptance.errors import RunnerError
-from acceptance.storage import read_regular
+from acceptance.storage import read_regular, write_atomically
 
 _DEFAULT = "/var/tmp/train-acceptance-locks"
 _NOTE_BYTES = 2**20
@@ -132,16 +132,7 @@ class LockFolder:
     def publish(self, name: str, content: str, *, replace: bool = True) -> None:
         """No other user ever sees the file half written, or with this user's umask."""
         self._make()
-        draft = self.path / f"new-{secrets.token_hex(8)}"
-        try:
-            with draft.open("x", encoding="utf-8") as file:
-                os.fchmod(file.fileno(), 0o666)
-                file.write(content)
-            with suppress(FileExistsError):
-                (os.replace if replace else os.link)(draft, self.path / name)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        write_atomically(self.path / name, content, mode=0o666, replace=replace)
 
     def lock(self, name: str) -> FileLock:
         if not (self.path / name).exists():
