@@ -21,6 +21,8 @@ from acceptance.storage import write_atomically
 _WORKFLOW = Path(".github/workflows/acceptance.yml")
 _RUN_BY_TRAINER = ("peft", "transformers", "accelerate", "torch", "safetensors", "tokenizers")
 _OF_KT = ("ktransformers", "kt-kernel", "transformers-kt", "accelerate-kt", "llamafactory-kt")
+_OF_LIGHTNING = ("lightning", "pytorch-lightning")
+_WITH_A_SCRIPT = ("script", "lightning", "litgpt")
 _NEED_PINS = ("ktransformers",)
 _SCRIPT = Path("acceptance_train.py")
 _PLACEHOLDER = "org/train-acceptance@v1"
@@ -81,7 +83,11 @@ def _starter(project: str) -> str:
         return "ktransformers"
     if project.replace("-", "") == "llamafactory":
         return "llamafactory"
-    return "trainer" if project in _RUN_BY_TRAINER else "trl" if project == "trl" else "script"
+    if project in _RUN_BY_TRAINER:
+        return "trainer"
+    if project in _OF_LIGHTNING:
+        return "lightning"
+    return project if project in ("trl", "litgpt") else "script"
 
 
 def _ungated(folder: Path) -> Iterator[Path]:
@@ -114,8 +120,8 @@ def _templates(starter: str, *, compiled: bool) -> dict[Path, list[str]]:
     files = {DEFAULT_PATH: ["config.template", f"starters/{starter}.yml"], _WORKFLOW: ["workflow.template"]}
     if compiled:
         files[DEFAULT_PATH].append("publish.template")
-    if starter == "script":
-        files[_SCRIPT] = ["starters/script.template"]
+    if starter in _WITH_A_SCRIPT:
+        files[_SCRIPT] = [f"starters/{starter}.template"]
     return files
 
 
@@ -136,7 +142,9 @@ def scaffold(folder: Path, device: Literal["cuda", "cpu"] | None, action: str | 
         raise UsageError("KTransformers trains on a GPU alone.", "Leave --device out.")
     gpus = _gpus()
     device = device or ("cuda" if gpus or starter == "ktransformers" else "cpu")
-    values = _values(folder, starter, device, gpus) | source.groupdict()
+    values = (
+        _values(folder, starter, device, gpus) | source.groupdict() | {"module": project.replace("-", "_")}
+    )
     for path, templates in files.items():
         write_atomically(folder / path, "".join(_filled(template, values) for template in templates))
         yield f"Wrote {path}."

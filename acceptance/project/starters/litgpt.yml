@@ -1,0 +1,11 @@
+  # litgpt imports it, and does not declare it.
+  requirements: [requests]
+cases:
+  lora:
+    recipe: script
+    script: acceptance_train.py
+    offers: [model, data, shuffle]
+    objective: batch-mean # litgpt averages each micro-batch by itself
+    model: tiny:llama # or a hub id or a folder of that family
+    device: <device>
+    depth: standard # `full` needs transformers 5, which litgpt rules out
