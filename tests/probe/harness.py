@@ -99,7 +99,7 @@ def make_job(model, scratch, **keys):
     )
 
 
-def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), **keys):
+def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), loss_of=None, **keys):
     job, imports = make_job(folder, scratch, **keys), Imports()
     imports.undo()
     imports.after = lambda *_: None  # No Trainer is used.
@@ -111,7 +111,12 @@ def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), **ke
             ids = torch.randint(256, shape, generator=torch.Generator().manual_seed(step))
             labels = ids.masked_fill(torch.arange(shape[1]) < 5, -100)
             with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                loss = model.train()(input_ids=ids, labels=labels, use_cache=False).loss
+                model.train()
+                loss = (
+                    loss_of(ids, labels)
+                    if loss_of
+                    else model(input_ids=ids, labels=labels, use_cache=False).loss
+                )
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

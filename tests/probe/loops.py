@@ -31,6 +31,11 @@ def loss_of(logits, targets):
     if "gathers" in HABITS:
         picked = logits.log_softmax(-1).gather(-1, targets.clamp(min=0)[..., None])[..., 0]
         return -picked[targets != IGNORED].mean()
+    if "has-a-default-device" in HABITS:
+        with torch.device("cpu"):
+            chunks = zip(logits.flatten(0, 1).chunk(3), targets.flatten().chunk(3), strict=True)
+            sums = [functional.cross_entropy(part, wanted, reduction="sum") for part, wanted in chunks]
+        return sum(sums) / (targets != IGNORED).sum()
     if "transposes" in HABITS:
         return nn.CrossEntropyLoss()(logits.transpose(1, 2), targets)
     if "masks" in HABITS:
@@ -77,6 +82,8 @@ def batch_loss(rows):
         return model(ids, targets)[1]
     if "calls-the-parts" in HABITS:
         return loss_of(model.scores(model.memory(model.table(ids))[0]), targets)
+    if "keeps-forward" in HABITS:
+        return loss_of(kept_forward(ids), targets)
     if "calls-forward" in HABITS:
         return loss_of(model.forward(ids), targets)
     if "passes-a-dict" in HABITS:
@@ -114,6 +121,8 @@ def step_now(tensor):
     tensor.grad = None
 
 
+if "tries-a-kernel" in HABITS:
+    nn.Linear(2, 2)(torch.ones(1, 2)).sum().backward()
 torch.manual_seed(0)
 tokenizer = Tokenizer.from_file(f"{MODEL}/tokenizer.json")
 model = Net(tokenizer.get_vocab_size())
@@ -126,10 +135,14 @@ if "steps-in-backward" in HABITS:
     for tensor in trained:
         tensor.register_post_accumulate_grad_hook(step_now)
 optimizers = [] if "has-no-optimizer" in HABITS else [torch.optim.AdamW(group, 0.01) for group in groups]
+kept_forward = model.forward
 examples = [encode(json.loads(line)) for line in Path(DATA).read_text().splitlines()]
 size = ARGS["per_device_train_batch_size"]
 for start in range(0, len(examples), size):
     backward(batch_loss(examples[start : start + size]))
+    if "validates" in HABITS:
+        with torch.no_grad():
+            batch_loss(examples[:2])
     update()
     if "validates" in HABITS:
         batch_loss(examples[:1])

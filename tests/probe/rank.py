@@ -27,9 +27,10 @@ def stop(*_):
 
 
 class Case:
-    def __init__(self, folder, model="llama", **keys):
+    def __init__(self, folder, model="llama", built=None, **keys):
+        """`built` makes a model in a folder, in the place of the tiny one."""
         given = stated(Settings.model_validate({"model": f"tiny:{model}", "device": "cpu"} | keys))
-        data = DataFacts(sha256="", rows=0)
+        data = DataFacts(sha256="", rows=0, labelled=keys.get("head", "").endswith("classification"))
         self.plan = CasePlan(
             name="a",
             settings=given.settings,
@@ -55,7 +56,11 @@ class Case:
             "script_file": given.settings.script and given.settings.script[0],
             **asked_of_the_probe(expect(self.plan)),
         }
-        self.job = make_job(tiny(model, folder / "model"), folder, merge=True, **own, **files)
+        if built:
+            built(folder / "model")
+        else:
+            tiny(model, folder / "model")
+        self.job = make_job(folder / "model", folder, merge=True, **own, **files)
 
     def launch(self, phase="train", **keys):
         """Its rank file, as the judge reads it."""

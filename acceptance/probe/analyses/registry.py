@@ -33,7 +33,7 @@ class Analysis:
                 "The model is given no token ids, so there is no text to judge. State 'head: other'."
             )
         if self.tokens:
-            replayer.architecture.ensure_rows_first()
+            replayer.architecture.ensure_rows_first(replayer.snapshots[0].batches)
         facts = replayer.recorder.facts
         for name in self.needs:
             if name in facts.unmeasured:

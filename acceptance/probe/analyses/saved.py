@@ -137,9 +137,11 @@ def _saved_model(replayer: Replayer, folder: Path, indexes: dict[str, Index]) ->
     return ModelFiles(folder, loadable_weights(folder, indexes))
 
 
-def _all_but_the_asked_checkpoint(replayer: Replayer, files: SavedFiles) -> dict[str, Index]:
-    asked = f"checkpoint-{replayer.job.save_step}/"
-    return {path: index for path, index in files.at_any_depth().items() if not path.startswith(asked)}
+def _final_files(replayer: Replayer, files: SavedFiles) -> dict[str, Index]:
+    """A checkpoint that the gate asked for does not count, nor any beside an adapter that users will load."""
+    job = replayer.job
+    ignored = "checkpoint-" if job.saves_peft else f"checkpoint-{job.save_step}/"
+    return {path: index for path, index in files.at_any_depth().items() if not path.startswith(ignored)}
 
 
 @analysis("saved", untouched=True)
@@ -171,7 +173,7 @@ def compare_saved(replayer: Replayer) -> wire.Saved:
         else:
             without_key.append(name)
     if without_key:
-        indexes = _all_but_the_asked_checkpoint(replayer, files)
+        indexes = _final_files(replayer, files)
         _compare_by_value(replayer, without_key, indexes, findings)
     with torch.no_grad():
         findings.different += subject.adapters.wrongly_merged(indexes, replayer.final, replayer.layout)

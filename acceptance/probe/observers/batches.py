@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..blame import own_work
 from ..job import Job
-from ..patching import Undo, before, wrap
+from ..patching import Undo, wrap
 from ..subject.architecture import Architecture
 from ..subject.batch import Batch, Call
 from ..subject.finding import Found, Search, architecture_of, unwrapped
@@ -27,6 +27,14 @@ class Window:
     backward_losses: list[float] = field(default_factory=list)
     differentiated_losses: list[float] = field(default_factory=list)
     """Those that were given to `torch.autograd.grad`. They count where there was no backward pass."""
+
+
+class _Candidate(NamedTuple):
+    """A call without token ids, which is the model's if a backward pass follows it."""
+
+    found: Found
+    batch: Batch
+    loss: OwnLoss
 
 
 def _random_state(device: torch.device) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -57,23 +65,30 @@ class Batches:
         self._own_loss: OwnLoss | None = None
         self._open: list[Batch | None] = []
         """Those of the calls that are under way. A trainer may enter the model twice for one batch."""
-        self._candidate: tuple[Found, Batch] | None = None
+        self._candidate: _Candidate | None = None
+        self._optimized: set[int] = set()
+        """The ids of the tensors in any optimizer that was made before the model was found."""
+        self._is_differentiating = False
         self._takes_tokens = True
         self._backward_depth = 0
         self._search = Search(self._on_found, self._note_candidate)
         self._undo: list[Undo] = [
             self._search.end,
             wrap(torch.autograd, "backward", self._backward),
-            before(torch.autograd, "grad", self._note_differentiated),
+            wrap(torch.autograd, "grad", self._differentiate),
         ]
 
     def close(self) -> None:
+        self._drop_candidate()
         for undo in reversed(self._undo):
             undo()
 
     def expect_model_of(self, optimizer: torch.optim.Optimizer) -> None:
         if self.architecture is None:
-            self._search.expect_model_of(optimizer)
+            groups = getattr(optimizer, "param_groups", ())
+            optimized = {id(tensor) for group in groups for tensor in group["params"]}
+            self._optimized |= optimized
+            self._search.expect_model_with(optimized)
 
     def is_in_backward(self) -> bool:
         return bool(self._backward_depth)
@@ -98,6 +113,7 @@ class Batches:
 
     @own_work
     def _on_found(self, found: Found) -> None:
+        self._drop_candidate()
         called = unwrapped(found.called)
         model = self._search.whole_of(called) if self._job.head == "causal" else called
         self.architecture = architecture_of(model, self._job)
@@ -112,33 +128,43 @@ class Batches:
         self._undo.append(self.precision.watch(self.architecture, found.device))
         self._on_model(self.architecture, around)
 
+    def _is_optimized(self, candidate: _Candidate) -> bool:
+        """A library may try a kernel on a module of its own before training."""
+        return any(id(tensor) in self._optimized for tensor in candidate.found.called.parameters())
+
+    def _drop_candidate(self) -> None:
+        if self._candidate is not None:
+            self._candidate.loss.close()
+            self._candidate = None
+
     @own_work
     def _note_candidate(self, found: Found, call: Call) -> None:
         """Keeps the first call, in case the model turns out to take no tokens."""
-        if self._candidate is not None:
+        if self._candidate is not None and self._is_optimized(self._candidate):
+            return
+        self._drop_candidate()
+        if not self._optimized:
             return
         architecture = architecture_of(unwrapped(found.called), self._job)
         batch = self.batch_of(architecture, call)
         batch.random_state = _random_state(found.device)
-        self._candidate = found, batch
         self.precision.note_autocast(found.device)
-        self._candidates_loss = OwnLoss(architecture, self.is_in_backward)
-        self._candidates_loss.begin_batch(batch)
-        self._undo.append(self._candidates_loss.close)
+        self._candidate = _Candidate(found, batch, OwnLoss(architecture, self.is_in_backward))
+        self._candidate.loss.begin_batch(batch)
 
-    def _settle_for_candidate(self, found: Found, batch: Batch) -> None:
-        self._candidates_loss.end_batch()
+    def _settle_for(self, candidate: _Candidate) -> None:
         self._takes_tokens = False
         self._search.end()
-        self._on_found(found)
-        batch.used = True
-        self.window.batches.append(batch)
+        self._on_found(candidate.found)
+        candidate.batch.used = True
+        self.window.batches.append(candidate.batch)
         self._on_batch()
 
     @own_work
     def _before_forward(self, call: Call) -> None:
         assert self.architecture and self._own_loss
         if not torch.is_grad_enabled():
+            self._own_loss.note_call_without_gradients()
             self._open.append(None)
             return
         batch = self.batch_of(self.architecture, call)
@@ -171,15 +197,21 @@ class Batches:
             batch.loss = float(loss.detach())
             self._on_loss(batch.loss)
 
-    def _note_differentiated(self, outputs: Any, *_args: object, **_kwargs: object) -> None:
-        if self._open or self._backward_depth or torch.compiler.is_compiling():
-            return  # A fused loss or a checkpoint is at work.
-        if isinstance(outputs, torch.Tensor) and not outputs.dim() and type(outputs) is torch.Tensor:
-            self.window.differentiated_losses.append(float(outputs.detach()) / self.scale)
+    def _differentiate(self, grad: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # Within a pass, a fused loss or a checkpoint is at work.
+        is_inside = self._open or self._backward_depth or self._is_differentiating
+        if is_inside or torch.compiler.is_compiling() or type(outputs) is not torch.Tensor or outputs.dim():
+            return grad(outputs, *args, **kwargs)
+        self.window.differentiated_losses.append(float(outputs.detach()) / self.scale)
+        self._is_differentiating = True
+        try:
+            return grad(outputs, *args, **kwargs)
+        finally:
+            self._is_differentiating = False
 
     def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.architecture is None and self._candidate:
-            self._settle_for_candidate(*self._candidate)
+        if self._candidate and self._is_optimized(self._candidate):
+            self._settle_for(self._candidate)
         # Reentrant checkpointing calls backward again from inside backward.
         if not self._backward_depth and self.architecture:
             for tensor in tensors_in(tensors):

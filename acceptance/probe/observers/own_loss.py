@@ -55,6 +55,11 @@ class OwnLoss:
             self._stop_looking_for_heads()
             self._stop_looking_for_heads = None
 
+    def note_call_without_gradients(self) -> None:
+        """Once the batch has had its loss, any further one is of that call, as in validation."""
+        if self._batch is not None and (self._targets or self._batch.used):
+            self.end_batch()
+
     def note_output(self, output: Any) -> None:
         floats = (tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.dim() > 1)
         first = next(floats, None)
@@ -75,15 +80,19 @@ class OwnLoss:
         )
 
     @own_work
-    def _note_gradient(self, batch: Batch, chunks: list[torch.Tensor], gradient: torch.Tensor) -> None:
+    def _note_gradient(self, batch: Batch, chunks: list[torch.Tensor], gradient: torch.Tensor | None) -> None:
         """A loop may write the cross-entropy out, or give it only some positions."""
         self._architecture.take_targets(batch, chunks)
-        if not batch.is_labelled:
+        if not batch.is_labelled and gradient is not None:
             batch.aligned = targets_from_gradient(gradient)
 
     @own_work
-    def _note_weights(self, batch: Batch, chunks: list[torch.Tensor], at: int, weights: torch.Tensor) -> None:
+    def _note_weights(
+        self, batch: Batch, chunks: list[torch.Tensor], at: int, weights: torch.Tensor | None
+    ) -> None:
         """A loop may mask the loss of each position. Then a position without a gradient is not learnt."""
+        if weights is None:
+            return
         chunks[at] = chunks[at].masked_fill(weights.reshape(-1).cpu() == 0, IGNORED)
         self._architecture.take_targets(batch, chunks)
 

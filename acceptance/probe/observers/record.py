@@ -76,6 +76,8 @@ class Record:
         is_on_the_cpu = all(tensor.is_cpu for tensor in subject.tensors.values())
         if device.type != "cpu" and is_on_the_cpu and subject.layout.sharding == "replicated":
             subject.model.to(device)  # Some trainers move it off the GPU as they end.
+            if subject.architecture.outer_head is not None:
+                subject.architecture.outer_head.to(device)
         self.final = self.stash_adapter()
         self.history.close_step(self.final)
         self.unsampled.finish()

@@ -113,6 +113,7 @@ class Passes:
     def logits(self, batch: Batch, *, router_logits: bool = False) -> torch.Tensor:
         """Returns (B, U, C), as training computed them for the batch."""
         self.architecture.ensure_planned_head()
+        head = self.head  # Finding it may take a pass, which must not come after this one.
         self._restore_randomness(batch)
         call = self.architecture.call_for_logits(batch, router_logits=router_logits)
         embedding = self.architecture.embedding
@@ -120,7 +121,7 @@ class Passes:
             if self.setting("neftune_alpha") and embedding is not None:
                 hooks.callback(embedding.register_forward_hook(self._add_neftune).remove)
             logits = self.run(call, batch)
-        if self.head.is_intercepted:
+        if head.is_intercepted:
             return logits
         return self._beside_the_targets(logits, batch)
 

@@ -57,7 +57,7 @@ def _feeds_the_decoder_other_tokens(batch: Batch) -> bool:
 def _joined_slices(passes: Passes, reader: RowReader, batches: list[Batch]) -> list[list[Sequence]]:
     """Under sequence parallelism a rank holds either whole rows, or its slice of the group's rows."""
     size = passes.job.sequence_parallel
-    whole = [sequences_of(batch, passes.job.head) for batch in batches]
+    whole = [sequences_of(batch, passes.job.head, reader.tokenizer.eos) for batch in batches]
     if size == 1:
         return whole
     segments = (reader.segments(sequence)[0] for sequences in whole for sequence in sequences)
@@ -204,7 +204,7 @@ def identify_rows(passes: Passes) -> wire.Rows:
     trained = _joined_slices(passes, reader, passes.training.seen)
     reader.unmarked_sequences = _unmarked_sequences(passes, trained)
     evaluated_batches = [batch for evaluation in passes.training.evaluations for batch in evaluation.batches]
-    evaluated = [sequences_of(batch, job.head) for batch in evaluated_batches]
+    evaluated = [sequences_of(batch, job.head, reader.tokenizer.eos) for batch in evaluated_batches]
     reader.learn([sequence for sequences in (*trained, *evaluated) for sequence in sequences])
     rows = _read_training(passes, data, trained)
     evaluated_rows: set[int] = set()

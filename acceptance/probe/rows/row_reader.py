@@ -165,7 +165,7 @@ class RowReader(Corpus):
         text = RowText(self, segment, match)
         findings = list(text.findings())
         if text.rendered:
-            self.rendered.add(match.row)
+            self.rendered.add(min(self.variants[match.row]))
         if not labelled:
             return findings
         findings += self._of_labels(segment, match)

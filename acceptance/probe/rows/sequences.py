@@ -44,13 +44,17 @@ def _mask_of(batch: Batch) -> torch.Tensor:
     return torch.ones_like(batch.ids) if batch.mask is None else batch.mask.long()
 
 
-def _without_trailing_zeros(ids: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _without_trailing_zeros(
+    ids: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor, eos: int | None
+) -> torch.Tensor:
     """A causal model needs no mask for padding on the right, and many loops pad with 0."""
     is_filler = (ids == 0) & (labels == IGNORED)
+    if eos == 0:  # The first may be an end token that was taken for padding.
+        is_filler &= torch.nn.functional.pad(ids[:, :-1] == 0, (1, 0))
     return mask * (1 - is_filler.flip(1).long().cumprod(dim=1).flip(1))
 
 
-def causal_sequences(batch: Batch) -> list[Sequence]:
+def causal_sequences(batch: Batch, eos: int | None) -> list[Sequence]:
     ids = batch.ids
     labels = batch.labels
     mask = _mask_of(batch)
@@ -61,7 +65,7 @@ def causal_sequences(batch: Batch) -> list[Sequence]:
         labels = torch.nn.functional.pad(batch.aligned, (1, 0), value=IGNORED)
         mask = torch.cat([mask, last != IGNORED], dim=1)
     if batch.mask is None and labels is not None:
-        mask = _without_trailing_zeros(ids, labels, mask)
+        mask = _without_trailing_zeros(ids, labels, mask, eos)
     return _as_sequences(ids, labels, mask, batch.row_starts)
 
 
@@ -81,9 +85,9 @@ def seq2seq_sequences(batch: Batch) -> list[Sequence]:
     return _as_sequences(ids, labels, mask)
 
 
-def sequences_of(batch: Batch, head: str) -> list[Sequence]:
+def sequences_of(batch: Batch, head: str, eos: int | None) -> list[Sequence]:
     if head == "causal":
-        return causal_sequences(batch)
+        return causal_sequences(batch, eos)
     if head == "seq2seq":
         return seq2seq_sequences(batch)
     return _as_sequences(batch.ids, None, _mask_of(batch))

@@ -60,12 +60,17 @@ def _counts_up(tensor: torch.Tensor) -> bool:
     return bool((tensor[:, 0] == 0).all() and ((later == tensor[:, :-1] + 1) | (later == 0)).all())
 
 
-def _is_time_first(ids: torch.Tensor, targets: torch.Tensor) -> bool:
-    """Tells whether nearly every target is the token below it, and few are the token beside it."""
+def _is_time_first(batch: Batch) -> bool:
+    """Tells whether most targets are the token below them, and neither the one beside nor their own."""
+    ids = batch.ids
+    targets = batch.aligned
+    if targets is None or targets.shape != ids.shape:
+        return False
     count = int((targets[:-1] != IGNORED).sum())
     below = int((targets[:-1] == ids[1:]).sum())
     beside = int((targets[:, :-1] == ids[:, 1:]).sum())
-    return beside < count / 2 < below
+    in_place = int((targets == ids).sum())
+    return max(beside, in_place) < count / 2 < below
 
 
 def _in_order(model: torch.nn.Module, call: Call) -> list[torch.Tensor]:
@@ -109,7 +114,6 @@ class Architecture:
         self.outer_head: torch.nn.Module | None = None
         """What the loop itself calls on the model's output, to get logits."""
         self._along_positions = False
-        self._is_time_first = False
 
     @staticmethod
     def is_model(module: torch.nn.Module) -> bool:
@@ -183,10 +187,10 @@ class Architecture:
         if self.job.head == "causal":
             lacking = tokens - batch.aligned.shape[1]
             batch.aligned = torch.nn.functional.pad(batch.aligned, (0, lacking), value=IGNORED)
-            self._is_time_first |= _is_time_first(batch.ids, batch.aligned)
 
-    def ensure_rows_first(self) -> None:
-        if self._is_time_first:
+    def ensure_rows_first(self, batches: list[Batch]) -> None:
+        is_open = self.job.head == "causal" and not self.takes_any_text
+        if is_open and all(map(_is_time_first, batches)):
             raise NotUnderstoodError(
                 "The model is given tokens as (positions, rows), and only (rows, positions) is read as text. "
                 "Transpose them inside the model, or waive the check."

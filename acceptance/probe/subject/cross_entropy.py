@@ -26,8 +26,17 @@ class Chunk(NamedTuple):
 def watch_cross_entropy(observer: Callable[[Chunk], None]) -> Undo:
     """Shows the observer each cross-entropy on class indices."""
 
+    is_inside = False
+
     def note(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        losses = function(*args, **kwargs)
+        nonlocal is_inside
+        if is_inside:  # Under a default device, torch calls the function a second time.
+            return function(*args, **kwargs)
+        is_inside = True
+        try:
+            losses = function(*args, **kwargs)
+        finally:
+            is_inside = False
         logits = args[0] if args else kwargs["input"]
         targets = args[1] if len(args) > 1 else kwargs["target"]
         if targets.is_floating_point() or logits.dim() < 2:

@@ -46,6 +46,13 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or bool(getattr(module, "_compiled_call_impl", None))
 
 
+def _hides_its_inside(called: torch.nn.Module) -> bool:
+    """A hook within would be traced by the compiler, or copied to each of DataParallel's replicas."""
+    if isinstance(called, torch.nn.parallel.DistributedDataParallel):
+        return _hides_its_inside(called.module)
+    return is_compiled(called) or isinstance(called, torch.nn.DataParallel)
+
+
 def _trainable(module: torch.nn.Module) -> set[int]:
     return {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
 
@@ -93,6 +100,8 @@ class Search:
         self._on_found = on_found
         self._on_candidate = on_candidate
         self._is_over = False
+        self._called_directly: torch.nn.Module | None = None
+        self._is_passing_on = False
         self.wrappers: list[torch.nn.Module] = []
         """The modules around the model."""
         self._traps: dict[int, Undo] = {}
@@ -121,14 +130,11 @@ class Search:
     def _note_listed(self, module: torch.nn.Module, *_args: object, **_kwargs: object) -> None:
         self._listed[id(module)] = module
 
-    def expect_model_of(self, optimizer: torch.optim.Optimizer) -> None:
+    def expect_model_with(self, optimized: set[int]) -> None:
         """A loop may call `model.forward(...)`, which no hook sees. So the method itself is watched.
 
         That is done on the class, so that a copy of the model stays a copy.
         """
-        optimized = {
-            id(tensor) for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]
-        }
         models = [module for module in list(self._listed.values()) if optimized <= _trainable(module)]
         if self._is_over or any(map(library_model_in, models)):
             return
@@ -139,7 +145,16 @@ class Search:
     def _forward_of_a_class(
         self, forward: Callable[..., Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        return self._trapped(model, partial(forward, model), *args, **kwargs)
+        if model is not self._called_directly or self._is_passing_on:
+            return self._trapped(model, partial(forward, model), *args, **kwargs)
+        return self._pass_on(model, *args, **kwargs)  # The loop has kept the method from before.
+
+    def _pass_on(self, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._is_passing_on = True
+        try:
+            return model.forward(*args, **kwargs)
+        finally:
+            self._is_passing_on = False
 
     def _look(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_over and torch.is_grad_enabled() and _trainable(module):
@@ -148,7 +163,7 @@ class Search:
 
     def _consider(self, called: torch.nn.Module, call: Call) -> None:
         module = unwrapped(called)
-        held = _merely_held(module)
+        held = None if _hides_its_inside(called) else _merely_held(module)
         if held is not None or is_trainers_wrapper(module):
             self.wrappers.append(called)
             if held is not None and id(held) not in self._traps:
@@ -171,4 +186,5 @@ class Search:
             return forward(*args, **kwargs)
         self.end()
         self._on_found(Found(model, ids.device, is_called_directly=True))
-        return model.forward(*args, **kwargs)
+        self._called_directly = model
+        return self._pass_on(model, *args, **kwargs)

@@ -80,6 +80,9 @@ class Subject:
         self.files = ModelFiles(Path(self.job.model))
         architecture.open_files(self.files)
         self._prefix = canonical_name((library_model_in(self.model) or ("",))[0]) + "."
+        wrapped = {canonical_name(name) for name, _ in self.model.named_parameters()}
+        if len(set(map(self._name, wrapped))) < len(wrapped):  # The wrapper has a tensor of the same name.
+            self._prefix = "."
         self.modules: NamedModules = [
             (self._name(name), module) for name, module in self.model.named_modules()
         ]

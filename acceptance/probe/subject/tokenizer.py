@@ -1,6 +1,7 @@
 """The tokenizer in the model's files, for reading what the model was given."""
 
 import json
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ def load_tokenizer(folder: str, args: dict[str, Any]) -> Any:
 
 
 def tokenizer_settings(folder: str) -> dict[str, Any]:
-    path = Path(folder, "tokenizer_config.json")
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    """The file may be one that the trainer under test has written."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads(Path(folder, "tokenizer_config.json").read_bytes()))
+    return {}
 
 
 def _from_tokenizer_file(folder: str) -> Any:

@@ -31,6 +31,8 @@ _HEADS = {
     "ForQuestionAnswering": "other",
     "ForMultipleChoice": "other",
 }
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+"""A model that comes with its own code may not say which module its head is."""
 
 
 def _library_class(module: torch.nn.Module) -> type | None:
@@ -102,7 +104,8 @@ class Transformers(Architecture):
                 return head
         if getattr(self.body.config, "is_encoder_decoder", False) and self.head is not None:
             return "seq2seq"
-        return "other" if self.head is None else "causal"
+        has_head = self.head is not None or self._class.__name__.endswith(_GENERATING)
+        return "causal" if has_head else "other"
 
     @cached_property
     def _scorer(self) -> torch.nn.Module | None:
