@@ -10,6 +10,7 @@ LOOPS = str(Path(__file__).with_name("loops.py"))
 
 
 def facts_of(folder, habits, **keys):
+    folder.mkdir(exist_ok=True)
     given = {"trains": "all", "offers": ["data"], "args": {"gradient_accumulation_steps": 1}}
     facts = Case(folder, recipe="script", script=[LOOPS, *habits.split()], **given | keys).launch()
     assert facts.errors == {}
@@ -71,6 +72,13 @@ def test_a_model_without_tokens_has_its_updates_and_files_judged(tmp_path):
     facts = facts_of(tmp_path, "regresses", objective="custom", head="other", offers=[])
     assert (facts.unmeasured, facts.saved.compared, facts.saved.missing.count) == ({}, 5, 0)
     assert max(update.error for update in facts.coverage.updates) < 1e-3
+
+
+def test_a_norm_just_above_the_default_limit_is_not_taken_for_clipping(tmp_path):
+    norm = facts_of(tmp_path / "first", "").steps[0].grad_norm
+    case = Case(tmp_path, recipe="script", script=[LOOPS], trains="all", offers=["data"])
+    facts = case.launch(args=case.job.args | {"max_grad_norm": norm / 1.005}, analyses=["replay"])
+    assert (facts.steps[0].clip, facts.replay[0].grad_error < 1e-4) == (None, True)
 
 
 def test_tensors_that_are_left_out_of_the_file_are_missed(tmp_path):

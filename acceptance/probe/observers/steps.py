@@ -50,7 +50,9 @@ def _unseen_clip_limit(record: Record, step: wire.Step) -> float | None:
     if job.stated_clip is not None:
         return job.stated_clip
     default = job.args.get("max_grad_norm")
-    return default if default and math.isclose(step.grad_norm, default, rel_tol=1e-2) else None
+    # An unclipped norm may be just above it by chance, and clipping that would look like a wrong gradient.
+    rounding = 1e-4 if record.compute_dtype == torch.float32 else 1e-2
+    return default if default and 0.99 * default <= step.grad_norm <= (1 + rounding) * default else None
 
 
 def _note_clipping(record: Record, step: wire.Step, optimizer: torch.optim.Optimizer, seen: Clip) -> None:
