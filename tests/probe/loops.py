@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
@@ -128,6 +129,9 @@ tokenizer = Tokenizer.from_file(f"{MODEL}/tokenizer.json")
 model = Net(tokenizer.get_vocab_size())
 if "regresses" in HABITS:
     model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+if "uses-fsdp1" in HABITS:
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 trained = list(model.parameters())
 groups = [trained[:1], trained[1:]] if "has-two-optimizers" in HABITS else [trained]
 if "steps-in-backward" in HABITS:
@@ -148,3 +152,5 @@ for start in range(0, len(examples), size):
         batch_loss(examples[:1])
 state = {"model": model.state_dict(), "optimizers": [each.state_dict() for each in optimizers]}
 torch.save(model.table if "saves-a-part" in HABITS else state, f"{OUTPUT}/last.pt")
+if "uses-fsdp1" in HABITS:
+    torch.distributed.destroy_process_group()

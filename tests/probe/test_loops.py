@@ -59,6 +59,7 @@ def test_a_wrong_loss_shows_though_the_labels_come_from_its_gradient(tmp_path, h
         ("calls-the-parts", "replay", "Join them in the forward method"),
         ("steps-in-backward", "steps", "inside the backward pass"),
         ("has-no-optimizer", "steps", "no torch.optim.Optimizer"),
+        ("uses-fsdp1", "steps", "FSDP1"),
         ("clips-by-value", "slope", "clipped by value"),
     ],
 )

@@ -76,6 +76,11 @@ class Layout:
         """For a pass of the probe's own."""
 
 
+def has_flat_shards(model: torch.nn.Module) -> bool:
+    """FSDP1 joins tensors into flat ones, for which there is no layout."""
+    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+
+
 def layout_of(model: torch.nn.Module) -> Layout:
     for module in iter_modules(__path__):
         kind: type[Layout] = import_module(f".{module.name}", __name__).LAYOUT

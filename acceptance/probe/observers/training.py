@@ -9,7 +9,7 @@ import torch
 from .. import wire
 from ..blame import own_work
 from ..job import Job
-from ..layouts import layout_of
+from ..layouts import has_flat_shards, layout_of
 from ..patching import Imports
 from ..peers import Peers
 from ..recorder import Recorder
@@ -111,6 +111,8 @@ class Training:
 
     def _on_model(self, architecture: Architecture, around: list[torch.nn.Module]) -> None:
         self._recorder.claim()
+        if any(map(has_flat_shards, around)):
+            self._recorder.facts.unmeasured["steps"] = "FSDP1 is not supported. Use FSDP2's fully_shard."
         self._non_finite.anomalies.watch(architecture.model, around)
 
     def _on_batch(self) -> None:
@@ -145,7 +147,7 @@ class Training:
 
     @own_work
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._is_in_sharded_step:
+        if self._is_in_sharded_step or "steps" in self._recorder.facts.unmeasured:
             return
         if self._batches.is_in_backward():
             self._recorder.facts.unmeasured["steps"] = (

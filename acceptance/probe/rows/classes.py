@@ -28,20 +28,22 @@ def _token_ends(corpus: Corpus, sequence: Sequence) -> dict[int, int]:
 
 
 def _has_its_tags(corpus: Corpus, row: dict[str, Any], sequence: Sequence, labels: list[int]) -> bool:
-    """Each word's first supervised token has its tag. The word's further tokens may have any, or none."""
+    """Each word's first token has its tag, or else each word's last. Other tokens may have any, or none."""
     ends = _token_ends(corpus, sequence)
     if any(label != IGNORED for place, label in enumerate(labels) if place not in ends):
         return False
     pending = list(ends)
+    at_first = True
+    at_last = True
     for count, tag in enumerate(row["labels"], 1):
         word_end = len(corpus.of_text(" ".join(row["tokens"][:count])).text)
         of_word: list[int] = []
         while pending and not (of_word and ends[of_word[-1]] >= word_end):
             of_word.append(pending.pop(0))
-        supervised = [labels[place] for place in of_word if labels[place] != IGNORED]
-        if of_word and supervised[:1] != [tag]:
-            return False
-    return True
+        if of_word:
+            at_first &= labels[of_word[0]] == tag
+            at_last &= labels[of_word[-1]] == tag
+    return at_first or at_last
 
 
 def is_mislabelled(corpus: Corpus, match: Match, sequence: Sequence, labels: list[int]) -> bool:

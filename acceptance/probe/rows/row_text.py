@@ -163,7 +163,8 @@ class RowText:
 
     def _of_spaces(self, rendering: Segment | None) -> Iterator[Finding]:
         """A template may trim a turn, or change it. What it does is not the trainer's doing."""
-        if "tokens" in self._row:  # Words that come apart have no white space of their own.
+        # A tagger is given a row's words apart, and those have no white space of their own.
+        if "tokens" in self._row or self._corpus.job.head in ("token-classification", "classification"):
             return
         fed = self._with_spaces(self._segment)
         rendered = self._with_spaces(rendering) if rendering else ""
