@@ -46,6 +46,8 @@ def _before_format_4(expected: Expected) -> Expected:
     supervision = expected.supervision
     return replace(
         expected,
+        may_train_everything=False,
+        checked_by={key: check for key, check in expected.checked_by.items() if key != "head"},
         checkpoints=expected.checkpoints and expected.offers_resume,
         supervision=supervision and replace(supervision, own_lead_in=supervision.own_template),
     )

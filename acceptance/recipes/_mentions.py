@@ -15,6 +15,7 @@ _PATTERNS = {
         r"lora_B\b|PeftModel\w*\.from_pretrained|load_adapter|set_peft_model_state_dict|adapter_name_or_path"
         r"|--adapters\b|replace_lora_weights"
     ),
+    "adapter": r"(?i)lora|peft|adapter",
     "causal-head": r"ForCausalLM|LMHeadModel",
     "seq2seq-head": r"ForSeq2SeqLM|ForConditionalGeneration",
     "classification-head": r"For(Sequence|Token)Classification",

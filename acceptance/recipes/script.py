@@ -80,7 +80,9 @@ class Script(WithArguments):
     def takes_classes(self, case: Training) -> str | None:
         """Built-in rows have classes only on request, since scripts may read `instruction` and `output`."""
         head = stated_head(case)
-        wants_them = "labels" in case.offers or not case.data.startswith("builtin")
+        # A reward model has a classifier's task type, and rows with no classes.
+        may_be_other = case.objective == "custom" and case.head is None
+        wants_them = "labels" in case.offers or not (case.data.startswith("builtin") or may_be_other)
         return head if has_classes(head) and wants_them else None
 
     def validate(self, name: str, case: Case) -> None:
@@ -125,7 +127,10 @@ class Script(WithArguments):
             other_averages=("batch-mean over full windows",) if settings.objective == "batch-mean" else (),
             may_sum_over_ranks=True,
             may_train_everything=not (
-                {"model", "peft"} & set(settings.offers) or stated.lora or settings.trains
+                {"model", "peft"} & set(settings.offers)
+                or stated.lora
+                or settings.trains
+                or stated.may_name("adapter")
             ),
             kt=stated.any_of("use_kt") or UNSTATED,
             given_model=offers("model", "train the model that it is given"),

@@ -8,4 +8,4 @@ cases:
     objective: batch-mean # litgpt averages each micro-batch by itself
     model: tiny:llama # or a hub id or a folder of that family
     device: <device>
-    depth: standard # `full` needs transformers 5, which litgpt rules out
+    depth: standard # `full` compares with a model of transformers', which litgpt does not install
