@@ -174,11 +174,12 @@ def test_a_waiter_holds_up_only_the_gpus_that_it_could_use(machine):
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_a_cancelled_waiter_leaves_the_queue(machine, ending):
-    machine.set("im")
+    machine.set("ii")
+    machine.ask("first").says("leased 0")  # Behind a stranger, the large one would soon lend the idle GPU.
     large = machine.ask("large", 2).says("waiting")
     small = machine.ask("small").says("ahead in the queue")
     getattr(large.process, ending)()
-    small.says("leased 0")
+    small.says("leased 1")
     eventually(lambda: not list(machine.folder.glob("locks/queue-*")))
 
 
