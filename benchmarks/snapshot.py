@@ -13,7 +13,7 @@ from acceptance.storage import read_evidence
 RECORDED = Path(__file__).parents[1] / "tests/recorded"
 
 
-def unpack(version: int, folder: Path) -> Path:
+def unpack(version: int | str, folder: Path) -> Path:
     with tarfile.open(RECORDED / f"format-{version}.tar.xz") as archive:
         for member in archive:
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def statuses(folder: Path) -> list[str]:
 
 if __name__ == "__main__":
     for path in RECORDED.glob("format-*.tar.xz"):
-        number = int(path.name.removeprefix("format-").partition(".")[0])
+        version = path.name.removeprefix("format-").partition(".")[0]
         with tempfile.TemporaryDirectory() as scratch:
-            found = statuses(unpack(number, Path(scratch)))
-        (RECORDED / f"statuses-{number}.txt").write_text("\n".join(found) + "\n")
+            found = statuses(unpack(version, Path(scratch)))
+        (RECORDED / f"statuses-{version}.txt").write_text("\n".join(found) + "\n")

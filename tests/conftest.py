@@ -60,15 +60,20 @@ def format_3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def format_4_earlier(tmp_path_factory):
+    return unpack("4-earlier", tmp_path_factory.mktemp("format-4-earlier"))
+
+
+@pytest.fixture(scope="session")
 def format_4(tmp_path_factory):
     return unpack(4, tmp_path_factory.mktemp("format-4"))
 
 
 @pytest.fixture(scope="session")
-def recorded(tmp_path_factory, format_1, format_3, format_4):
+def recorded(tmp_path_factory, format_1, format_3, format_4_earlier, format_4):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    roots = (format_1, format_3, format_4)
+    roots = (format_1, format_3, format_4_earlier, format_4)
     runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)

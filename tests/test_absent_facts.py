@@ -80,8 +80,8 @@ def every_key(value):
 
 @pytest.mark.parametrize("name", ["rank-0.json", "launch.json"])
 @pytest.mark.parametrize("phase", ["train", "layers", "reload", "resume-1", "resume-2"])
-def test_each_field_of_the_newest_format_within_mappings_too(format_4, tmp_path, phase, name):
-    out = format_4 / "healthy/offload/out"
+def test_each_field_of_the_newest_format_within_mappings_too(recorded, tmp_path, phase, name):
+    out = recorded / "healthy/offload/out"
     evidence, source = read_evidence(out), out / "cases/offload" / phase / name
     evidence.run.cases = [plan for plan in evidence.run.cases if plan.name == "offload"]
     phases, facts = evidence.cases["offload"], read(source)
@@ -104,8 +104,8 @@ def test_each_field_of_the_newest_format_within_mappings_too(format_4, tmp_path,
     assert set(statuses.values()) == {"inconclusive"}, statuses
 
 
-def test_each_field_of_the_newest_run_file(cli, format_4, tmp_path):
-    shutil.copytree(format_4 / "healthy/offload", tmp_path, dirs_exist_ok=True)
+def test_each_field_of_the_newest_run_file(cli, recorded, tmp_path):
+    shutil.copytree(recorded / "healthy/offload", tmp_path, dirs_exist_ok=True)
     path = tmp_path / "out/run.json"
     facts, complaints = read(path), set()
     for owner, key in every_key(facts):

@@ -42,6 +42,22 @@ def test_it_fits_the_project(cli, tmp_path, name, text, recipe, sign):
     assert cli("plan").code == 0
 
 
+@pytest.mark.parametrize(
+    ("project", "line"),
+    [
+        ("lightning", "import lightning as L"),
+        ("pytorch-lightning", "import pytorch_lightning as L"),
+        ("litgpt", "finetune_lora"),
+    ],
+)
+def test_lightning_and_litgpt_get_a_whole_script(cli, tmp_path, project, line):
+    named(tmp_path, project)
+    assert "Fill in" not in cli("init", "--device", "cpu").text
+    assert line in (tmp_path / "acceptance_train.py").read_text()
+    (case,) = load_config(tmp_path / "acceptance.yml").config.cases.values()
+    assert (case.objective, cli("plan").code) == ("batch-mean", 0)
+
+
 @pytest.mark.parametrize("project", ["ktransformers", "kt-kernel"])
 def test_ktransformers_gets_its_kernel_and_a_gpu(cli, tmp_path, project):
     named(tmp_path, project)

@@ -23,12 +23,12 @@ def reason(case, part):
     return getattr(judge_run(case.evidence).cases[0].judged, part).reason
 
 
-def test_a_full_case_on_several_ranks_is_judged_in_full(format_4):
-    assert set(extents(Case(format_4 / "healthy/ddp", "llama-3")).values()) == {"full"}
+def test_a_full_case_on_several_ranks_is_judged_in_full(recorded):
+    assert set(extents(Case(recorded / "healthy/ddp", "llama-3")).values()) == {"full"}
 
 
-def test_a_smoke_case_says_how_to_get_the_rest(format_4):
-    case = Case(format_4 / "faults/clipping-is-skipped/control")
+def test_a_smoke_case_says_how_to_get_the_rest(recorded):
+    case = Case(recorded / "faults/clipping-is-skipped/control")
     assert [part for part, extent in extents(case).items() if extent == "none"] == [
         "loss",
         "data",
@@ -40,14 +40,14 @@ def test_a_smoke_case_says_how_to_get_the_rest(format_4):
     assert "'ranks: 2'" in reason(case, "ranks")
 
 
-def test_a_waived_failure_proves_nothing(format_4):
-    case = Case(format_4 / "faults/mean-of-means")
+def test_a_waived_failure_proves_nothing(recorded):
+    case = Case(recorded / "faults/mean-of-means")
     case.plan.policy = Policy(waive=dict.fromkeys(("loss.replay", "grad.replay", "grad.slope"), "Known"))
     assert (case.status, extents(case)["loss"]) == ("passed", "none")
 
 
-def test_an_objective_without_a_formula_needs_a_waiver(format_4):
-    case = Case(format_4 / "faults/advantages-negated")
+def test_an_objective_without_a_formula_needs_a_waiver(recorded):
+    case = Case(recorded / "faults/advantages-negated")
     assert (case.status, "waive: {loss.judged: REASON}" in case.check("loss.judged").message) == (
         "inconclusive",
         True,
@@ -56,10 +56,10 @@ def test_an_objective_without_a_formula_needs_a_waiver(format_4):
     assert (case.status, extents(case)["loss"]) == ("passed", "none")
 
 
-def test_each_rendering_opens_a_pass_with_its_scope(cli, format_4, tmp_path):
-    case = Case(format_4 / "faults/clipping-is-skipped/control")
+def test_each_rendering_opens_a_pass_with_its_scope(cli, recorded, tmp_path):
+    case = Case(recorded / "faults/clipping-is-skipped/control")
     verdict = judge_run(case.evidence)
-    terminal = cli("report", "--evidence", format_4 / "faults/clipping-is-skipped/control/out").text
+    terminal = cli("report", "--evidence", recorded / "faults/clipping-is-skipped/control/out").text
     page = as_html(verdict, [case.evidence]).partition("</style>")[2]
     for text in (terminal, as_summary(verdict).replace("\\", ""), page):
         opening = text[: text.index("job.exit")] if "job.exit" in text else text
@@ -78,9 +78,9 @@ def test_each_rendering_opens_a_pass_with_its_scope(cli, format_4, tmp_path):
     ],
 )
 def test_the_statement_warns_of_a_waiver_and_of_a_loosened_tolerance(
-    cli, format_4, tmp_path, policy, result, warned
+    cli, recorded, tmp_path, policy, result, warned
 ):
-    shutil.copytree(format_4 / "healthy/offload", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(recorded / "healthy/offload", tmp_path, dirs_exist_ok=True)
     configure(tmp_path, **policy)
     assert cli(*GATE, "--statement", "statement.json").code == 0
     predicate = read("statement.json")["predicate"]

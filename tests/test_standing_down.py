@@ -21,8 +21,8 @@ ANALYSES = (
 
 
 @pytest.fixture
-def healthy(format_4):
-    return Case(format_4 / "healthy/ddp", "llama-3")
+def healthy(recorded):
+    return Case(recorded / "healthy/ddp", "llama-3")
 
 
 def every_rank(case):
@@ -122,8 +122,8 @@ def test_more_memory_is_advised_only_where_it_was_short(healthy, error, advised)
     assert ("more free memory" in healthy.check("grad.slope").message) == advised
 
 
-def test_a_packing_strategy_that_only_the_trainer_names_removes_no_check(format_4):
-    case = Case(format_4 / "healthy/trl")
+def test_a_packing_strategy_that_only_the_trainer_names_removes_no_check(recorded):
+    case = Case(recorded / "healthy/trl")
     for facts in every_rank(case):
         facts.trainer.arguments |= {"packing": True, "packing_strategy": "newfangled"}
     assert case.check("data.coverage").status == "passed"
@@ -132,15 +132,15 @@ def test_a_packing_strategy_that_only_the_trainer_names_removes_no_check(format_
     assert (case.check("data.coverage").status, case.status) == ("not-run", "inconclusive")
 
 
-def test_packed_rows_with_no_border_between_them_prove_nothing(format_4):
-    case = Case(format_4 / "faults/neatly-packed-rows-see-each-other")
+def test_packed_rows_with_no_border_between_them_prove_nothing(recorded):
+    case = Case(recorded / "faults/neatly-packed-rows-see-each-other")
     for facts in every_rank(case):
         facts.crossing = None
     assert case.check("model.causal").status == "not-run"
 
 
-def test_other_batches_than_the_last_releases_leave_the_drift_open(format_4):
-    case = Case(format_4 / "faults/adapter-starts-larger")
+def test_other_batches_than_the_last_releases_leave_the_drift_open(recorded):
+    case = Case(recorded / "faults/adapter-starts-larger")
     for facts in every_rank(case):
         for step in facts.steps:
             step.batches_digest = "other"

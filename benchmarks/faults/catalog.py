@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks.faults import in_excuses, in_kt, in_methods, in_one_layer, in_rows, in_settings
+from benchmarks.faults import in_excuses, in_kt, in_methods, in_one_layer, in_rows, in_settings, in_trainers
 from benchmarks.faults.fault import Fault, after, around
 from benchmarks.stacks.cases import FSDP2, OFFLOAD, SERVER
 from benchmarks.stacks.wheels import (
@@ -652,7 +652,13 @@ RELEASED = [
     ),
 ]
 
-CONTROLLED = [*in_settings.FAULTS, *in_rows.FAULTS, *in_methods.FAULTS, *in_excuses.FAULTS]
+CONTROLLED = [
+    *in_settings.FAULTS,
+    *in_rows.FAULTS,
+    *in_methods.FAULTS,
+    *in_excuses.FAULTS,
+    *in_trainers.FAULTS,
+]
 """Each is run beside a healthy control with its own settings."""
 
 FAULTS = {

@@ -68,6 +68,34 @@ def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trl", *form) | keys
 
 
+def with_lightning(variant: str, **keys: Any) -> dict[str, Any]:
+    offers = ["model", "data", "shuffle"] if variant == "forward" else ["model", "data", "shuffle", "peft"]
+    return _script("with_lightning", variant) | {"objective": "batch-mean", "offers": offers} | keys
+
+
+def with_litgpt(**keys: Any) -> dict[str, Any]:
+    own = {"objective": "batch-mean", "offers": ["model", "data", "shuffle"], "depth": "standard"}
+    return _script("with_litgpt") | own | keys
+
+
+def with_small_gpt(*words: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_small_gpt", *words) | {"objective": "batch-mean", "offers": ["data"]} | keys
+
+
+def with_head(kind: str, model: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_heads", kind) | {"model": model, "offers": ["model", "data", "peft"]} | keys
+
+
+def with_sentence_transformers(**keys: Any) -> dict[str, Any]:
+    own = {
+        "model": "sentence-transformers/all-MiniLM-L6-v2",
+        "trains": "all",
+        "offers": ["model", "data", "peft"],
+    }
+    own |= {"args": {"learning_rate": 2e-5}, "waive": {"loss.judged": "There is no formula for this loss"}}
+    return _script("with_sentence_transformers") | own | keys
+
+
 def example(folder: str, name: str, **keys: Any) -> dict[str, Any]:
     """A case of one of the shipped configs."""
     case = yaml.safe_load((_ROOT / f"examples/{folder}/acceptance.yml").read_text())["cases"][name]

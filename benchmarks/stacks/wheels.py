@@ -29,6 +29,10 @@ BITSANDBYTES = "bitsandbytes==0.51.0"
 DEEPSPEED = "deepspeed==0.20.3"
 SWIFT = "ms-swift==4.6.0"
 LLAMAFACTORY = "llamafactory==0.9.5"
+LIGHTNING = "lightning==2.6.6"
+LITGPT = "litgpt==0.5.13"
+SENTENCE_TRANSFORMERS = "sentence-transformers==6.3.0"
+LITGPT_STACK = [TORCH, "requests"]
 TRAINER_STACK = [TORCH, TRANSFORMERS, ACCELERATE, PEFT]
 ZERO_STACK = [*TRAINER_STACK, DEEPSPEED, "setuptools"]
 LLAMAFACTORY_STACK = ["torch==2.9.1", "torchvision==0.24.1", "torchaudio==2.9.1"]
@@ -127,3 +131,11 @@ def offload_trainer(folder: Path) -> Path:
     source = Path(__file__).with_name("offload_trainer") / "offload_trainer.py"
     sources = {source.name: source.read_text(encoding="utf-8")}
     return small_wheel(folder, "offload_trainer", sources, metadata="Requires-Dist: peft\n")
+
+
+def small_gpt(folder: Path) -> Path:
+    source = Path(__file__).with_name("small_gpt") / "small_gpt.py"
+    sources = {source.name: source.read_text(encoding="utf-8")}
+    return small_wheel(
+        folder, "small_gpt", sources, metadata="Requires-Dist: torch\nRequires-Dist: safetensors\n"
+    )

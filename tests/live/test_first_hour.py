@@ -1,9 +1,11 @@
 """A new user's path, on real projects: `init`, a typo, a cancelled run, and a dependency that breaks."""
 
 import os
+import shutil
 import signal
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 import requests
@@ -34,7 +36,9 @@ def build(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pin", [wheels.PEFT, wheels.TRL, wheels.ACCELERATE, wheels.LLAMAFACTORY])
+@pytest.mark.parametrize(
+    "pin", [wheels.PEFT, wheels.TRL, wheels.ACCELERATE, wheels.LLAMAFACTORY, wheels.LIGHTNING, wheels.LITGPT]
+)
 def test_init_run_and_gate_pass_with_no_edit(tmp_path, pin):
     project = unpacked(pin, tmp_path)
     assert cases.command(project, "init", variables=NO_GPU).returncode == 0
@@ -43,6 +47,19 @@ def test_init_run_and_gate_pass_with_no_edit(tmp_path, pin):
     assert checks_of(read(project / "out/verdict.json"))["candidate.exercised"]["status"] == "passed"
     gate = cases.command(project, "gate", "--evidence", "out", "--dist", "dist", "--offline")
     assert gate.returncode == 0, gate.stdout
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_a_loop_of_ones_own(tmp_path):
+    project = shutil.copytree(Path(__file__).parents[2] / "examples/own-loop", tmp_path / "project")
+    build(project)
+    assert cases.run(project, ["--wheel", "dist"]) == 0, (project / "run.log").read_text()
+    shutil.rmtree(project / "out")
+    library = project / "src/minitrain/__init__.py"
+    library.write_text(library.read_text().replace("optimizer.zero_grad()", ""))
+    build(project)
+    assert cases.run(project, ["--wheel", "dist"]) == 1
+    assert "grad.replay" in failed(read(project / "out/verdict.json"))
 
 
 @pytest.mark.slow

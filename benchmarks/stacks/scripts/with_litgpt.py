@@ -1,0 +1,1 @@
+../../../acceptance/project/starters/litgpt.template
