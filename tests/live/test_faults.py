@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -97,13 +98,21 @@ def test_a_hang_keeps_each_ranks_stack(tmp_path):
         assert "in planted" in (tmp_path / f"out/cases/smoke/train/rank-{rank}.stack").read_text()
 
 
+def sleepers_below(process):
+    count = 0
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # The install's and the import's processes come and go.
+            count += child.name() == "sleep"
+    return count
+
+
 def test_cancelling_ends_every_descendant_and_writes_the_verdict(tmp_path):
     plant(released(PEFT), {LAYER: HANG}, tmp_path / "dist")
     cases.write_config(tmp_path, {"requirements": TRAINER_STACK}, {"a": {"ranks": 2}})
     words = [*COMMAND, "run", "--wheel", "dist", "--output", "out"]
     with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as run:
         controller = psutil.Process(run.pid)
-        while run.poll() is None and sum(child.name() == "sleep" for child in controller.children(True)) < 2:
+        while run.poll() is None and sleepers_below(controller) < 2:
             time.sleep(0.2)
         descendants = controller.children(recursive=True)
         # As GitHub does it, except that the second signal comes at once.
