@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, WithJsonSchema
 from acceptance.probe.wire import EvidenceFormat as EvidenceFormat
 
 FormatVersion = Literal[1]
-EVIDENCE_FORMAT: EvidenceFormat = 4
+EVIDENCE_FORMAT: EvidenceFormat = 5
 
 # JSON has no spelling for non-finite numbers, so they travel as strings.
 Number = Annotated[

@@ -65,16 +65,6 @@ def squared(tensor: torch.Tensor) -> float:
     return sum(float(torch.linalg.vector_norm(piece, dtype=torch.float64)) ** 2 for piece in pieces)
 
 
-def sketch(tensors: Iterable[torch.Tensor], size: int) -> list[float]:
-    """Sums with fixed random signs. Two sketches are about as far apart as what they were made from."""
-    total = torch.zeros(size)
-    generator = torch.Generator().manual_seed(0)
-    for piece in (piece for tensor in tensors for piece in tensor.reshape(-1).split(_AT_ONCE)):
-        signed = piece.float() * (2 * torch.randint(2, piece.shape, generator=generator) - 1)
-        total += torch.nn.functional.pad(signed, (0, -len(signed) % size)).view(-1, size).sum(dim=0)
-    return list(total.tolist())
-
-
 def norm(tensors: Iterable[torch.Tensor]) -> float:
     return math.sqrt(sum(squared(tensor) for tensor in tensors))
 

@@ -19,7 +19,7 @@ else:
 
 
 Number = float
-EvidenceFormat = Literal[1, 3, 4]
+EvidenceFormat = Literal[1, 3, 4, 5]
 """That of run.json, launch.json and the rank files. A later one only adds fields."""
 Sharding = Literal["replicated", "fsdp2", "zero1", "zero2", "zero3"]
 RecordedRole = Literal[
@@ -481,6 +481,51 @@ class Layers(Fact):
     """How many layers the model has."""
 
 
+class Unit(Fact):
+    """A trained tensor, or several that are sketched as one."""
+
+    name: str
+    layer: str
+    size: int
+    rounding: Number
+    """The largest relative error of storing a value in its dtype."""
+
+
+ROW_HASHES = 2**48
+
+
+class RowSet(Fact):
+    """The rows that a rank trained on in one step. Each hash is a sum over them, modulo 2^48."""
+
+    count: int
+    tokens: int
+    targets: int
+
+
+class TracedStep(Fact):
+    """For each unit, or after the first steps for all as one: a norm, and then sums under random signs."""
+
+    number: int
+    rows: RowSet
+    gradient: list[list[Number]]
+    """As the optimizer was given it."""
+    update: list[list[Number]]
+
+
+class Trace(Fact):
+    """What two runs are compared by. Only rank 0's has tensors."""
+
+    units: list[Unit]
+    start: list[list[Number]]
+    steps: list[TracedStep]
+    saved: dict[str, list[Number]]
+    """By the keys in the saved files."""
+    routes: bool
+    """Whether the model has experts."""
+    samples: bool
+    """Whether the job drew tokens at random."""
+
+
 class Performance(Fact):
     """Of a launch in which nothing else is observed. Times and growth leave out the warm-up."""
 
@@ -535,6 +580,7 @@ class RankEvidence(Fact):
     non_finite: NonFinite | None = None
     usage: Usage | None = None
     # Of the analyses.
+    trace: Trace | None = None
     saved: Saved | None = None
     layers_recorded: bool | None = None
     base: Base | None = None

@@ -19,6 +19,7 @@ PATCHED = [
     (torch.nn.functional, "nll_loss"),
     (torch.autograd, "backward"),
     (torch.autograd, "grad"),
+    (torch, "multinomial"),
     (torch.nn.Module, "named_parameters"),
     (torch.cuda, "is_available"),
     (torch.distributed, "destroy_process_group"),

@@ -92,7 +92,7 @@ def make_job(model, scratch, **keys):
         "output": scratch / "saved",
         "model": model,
     }
-    stamp = {"format": 4, "run_id": "", "identity": "", "case": "a", "phase": "train", "world_size": 1}
+    stamp = {"format": 5, "run_id": "", "identity": "", "case": "a", "phase": "train", "world_size": 1}
     given = {"stamp": stamp, "recipe": "script", "device": "cpu", "args": {}, "lora": {}, "script": []}
     return Job(
         **given | {"data": "", "holdout": ""} | {key: str(path) for key, path in places.items()} | keys

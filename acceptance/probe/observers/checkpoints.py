@@ -8,7 +8,8 @@ from pathlib import Path
 from .. import wire
 from ..job import Job
 from ..recorder import Recorder
-from ..tensors import digest, sketch
+from ..sketches import sketch
+from ..tensors import digest
 from ..trainers import Statement
 from .history import Snapshot
 from .votes import Votes
@@ -38,7 +39,7 @@ class Checkpoints:
             step=snapshot.facts.number - 1,
             parts=parts,
             next_gradient=snapshot.facts.grad_digest,
-            next_sketch=sketch(snapshot.gradients.values(), _SKETCH),
+            next_sketch=sketch(snapshot.gradients.items(), _SKETCH),
         )
         if has_resumed:
             self._recorder.write(resumed_state=state)

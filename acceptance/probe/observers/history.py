@@ -15,6 +15,7 @@ from ..subject.batch import Batch
 from ..subject.names import layer_of
 from ..subject.subject import Subject
 from ..tensors import Pairs, Tensors, Values, can_move, digest, squared
+from .tracing import Tracer
 
 _KEPT_STEPS = 8
 _KEPT_BYTES = 4 * 2**30
@@ -52,6 +53,7 @@ class History:
         self.snapshots: list[Snapshot] = []
         self.had_gradient = self._flags(subject)
         self.moved = self._flags(subject)
+        self.tracer = Tracer(subject)
         self._adapter = subject.adapter
         self._heartbeat = heartbeat
         self._folder = folder
@@ -84,6 +86,7 @@ class History:
             return
         last = self.snapshots[-1]
         total = 0.0
+        self.tracer.begin_step(last.values)
         for name, value in values.items():
             change = value.float() - last.values[name].float()
             moved = change != 0
@@ -94,6 +97,8 @@ class History:
                 moved |= pushed & ~(pushed & can_move(value, min(learning_rates))).any()
             self.moved[name] |= self._adapter[name].by_expert(moved).any(dim=1)
             total += squared(change)
+            self.tracer.add(name, last.gradients, change)
+        self.tracer.end_step(last.facts.number, last.batches)
         last.facts.update_norm = math.sqrt(total)
         last.facts.replicated_digest = digest(values[n] for n in values if not self._adapter[n].external)
 

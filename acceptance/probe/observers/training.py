@@ -25,6 +25,7 @@ from .non_finite import NonFiniteStop
 from .optimizers import Optimizers
 from .process_group import KeptProcessGroup
 from .record import Record
+from .sampling import Sampling
 from .steps import describe_skipped, describe_window, rescale, take_snapshot
 from .votes import Votes
 
@@ -54,6 +55,7 @@ class Training:
             on_skip=self._on_skip,
             on_scale=self._on_scale,
         )
+        self._sampling = Sampling()
         self._seen: list[Batch] = []
         self._evaluations: list[Evaluation] = []
         self._evaluated: Architecture | None = None
@@ -99,11 +101,12 @@ class Training:
 
     def finish(self) -> Record | None:
         """Stops observing. Without an optimizer step there is nothing to analyse."""
-        for observer in (self._non_finite.anomalies, self._optimizers, self._batches):
+        for observer in (self._non_finite.anomalies, self._optimizers, self._batches, self._sampling):
             observer.close()
         if self.record:
             self.record.seen = self._seen
             self.record.evaluations = self._evaluations
+            self.record.history.tracer.facts.samples = self._sampling.was_seen
             self.record.finish()
         return self.record
 
