@@ -1,5 +1,6 @@
 """Evidence of earlier formats. This is the only module that knows how they differ from the present one."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.catalog import Depth
 from acceptance.contracts.expected import Expected, Unknown, unless
-from acceptance.contracts.plan import CasePlan
-from acceptance.contracts.rank import RankEvidence
+from acceptance.contracts.performance import Budgets
+from acceptance.contracts.plan import TRAIN, CasePlan
+from acceptance.contracts.rank import RankEvidence, RowSet, Trace, TracedStep, Unit
 from acceptance.probe.subject.roles import add_roles
 from acceptance.recipes import expect
 from acceptance.recipes._hugging_face import CUSTOM
@@ -25,11 +27,32 @@ _FIRST_FORMAT_OF_FACT = {
     "trainer.arguments": 3,
     "updates of every AdamW group": 3,
     "field_count": 4,
+    "trace": 5,
 }
 _FIRST_FORMAT_OF_CHECK = {"eval.replay": 3, "grad.layers": 3, "model.layers": 3}
 _FIRST_FORMAT_AT_SMOKE = {"adapter.moved": 3}
+_COARSE_LOSS_DRIFT = 0.05
+_COARSE_GRADIENT_DRIFT = 0.25
 _LATE_IN_FORMAT_1 = frozenset({"hidden_text", "attended_padding", "misnumbered", "updates", "randomness"})
 """Its earliest evidence has none of them."""
+
+
+def _coarse_trace(facts: RankEvidence) -> Trace:
+    """Before format 5, a step had only its gradient's norm and a digest of its batches."""
+    steps = [
+        TracedStep(
+            number=step.number,
+            rows=RowSet(
+                count=sum(step.batch_sizes), tokens=zlib.crc32(step.batches_digest.encode()), targets=0
+            ),
+            gradient=[[step.grad_norm]],
+            update=[],
+        )
+        for step in facts.steps
+        if step.skipped_at_scale is None
+    ]
+    whole = Unit(name="all tensors", layer="all layers", size=1, rounding=0)
+    return Trace(units=[whole], start=[], steps=steps, saved={}, routes=False, samples=False)
 
 
 def upgrade_rank(facts: RankEvidence) -> RankEvidence:
@@ -38,6 +61,8 @@ def upgrade_rank(facts: RankEvidence) -> RankEvidence:
         add_roles(facts.setup)
     if facts.trainer and facts.trainer.steered is None:
         facts.trainer.steered = True  # Only transformers' Trainer was reported on.
+    if facts.phase == TRAIN and facts.state == "finished" and not Format(facts.format).records("trace"):
+        facts.trace = _coarse_trace(facts)
     return facts
 
 
@@ -85,6 +110,20 @@ class Format:
     def lacks_check(self, check: str, depth: Depth) -> bool:
         at_this_depth = _FIRST_FORMAT_AT_SMOKE if depth == "smoke" else {}
         return self.number < (_FIRST_FORMAT_OF_CHECK | at_this_depth).get(check, 1)
+
+    def drift_limits(self, budgets: Budgets) -> tuple[float, float]:
+        """The least that the loss and the gradient may differ by from a release's.
+
+        With a coarse trace there is no telling how far rounding has taken two runs apart.
+        """
+        usual = (0.0, 0.0) if self.records("trace") else (_COARSE_LOSS_DRIFT, _COARSE_GRADIENT_DRIFT)
+        loss = usual[0] if budgets.max_loss_drift is None else budgets.max_loss_drift
+        gradient = usual[1] if budgets.max_gradient_drift is None else budgets.max_gradient_drift
+        return loss, gradient
+
+    def widens_the_comparison(self, budgets: Budgets) -> bool:
+        pairs = zip(self.drift_limits(budgets), self.drift_limits(Budgets()), strict=True)
+        return any(stated > usual for stated, usual in pairs)
 
     def optional_fields(self, ranks: Iterable[RankEvidence]) -> frozenset[str]:
         """Returns the fields that these rank files need not state."""

@@ -230,4 +230,4 @@ def test_bad_settings(tmp_path, case, message):
 
 def test_choosing_a_server_chooses_the_case_that_trains_its_adapter(tmp_path):
     config = load_config(write_config(tmp_path, {}, {"chat": WITH_ADAPTER, "other": {}, "train": {}}))
-    assert list(config.with_adapters(("chat",))) == ["chat", "train"]
+    assert list(config.with_needed(("chat",))) == ["chat", "train"]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acceptance.errors import UsageError
-from acceptance.planning.builtin_data import training_rows
+from acceptance.planning.builtin_data import row_count, training_rows
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
 from acceptance.planning.data_file import as_json_lines, read_rows
@@ -79,7 +79,7 @@ def test_any_text_survives_the_trip_to_a_job(tmp_path_factory, pairs):
 
 @pytest.mark.parametrize(("batch", "accumulation", "count"), [(2, 2, 10), (4, 2, 19), (6, 3, 41)])
 def test_builtin_rows_are_distinct_uneven_and_ragged(batch, accumulation, count):
-    rows = training_rows(batch, accumulation, unmasked=False)
+    rows = training_rows(row_count(batch, accumulation))
     lengths = [len(row["messages"][1]["content"]) for row in rows]
     assert len({row["messages"][0]["content"] for row in rows}) == count
     assert max(lengths) > 10 * min(lengths)

@@ -31,6 +31,9 @@ class CaseFacts:
     phases: dict[str, Phase]
     identity: str
     baseline: "CaseFacts | None" = None
+    """The same case, on the last release."""
+    twins: "dict[str, CaseFacts]" = field(default_factory=dict)
+    """The cases that it must train as."""
     outcomes: dict[str, CheckResult] = field(default_factory=dict, init=False, compare=False)
     """Of the checks that have been made so far."""
     _present: dict[str, dict[int, RankEvidence]] = field(default_factory=dict, init=False, compare=False)

@@ -21,6 +21,7 @@ _FIRST = (
     "data",
     "eval",
     "resume",
+    "same",
     "perf",
 )
 

@@ -9,7 +9,7 @@ from acceptance.checks.epochs import UNKNOWN
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.layers import layers_of
 from acceptance.checks.loosening import loosened
-from acceptance.checks.outcomes import outcome, was_judged
+from acceptance.checks.outcomes import counts, outcome, was_judged
 from acceptance.checks.specification import DECLARED
 from acceptance.contracts.verdict import Extent, Judged, Scope
 
@@ -104,13 +104,6 @@ _ASPECTS = {
 }
 
 
-def _counts(name: str, case: CaseFacts) -> bool:
-    """A failure that is waived holds the wheel to nothing."""
-    return was_judged(name, case) and (
-        name not in case.policy.waive or outcome(name, case).status == "passed"
-    )
-
-
 def _why_lacking(name: str, case: CaseFacts) -> str:
     if not DECLARED[name].is_asked_for(case.plan.settings):
         needed = f"{name} needs 'depth: {DECLARED[name].depth}'."
@@ -122,16 +115,34 @@ def _why_lacking(name: str, case: CaseFacts) -> str:
 
 def _extent(aspect: Aspect, case: CaseFacts, wider: list[str]) -> Extent:
     checks = (*aspect.needed, *aspect.helping)
-    lacking = [name for name in aspect.needed if not _counts(name, case)]
+    lacking = [name for name in aspect.needed if not counts(name, case)]
     reasons = [_why_lacking(name, case) for name in lacking[:1]]
-    if not any(_counts(name, case) for name in checks):
+    if not any(counts(name, case) for name in checks):
         return Extent(extent="none", reason=reasons[0])
     waived = (name for name in aspect.helping if name in case.policy.waive and case.applies(name))
-    reasons += [f"{name} is waived." for name in waived if not _counts(name, case)]
+    reasons += [f"{name} is waived." for name in waived if not counts(name, case)]
     reasons += [f"The tolerance of {name} is loosened." for name in checks if name in wider]
     with suppress(NotRunError):
         reasons += aspect.gaps(case)
     return Extent(extent="partial", reason=" ".join(reasons)) if reasons else Extent(extent="full")
+
+
+def _compared_with(case: CaseFacts, part: str) -> list[str]:
+    """The references whose training that part of the case's equals."""
+    passed = {name for name in ("same.release", "same.case") if outcome(name, case).status == "passed"}
+    release = [case.baseline.releases] if "same.release" in passed and case.baseline else []
+    twins = list(case.twins.items()) if "same.case" in passed else []
+    if part == "ranks":
+        twins = [(name, twin) for name, twin in twins if twin.plan.settings.ranks != case.plan.settings.ranks]
+    return [*release, *(f"case {name}" for name, _ in twins)]
+
+
+def _with_comparisons(part: str, extent: Extent, case: CaseFacts) -> Extent:
+    is_compared = part != "resume" and case.format.records("trace")
+    if extent.extent == "full" or not is_compared or not (references := _compared_with(case, part)):
+        return extent
+    unchanged = f"Compared with {' and '.join(references)}, which shows it unchanged, not right."
+    return Extent(extent="partial", reason=f"{unchanged} {extent.reason}")
 
 
 def judged_of(case: CaseFacts) -> Judged:
@@ -139,6 +150,7 @@ def judged_of(case: CaseFacts) -> Judged:
         return Judged(**dict.fromkeys(_ASPECTS, Extent(extent="none", reason="The case serves a model.")))
     wider = loosened(case)
     extents = {name: _extent(aspect, case, wider) for name, aspect in _ASPECTS.items()}
+    extents = {name: _with_comparisons(name, extent, case) for name, extent in extents.items()}
     if case.plan.settings.ranks == 1:
         extents["ranks"] = Extent(extent="none", reason="The case has one rank. Set 'ranks: 2'.")
     return Judged(**extents)

@@ -8,7 +8,7 @@ from typing import get_args
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import Judge, check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
-from acceptance.checks.outcomes import attempt, outcome, was_judged
+from acceptance.checks.outcomes import attempt
 from acceptance.checks.reads import Read
 from acceptance.checks.tolerances import LEAST_SHARE, SINGLE_TENSOR_FACTOR
 from acceptance.contracts.config import Objective
@@ -194,19 +194,3 @@ def grad_slope(case: CaseFacts) -> CheckResult:
         )
     message = f"{len(confirmed)} of {len(slopes)} probes confirm the gradient, and none contradicts it."
     return finding("passed", message, observed=max(confirmed), limit=limit)
-
-
-@check("loss.judged", "standard")
-def loss_judged(case: CaseFacts) -> CheckResult:
-    """Without it, a case whose objective is not recomputed would pass on checks that hold for any loss."""
-    for name in ("loss.replay", "grad.replay"):
-        result = outcome(name, case)
-        if result.status == "not-run" and name not in case.policy.waive:
-            raise NotRunError(result.message)
-        if not was_judged(name, case):
-            raise NotRunError(
-                f"Nothing judged the {'loss' if name == 'loss.replay' else 'gradient'}, so a wrong one would "
-                f"pass. {result.message} Choose an objective that is recomputed, or accept the gap with "
-                "'waive: {loss.judged: REASON}'."
-            )
-    return finding("passed", "The loss and the gradient were both recomputed.")

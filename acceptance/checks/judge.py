@@ -1,13 +1,17 @@
 """From evidence to a verdict. `run` and `gate` both end here."""
 
+from dataclasses import replace
+
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
 from acceptance.checks.extents import judged_of, scope_of
 from acceptance.checks.findings import finding
+from acceptance.checks.last_release import fail_alike
 from acceptance.checks.launches import log_of
 from acceptance.checks.loosening import loosened
 from acceptance.checks.outcomes import attempt, named, outcome
+from acceptance.checks.sameness import comparisons_of, stated_change
 from acceptance.checks.setup import unproven
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
 from acceptance.contracts.config import Policy
@@ -16,18 +20,26 @@ from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Candidate, RunRecord
 from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, Verdict, status_of
 
-_ON_BASELINE = {"failed": "fails this too", "passed": "passes this"}
+_ON_BASELINE = {"failed": "fails this too, in another way", "passed": "passes this"}
+_OF_RELEASES = ("baseline.drift", "same.release")
+_COMPARING = ("same.release", "same.case", "loss.judged")
 _WORST_FIRST = ("failed", "not-run", "passed")
 
 
 def case_facts(evidence: Evidence, plan: CasePlan, policy: Policy) -> CaseFacts:
+    others = {other.name: other for other in evidence.run.cases if other.name != plan.name}
+    # Each twin sees the run without the cases that led to it, so edited evidence cannot make a circle.
+    rest = replace(evidence, run=evidence.run.model_copy(update={"cases": list(others.values())}))
+    twins = {
+        name: case_facts(rest, others[name], others[name].policy) for name in policy.twins if name in others
+    }
     baseline, earlier = None, evidence.baseline
     if earlier and earlier.run.run_id == evidence.run.run_id:
         alike = (one for one in earlier.run.cases if (one.name, one.settings) == (plan.name, plan.settings))
         baseline = next((case_facts(earlier, one, policy) for one in alike), None)
     # The identity is derived again, so an edited run.json no longer matches its rank files.
     identity = evidence.run.identity_of(plan)
-    return CaseFacts(evidence.run, plan, policy, evidence.cases.get(plan.name, {}), identity, baseline)
+    return CaseFacts(evidence.run, plan, policy, evidence.cases.get(plan.name, {}), identity, baseline, twins)
 
 
 def _found(name: str, case: CaseFacts) -> CheckResult:
@@ -36,10 +48,14 @@ def _found(name: str, case: CaseFacts) -> CheckResult:
         result = attempt(name, lambda: ENVIRONMENT_CHECKS[name](Installed(case)))
     else:
         result = outcome(name, case)
-    if result.status == "failed" and case.baseline and name != "baseline.drift":
-        result.baseline = _found(name, case.baseline).status
-        how = _ON_BASELINE.get(result.baseline, "could not be judged on this")
-        result.message += f" The last release ({case.baseline.releases or 'none'}) {how}."
+    if result.status == "failed" and case.baseline and name not in _OF_RELEASES:
+        before = _found(name, case.baseline)
+        result.baseline = before.status
+        result.as_before = fail_alike(result, before)
+        how = _ON_BASELINE.get(before.status, "could not be judged on this")
+        how = "fails this too, in the same way" if result.as_before else how
+        releases = f" ({case.baseline.releases})" if case.baseline.releases else ""
+        result.message += f" The last release{releases} {how}."
     return result
 
 
@@ -100,7 +116,22 @@ def judge_case(case: CaseFacts) -> CaseVerdict:
         scope=scope_of(case),
         judged=judged_of(case),
         loosened=loosened(case),
+        comparisons=list(comparisons_of(case)),
+        changed=stated_change(case, outcome("same.release", case)),
     )
+
+
+def failed_checks(case: CaseFacts) -> set[str]:
+    """Those of its environment too."""
+    results = (*judge_case(case).checks, *_environment_results(case))
+    return {result.id for result in results if result.status == "failed"}
+
+
+def needs_no_new_launch(case: CaseFacts) -> bool:
+    """Whether it has passed, but for any comparison whose other side is still to be run."""
+    verdict = judge_case(case)
+    own = [check for check in verdict.checks if check.id not in _COMPARING]
+    return verdict.status != "rejected" and status_of([*own, *_environment_results(case)]) == "passed"
 
 
 def judge_shared(

@@ -10,7 +10,7 @@ from acceptance.checks.tolerances import REQUIRED_DROP, RESUMED_LOSS_MARGIN, Pre
 from acceptance.contracts.config import Overfit
 from acceptance.contracts.performance import Budgets
 
-_OF_DRIFT = ("max_loss_drift", "max_gradient_drift", "max_slowdown", "max_memory_increase")
+_OF_DRIFT = ("max_slowdown", "max_memory_increase")
 
 
 def _precision(name: str, case: CaseFacts) -> Precision:
@@ -43,4 +43,6 @@ def loosened(case: CaseFacts) -> list[str]:
         getattr(budgets, key) > getattr(defaults, key) for key in _OF_DRIFT
     ):
         names.append("baseline.drift")
-    return sorted(names)
+    if case.plan.settings.baseline and case.format.widens_the_comparison(budgets):
+        names.append("same.release")
+    return sorted(set(names))

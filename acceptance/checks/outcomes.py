@@ -49,3 +49,10 @@ def outcome(name: str, case: CaseFacts) -> CheckResult:
 def was_judged(name: str, case: CaseFacts) -> bool:
     is_asked_for = DECLARED[name].is_asked_for(case.plan.settings)
     return is_asked_for and outcome(name, case).status in ("passed", "failed")
+
+
+def counts(name: str, case: CaseFacts) -> bool:
+    """A failure that is waived holds the wheel to nothing."""
+    return was_judged(name, case) and (
+        name not in case.policy.waive or outcome(name, case).status == "passed"
+    )

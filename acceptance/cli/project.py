@@ -38,7 +38,7 @@ def carry_out_plan(
 
     loaded = choose_config(config)
     redact.learn(loaded.config.model_dump(mode="json"))
-    cases = loaded.with_adapters(case)
+    cases = loaded.with_needed(case)
     for name, chosen in cases.items():
         plan_case(name, chosen, loaded)  # A bad case is found here, before it has waited for a runner.
     matrix = json.dumps(job_matrix(loaded, case, gpu_wait))

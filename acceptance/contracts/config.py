@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -20,6 +21,7 @@ from pydantic import (
 
 from acceptance.contracts.base import FormatVersion
 from acceptance.contracts.catalog import Depth
+from acceptance.contracts.comparing import LAST_RELEASE, Changed, SameAs, is_pin
 from acceptance.contracts.fields import (
     Command,
     Duration,
@@ -60,6 +62,7 @@ _FOR_TRAINING = {
     "perf",
     "baseline",
     "budgets",
+    "changed",
 }
 DEFAULT_OFFERS: tuple[Offer, ...] = ("model", "data", "peft")
 
@@ -171,6 +174,26 @@ class Policy(Section):
     tolerances: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
     waive: dict[str, Reason] = {}
     budgets: Budgets = Budgets()
+    same_as: SameAs | None = None
+    changed: Changed | None = None
+
+    @property
+    def twins(self) -> list[str]:
+        """The cases that it must train as."""
+        return [word for word in self.same_as or () if word != LAST_RELEASE and not is_pin(word)]
+
+    @property
+    def pins(self) -> list[str]:
+        """The releases that it must train as, where they are not the last ones."""
+        return [word for word in self.same_as or () if is_pin(word)]
+
+    @property
+    def names_a_release(self) -> bool:
+        return len(self.twins) < len(self.same_as or ()) or "same.release" in self.require
+
+    @property
+    def forbids_releases(self) -> bool:
+        return self.same_as == []
 
 
 class Training(Section):
@@ -243,6 +266,8 @@ class Case(Training, Policy):
             raise ValueError("'ranks' must be a multiple of 'sequence-parallel'.")
         for key in sorted(self.model_fields_set & _FOR_TRAINING) if self.serve else ():
             raise ValueError(f"{key!r} is for training, and this case serves. Remove it.")
+        if self.serve and self.same_as:
+            raise ValueError("'same-as' compares training, and this case serves. Remove it.")
         return self
 
     @model_validator(mode="after")
@@ -296,6 +321,22 @@ class Config(Section):
         if isinstance(data, dict) and "cases" in data and not data["cases"]:
             raise ValueError("'cases' is empty, so nothing would be tested. Add at least one case.")
         return data
+
+    @model_validator(mode="after")
+    def _twins_exist(self) -> "Config":
+        trainers = [name for name, case in self.cases.items() if not case.serve]
+        for name, case in self.cases.items():
+            for twin in (twin for twin in case.twins if twin not in trainers):
+                known = [*trainers, LAST_RELEASE, "none"]
+                raise ValueError(f"cases.{name}.same-as: {unknown_name('training case', twin, known)}")
+        try:
+            TopologicalSorter({name: case.twins for name, case in self.cases.items()}).prepare()
+        except CycleError as error:
+            circle = error.args[1]
+            raise ValueError(
+                f"cases.{circle[0]}.same-as: it leads back to itself ({', '.join(circle)}). Remove one entry."
+            ) from None
+        return self
 
     @model_validator(mode="after")
     def _adapters_exist(self) -> "Config":

@@ -191,6 +191,10 @@ class Expected:
     may_evaluate: Condition = True
     batch_size: int | Unknown = UNSTATED
     shuffles: bool = False
+    seeds: tuple[Any, ...] = ()
+    packs: bool = False
+    deals_rows_in_order: bool = False
+    """Whether a step's rows follow from the seed alone, however they are split."""
     drops_last: bool | Unknown = UNSTATED
     full_windows: bool = False
     """Whether there is enough data for a step to take all its micro-batches."""
@@ -229,6 +233,7 @@ class Expected:
     whole_sequences: Condition = True
     single_answers: Condition = True
     has_baseline: Condition = True
+    has_twins: Condition = True
     checked_by: dict[str, str | None] = field(default_factory=dict)
     """Each setting that the case states, and the check that holds the trainer to it."""
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from packaging.requirements import Requirement
 from pydantic import ByteSize, Field, model_validator
 
+from acceptance.contracts.comparing import is_exact
 from acceptance.contracts.fields import Duration, Requirements, Section
 
 Length = Annotated[int, Field(ge=64, le=2**20)]
@@ -20,13 +20,13 @@ class Perf(Section):
 
 
 class Baseline(Section):
-    """The release that baseline.drift compares with."""
+    """The release whose speed and memory baseline.drift compares with."""
 
     releases: Requirements = []
 
     @model_validator(mode="after")
     def _exact(self) -> "Baseline":
-        if any([s.operator for s in Requirement(line).specifier] != ["=="] for line in self.releases):
+        if not all(map(is_exact, self.releases)):
             raise ValueError("'releases' takes exact versions, like peft==0.17.1.")
         return self
 
@@ -46,8 +46,8 @@ class Budgets(Limits):
     """Limits for every length, for single lengths, and against the last release."""
 
     at: dict[Length, Limits] = {}
-    max_loss_drift: Share = 0.05
-    max_gradient_drift: Share = 0.25
+    max_loss_drift: Share | None = None
+    max_gradient_drift: Share | None = None
     max_slowdown: Share = 0.25
     max_memory_increase: Share = 0.15
 

@@ -10,6 +10,8 @@ from acceptance.contracts.config import Policy, Training
 Dtype = Literal["fp32", "bf16", "fp16"]
 
 TRAIN = "train"
+REPEAT = "repeat"
+"""The train launch once more, to tell a difference between two runs from chance."""
 INTERRUPT = "interrupt"
 RESUMES = ("resume-1", "resume-2")
 LAYERS = "layers"
@@ -26,7 +28,7 @@ class Settings(Training):
     """A case as the config states it, without credentials. The gate compares these."""
 
     files: dict[str, str] = {}
-    """The SHA-256 of each file that the case names, by its key."""
+    """The SHA-256 of each file and each other case that the case names, by its key."""
 
     @property
     def data_parallel(self) -> int:
@@ -55,7 +57,7 @@ class Settings(Training):
     @property
     def phases(self) -> list[str]:
         measured = (name + suffix for name in self.perf_phases for suffix in ("", AGAIN, UNCACHED))
-        return [self.main_phase, LAYERS, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
+        return [self.main_phase, REPEAT, LAYERS, RELOAD, INTERRUPT, *RESUMES, OVERFIT, *measured]
 
     def world_size(self, phase: str) -> int:
         """A server is one process to us, however many GPUs it is given."""
@@ -133,6 +135,8 @@ class CasePlan(Record):
     """Why the runner could not carry the case out."""
     no_baseline: str | None = None
     """Why there is no release to compare with, though the case asks for one."""
+    kept_from: str | None = None
+    """For a release's side of a case: the earlier run on this host whose launches stand here."""
     rerun: str
     mentions: list[str] | None = None
     """Of the words that could excuse something, those that stand in the case's own script or command."""

@@ -21,7 +21,9 @@ class CheckResult(Record):
     log_of: str | None = None
     """Whose output `log_tail` is: the rank and the phase, say."""
     baseline: CheckStatus | None = None
-    """For a failure: how the last release did on this check, if the case has a baseline."""
+    """For a failure: how the last release did on this check, if it was run."""
+    as_before: bool = False
+    """Whether the last release fails it in the same way."""
 
 
 class Extent(Record):
@@ -54,6 +56,40 @@ class Scope(Record):
     depth: str
 
 
+Stage = Literal["start", "batches", "loss", "gradient", "update", "saved"]
+
+
+class Parting(Record):
+    """The first place at which two runs differ by more than rounding."""
+
+    stage: Stage
+    step: int | None
+    tensor: str | None
+
+
+class Distance(Record):
+    """Between two runs, relative to the size of what is compared."""
+
+    stage: Literal["gradient", "update"]
+    step: int
+    by_layer: dict[str, Number]
+
+
+class Comparison(Record):
+    check: str
+    against: str
+    parting: Parting | None
+    distances: list[Distance]
+
+
+class StatedChange(Record):
+    """The case's `changed`."""
+
+    since: list[str]
+    reason: str
+    effect: Literal["accepted", "unused", "lapsed"]
+
+
 class CaseVerdict(Record):
     name: str
     status: Status
@@ -67,6 +103,8 @@ class CaseVerdict(Record):
     """Null if there is no evidence of the case."""
     loosened: list[str] = []
     """The checks whose limit the config has made wider than the default."""
+    comparisons: list[Comparison] = []
+    changed: StatedChange | None = None
 
 
 class SealedFile(Record):

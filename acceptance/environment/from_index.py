@@ -85,9 +85,9 @@ def _fetch(installer: Installer, locked: Locked, cache: Path) -> Path:
     return stored
 
 
-def fetch_release(installer: Installer, requirement: str, cache: Path) -> Path:
+def fetch_release(installer: Installer, requirement: str, cache: Path, *, wheels_only: bool = False) -> Path:
     """The newest that fits. InstallError if there is none."""
-    (locked,) = installer.resolve([requirement], deps=False)
+    (locked,) = installer.resolve([requirement], deps=False, wheels_only=wheels_only)
     return _fetch(installer, locked, cache)
 
 

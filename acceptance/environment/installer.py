@@ -289,10 +289,12 @@ class Installer:
         constraints: Sequence[str] = (),
         deps: bool = True,
         preferred: Mapping[str, str] | None = None,
+        wheels_only: bool = False,
     ) -> list[Locked]:
         if deps and self.base:
             return self._resolve_on(self.base, requirements, excluded, constraints, preferred or {})
-        options, lock = () if deps else ("--no-deps",), as_preferences(preferred) if preferred else None
+        options = ["--no-deps"] * (not deps) + ["--no-build"] * wheels_only
+        lock = as_preferences(preferred) if preferred else None
         return self._compile(requirements, excluded, constraints, *options, preferred=lock)
 
     def _resolve_on(

@@ -58,7 +58,10 @@ class Resolver:
         try:
             return self.installer.resolve(lines, replaced, constraints=self.pins)
         except InstallError as error:
-            locked = self.installer.resolve(lines, replaced)  # If this fails too, the lock is not to blame.
+            # If this fails too, the lock is not to blame.
+            locked = self.installer.resolve(
+                lines, replaced, preferred=dict(pin.split("==") for pin in self.pins)
+            )
             if self.soft:
                 return locked
             cure = "Make the lock on a machine like this one, or run without it."

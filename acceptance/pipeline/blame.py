@@ -93,11 +93,13 @@ class Blame:
 
     def _new_try(self, versions: Versions) -> _Try:
         output, chosen = self._request.output / self._case / f"try-{len(self._tries) + 1}", (self._case,)
-        lock = lock_of(self._request.config.with_adapters(chosen).values(), versions)
+        lock = lock_of(self._request.config.with_needed(chosen).values(), versions)
         later = moved(self._good, versions)
         what = f"the later {', '.join(later)}" if later else "the earlier versions"
         what += ", again" if self._tries_of(versions) else ""
-        request = replace(self._request, cases=chosen, lock=lock, output=output, for_release=False)
+        request = replace(
+            self._request, cases=chosen, lock=lock, output=output, for_release=False, explains_failures=False
+        )
         verdict = self._run(request, what)
         if verdict.status == "inconclusive":
             why = next(wording.open_questions(verdict), "")

@@ -14,6 +14,7 @@ from acceptance.contracts.plan import (
     LAYERS,
     OVERFIT,
     RELOAD,
+    REPEAT,
     RESUMES,
     SERVE,
     TRAIN,
@@ -24,6 +25,8 @@ from acceptance.pipeline.jobs import Jobs
 from acceptance.planning.builtin_data import as_pairs
 from acceptance.planning.row_forms import Row, texts_of
 
+_TRACE = "trace"
+"""Any run may come to be compared with another."""
 # Enough text for a token of any usual tokenizer, on average.
 _CHARACTERS_PER_TOKEN = 8
 # oneDNN and torch's wrapper of it keep up to 1,024 CPU kernels, one for each shape. A mixture of experts
@@ -97,15 +100,23 @@ class CaseRun(Jobs):
         other = [{"role": "assistant", "content": " ".join(reversed(parts))}]
         return [pair | {"rejected": other} for pair in as_pairs(rows)]
 
+    @property
+    def _save_step(self) -> int | None:
+        """The main launch saves a checkpoint too: saving must not disturb the training that follows."""
+        depth = self.plan.settings.depth
+        is_due = depth == "full" or (depth != "smoke" and self.expected.offers_resume)
+        return 1 if self.expected.checkpoints and is_due else None
+
+    def repeat(self) -> None:
+        self.launch(REPEAT, save_step=self._save_step, analyses=[_TRACE])
+
     def train(self) -> bool:
         """Whether there is a training run to build on."""
-        # The main launch saves a checkpoint too: saving must not disturb the training that follows.
-        depth = self.plan.settings.depth
-        saves = self.expected.checkpoints and (
-            depth == "full" or (depth != "smoke" and self.expected.offers_resume)
-        )
         train = self.launch(
-            TRAIN, save_step=1 if saves else None, hands_over=bool(saves and wanted(self.plan, INTERRUPT))
+            TRAIN,
+            save_step=self._save_step,
+            hands_over=bool(self._save_step and wanted(self.plan, INTERRUPT)),
+            analyses=[*wanted(self.plan, TRAIN), _TRACE],
         )
         if not launch_problem(train) and 0 in train.ranks and train.ranks[0].steps:
             self._trained = train

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from acceptance.checks.judge import judge_case
+from acceptance.checks.sameness import release_to_repeat
 from acceptance.contracts.config import Case
 from acceptance.contracts.plan import AGAIN, UNCACHED, CasePlan
 from acceptance.contracts.verdict import CaseVerdict
@@ -77,7 +78,7 @@ class CaseRunner:
     @property
     def _chosen(self) -> dict[str, Case]:
         """A resumed run also has the cases that an earlier try passed, only to keep them."""
-        return self.request.config.with_adapters(self.request.cases)
+        return self.request.config.with_needed(self.request.cases)
 
     def _is_served(self, plan: CasePlan) -> bool:
         return any(one.serve and one.serve.adapter == plan.name for one in self._chosen.values())
@@ -117,11 +118,15 @@ class CaseRunner:
             if self._is_served(case.plan):
                 case.copy_adapter(self.adapters / case.plan.name)
         if baseline:
-            baseline.train()
+            self._train_baseline(case, baseline)
         if trained and case.plan.settings.perf:
             layers.result()
             self._measure(case, baseline)
         return layers
+
+    def _train_baseline(self, case: CaseRun, baseline: CaseRun) -> None:
+        if baseline.train() and release_to_repeat(self.journal.facts_of(case.plan)):
+            baseline.repeat()
 
     def _measure(self, case: CaseRun, baseline: CaseRun | None) -> None:
         both = [case, *([baseline] if baseline else [])]
@@ -135,7 +140,7 @@ class CaseRunner:
         if baseline and self._failed(case.plan) - _TIMED:
             baseline.deepen()
 
-    def _adapter_for(self, ready: ReadyCase) -> Path | None:
+    def adapter_for(self, ready: ReadyCase) -> Path | None:
         if not (ready.plan.settings.serve and (trainer := ready.plan.settings.serve.adapter)):
             return None
         if not (self.adapters / trainer).is_dir():
@@ -154,8 +159,9 @@ class CaseRunner:
             if plan.name not in self._chosen:
                 self._leave_out(plan)
                 return
+            ready.folder.mkdir(exist_ok=True)
             ensure_disk(ready.planned.case.needs.disk, ready.folder)
-            adapter = self._adapter_for(ready)
+            adapter = self.adapter_for(ready)
             case = CaseRun(ready, preparation, journal)
             watch, layers = partial(_ensure_standing, head_start), None
             with (

@@ -4,17 +4,28 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from acceptance.checks.case_facts import CaseFacts
-from acceptance.checks.drift import Change, cost_changes, training_changes
+from acceptance.checks.drift import Change, cost_changes
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.judge import case_facts, judge_case
+from acceptance.checks.pairing import Pair, described
 from acceptance.checks.performance import measurements
 from acceptance.contracts.evidence import Evidence
 from acceptance.pipeline.advice import differences_from
 
 
+def _training(before: CaseFacts, now: CaseFacts) -> str:
+    """With no repeat of the earlier run, a difference may be chance."""
+    pair = Pair("same.release", now, before, "the earlier run")
+    if now.format.records("trace") != before.format.records("trace"):
+        return "Training is not compared, since only one of the two has sketches of its tensors."
+    try:
+        gap = pair.at_first_sight.parting
+    except NotRunError as error:
+        return f"Training is not compared. {error}"
+    return f"Training parts from that of the earlier run {described(gap)}." if gap else pair.agreement()
+
+
 def _figures(before: CaseFacts, now: CaseFacts) -> Iterator[Change]:
-    with suppress(NotRunError):
-        yield from training_changes(before, now)
     with suppress(NotRunError):
         old, new = measurements(before), measurements(now)
         if isinstance(old, list) and isinstance(new, list):
@@ -28,8 +39,10 @@ def _compare_case(before: CaseFacts, now: CaseFacts) -> Iterator[str]:
     yield f"Case {name} was {old.status}, and is {new.status}: {'; '.join(moved) or 'no check has changed'}."
     if before.plan.settings != now.plan.settings:
         yield f"Case {name} ran with other settings then."
-    figures = "; ".join(map(str, _figures(before, now)))
-    yield f"Case {name}: {figures or 'the two have no steps with the same batches, and no timings'}."
+    if not now.plan.settings.serve:
+        yield f"Case {name}: {_training(before, now)}"
+    if figures := "; ".join(map(str, _figures(before, now))):
+        yield f"Case {name}: {figures}."
 
 
 def compare(now: Evidence, earlier: Evidence) -> list[str]:

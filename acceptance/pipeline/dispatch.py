@@ -141,7 +141,8 @@ class Dispatcher(CaseRunner):
             self.stop_if_rejected(cases[0].plan)
         jobs, waiting = begun or ([], [])
         for ready in waiting:
-            jobs += self._start(ready, preparation, tasks)
+            # The case's own folder keeps its model, for the other side of a comparison.
+            jobs += self._start(replace(ready, folder=ready.folder / "jobs"), preparation, tasks)
         if jobs:
             tasks.start(partial(self._finish, preparation, tasks, jobs))
         else:

@@ -31,7 +31,7 @@ class Journal:
 
     def facts_of(self, plan: CasePlan) -> CaseFacts:
         """What the case has left so far."""
-        record = self.record.model_copy(update={"cases": [plan]})
+        record = self.record if plan.policy.twins else self.record.model_copy(update={"cases": [plan]})
         return case_facts(read_evidence(self.output.folder, record), plan, plan.policy)
 
     def note_trouble(self, subject: CasePlan | EnvironmentRecord | RunRecord, error: BaseException) -> None:

@@ -17,7 +17,7 @@ from acceptance.scheduling.needs import gibibytes
 
 # Named, so that a cache folder that also holds someone's own files loses none of them.
 _ENTRY = re.compile(
-    rf"uv|resolutions|(candidates|containers|downloaded-models)/([0-9a-f]{{64}}|unhashed)"
+    rf"uv|resolutions|(candidates|containers|downloaded-models|references)/([0-9a-f]{{64}}|unhashed)"
     rf"|environments/{NAME.pattern}"
 )
 _MOST_KEPT_FREE = 10 * 2**30

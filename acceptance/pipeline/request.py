@@ -31,6 +31,8 @@ class Request:
     resume: bool = False
     for_release: bool = True
     """Whether to look at what only the gate cares about, such as the sdists."""
+    explains_failures: bool = True
+    """Whether a case that fails is tried on the last release."""
 
     def __post_init__(self) -> None:
         if bool(self.wheels) == bool(self.pins):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from acceptance.cache import cache_folder
-from acceptance.checks.judge import case_facts, judge_case, judge_run
+from acceptance.checks.judge import case_facts, judge_run, needs_no_new_launch
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import Origin
@@ -48,7 +48,7 @@ class Resumption:
         for folder, evidence in self.tries.items():
             for before in (one for one in evidence.run.cases if one.name == plan.name):
                 facts = case_facts(evidence, before, plan.policy)
-                if facts.identity != identity or is_stale(before) or judge_case(facts).status != "passed":
+                if facts.identity != identity or is_stale(before) or not needs_no_new_launch(facts):
                     continue
                 for place in _places(plan):
                     if (folder / place).is_dir():
@@ -65,7 +65,9 @@ class Resumption:
 
 
 def _places(plan: CasePlan) -> list[Path]:
-    return [Path("cases", plan.name), Path(BASELINE, "cases", plan.name)]
+    """A release's side that is not timed is run later, or taken from the cache."""
+    timed = [Path(BASELINE, "cases", plan.name)] if plan.settings.baseline else []
+    return [Path("cases", plan.name), *timed]
 
 
 def _recover(output: Path, unfinished: Path) -> None:

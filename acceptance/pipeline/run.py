@@ -40,6 +40,8 @@ from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.locking import other_python, shared_pins
 from acceptance.pipeline.pruning import make_room, prune
+from acceptance.pipeline.references import References
+from acceptance.pipeline.releases import Releases
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
@@ -67,7 +69,7 @@ class Run:
         config.select(request.cases)  # An unknown name is refused before the output is touched.
         self._resumed = resumption(request.output.absolute(), current_origin()) if request.resume else None
         passed = self._resumed.passed if self._resumed and request.cases else []
-        cases = config.with_adapters(
+        cases = config.with_needed(
             (*request.cases, *(name for name in passed if name in config.config.cases))
         )
         self._planned = {name: plan_case(name, case, config) for name, case in cases.items()}
@@ -240,16 +242,17 @@ class Run:
         applicant = Applicant(
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
         )
-        baselines = Baselines(
+        releases = Releases(
             self._journal,
             self._scratch / "baseline",
             self._installer,
             partial(self._installer, for_releases=True),
         )
         dispatcher = Dispatcher(
-            request, self._journal, applicant, baselines, self._scratch / "adapters", self._resumed
+            request, self._journal, applicant, Baselines(releases), self._scratch / "adapters", self._resumed
         )
         dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
+        References(dispatcher, releases, preparations).run(ready)
         self._record.notes += differences_from(request.earlier, self._record)
 
     def _prune(self) -> None:

@@ -37,11 +37,12 @@ def _chat(index: int) -> dict[str, Any]:
     return {"messages": messages}
 
 
-def training_rows(
-    global_batch: int, accumulation: int, *, unmasked: bool, chat: bool = False
-) -> list[dict[str, Any]]:
+def row_count(global_batch: int, accumulation: int) -> int:
     """Three steps an epoch. The last has one micro-batch, which is a row short on large batches."""
-    count = global_batch * (2 * accumulation + 1) - (global_batch > 2)
+    return global_batch * (2 * accumulation + 1) - (global_batch > 2)
+
+
+def training_rows(count: int, *, unmasked: bool = False, chat: bool = False) -> list[dict[str, Any]]:
     rows = [(_chat if chat else _row)(index) for index in range(count)]
     if unmasked:
         for index, row in enumerate(rows):

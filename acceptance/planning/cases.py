@@ -20,6 +20,7 @@ from acceptance.planning.labelled_forms import is_labelled, numbered
 from acceptance.planning.named_files import command_of, texts_in, texts_with_modules, with_files_read
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.row_forms import Row
+from acceptance.planning.twins import builtin_row_count, ensure_equivalent
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in
@@ -79,12 +80,7 @@ class PlannedCase:
 
     @property
     def policy(self) -> Policy:
-        return Policy(
-            require=self.case.require,
-            tolerances=self.case.tolerances,
-            waive=self.case.waive,
-            budgets=self.case.budgets,
-        )
+        return Policy.model_construct(**{key: getattr(self.case, key) for key in Policy.model_fields})
 
     @property
     def words(self) -> list[str]:
@@ -185,13 +181,17 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
         )
     if case.data in _BUILTIN:
         unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
-        rows = builtin_data.training_rows(batch, accumulation, unmasked=unmasked, chat=chat)
+        rows = builtin_data.training_rows(builtin_row_count(name, config), unmasked=unmasked, chat=chat)
         if classifier := recipe_named(case.recipe).takes_classes(case):
             return builtin_data.with_classes(len(rows), classifier)
         return builtin_data.as_pairs(rows) if recipe_named(case.recipe).takes_pairs(case) else rows
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
     return _own_rows(case, config.locate(case.data))
+
+
+def _digest(planned: PlannedCase) -> str:
+    return digest_of(planned.settings.model_dump(mode="json", exclude_defaults=True))
 
 
 def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
@@ -218,8 +218,11 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         key: digest_of(read_text(path, "script", MAX_BYTES).splitlines()) for key, path in named.items()
     }
     if case.serve and (trainer := case.serve.adapter):
-        settings = _planned(trainer, config.config.cases[trainer], config).settings
-        files["adapter"] = digest_of(settings.model_dump(mode="json", exclude_defaults=True))
+        files["adapter"] = _digest(_planned(trainer, config.config.cases[trainer], config))
+    for twin in case.twins:
+        other = _planned(twin, config.config.cases[twin], config)
+        ensure_equivalent(name, twin, config, rows, other.rows)
+        files[f"same-as {twin}"] = _digest(other)
     stated = case.model_dump(mode="json", include=set(Training.model_fields))
     settings = Settings.model_validate(without_credentials(stated) | {"files": files})
     trained = set(map(json.dumps, rows)) if holdout and expect(settings).evaluates_holdout else set()

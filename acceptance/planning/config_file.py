@@ -41,12 +41,12 @@ class ConfigFile:
                 raise UsageError(f"--case: {unknown_name('case', name, self.config.cases)}")
         return {name: case for name, case in self.config.cases.items() if not names or name in names}
 
-    def with_adapters(self, names: tuple[str, ...]) -> dict[str, Case]:
-        """The chosen cases, and those that train an adapter for one of them."""
+    def with_needed(self, names: tuple[str, ...]) -> dict[str, Case]:
+        """The chosen cases, with those that train an adapter for one, and those that one is compared with."""
         chosen = self.select(names)
-        return self.select(
-            (*chosen, *(c.serve.adapter for c in chosen.values() if c.serve and c.serve.adapter))
-        )
+        needed = {twin for case in chosen.values() for twin in case.twins}
+        needed |= {case.serve.adapter for case in chosen.values() if case.serve and case.serve.adapter}
+        return chosen if needed <= chosen.keys() else self.with_needed((*chosen, *needed))
 
     def narrow(self, names: tuple[str, ...], model: str | None) -> tuple[str, ...]:
         """The names of the chosen cases that train this model, or that are named after it."""
@@ -86,6 +86,8 @@ def _completed(case: Case, shared: Environment) -> Case:
     update |= {
         key: getattr(case, key) or kind.model_validate({}) for key, kind in _OPT_INS.items() if key in wanted
     }
+    if (baseline := update.get("baseline")) and case.pins and not baseline.releases:
+        update["baseline"] = Baseline(releases=case.pins)
     return case.model_copy(update=update)
 
 
@@ -127,9 +129,13 @@ def _with_model(file: ConfigFile, model: str) -> ConfigFile:
     name = _case_name(model)
     while name in cases:
         name = f"other-{name}"[:100]
-    config = file.config.model_copy(
-        update={"cases": cases | {name: pattern.model_copy(update={"model": model})}}
-    )
+    releases = [word for word in pattern.same_as or () if word not in pattern.twins]
+    own = {
+        "model": model,
+        "same_as": releases or (None if pattern.twins else pattern.same_as),
+        "require": [check for check in pattern.require if check != "same.case"],
+    }
+    config = file.config.model_copy(update={"cases": cases | {name: pattern.model_copy(update=own)}})
     return replace(file, config=config, added_case=name)
 
 

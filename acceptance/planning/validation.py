@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from acceptance.checks.catalog import ADJUSTABLE, DECLARED, WAIVABLE, within_depth
 from acceptance.contracts.catalog import RUN_CHECKS
+from acceptance.contracts.comparing import versions_of
 from acceptance.contracts.config import RECIPES, Case, Environment
 from acceptance.contracts.fields import unknown_name
 from acceptance.recipes import recipe_named
@@ -39,9 +40,20 @@ def _policy_problems(case: Case) -> Iterator[str]:
             yield f"{name} is required, but a case of the {case.recipe} recipe never gets it."
 
 
+def _comparison_problems(case: Case) -> Iterator[str]:
+    if "same.case" in case.require and not case.twins:
+        yield "same.case is required, and 'same-as' names no case. Name one."
+    if case.forbids_releases and ("same.release" in case.require or case.changed):
+        yield "'same-as: none' compares with no release. Remove it, or what the case says of one."
+    timed = versions_of(case.baseline.releases if case.baseline else ())
+    if timed and len(case.twins) < len(case.same_as or ()) and timed != versions_of(case.pins):
+        yield "'same-as' and baseline.releases name different releases. Name the same, or use two cases."
+
+
 def problems(case: Case) -> Iterator[str]:
     yield from _recipe_problems(case)
     yield from _policy_problems(case)
+    yield from _comparison_problems(case)
 
 
 def environment_problems(environment: Environment) -> Iterator[str]:

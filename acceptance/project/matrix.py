@@ -19,9 +19,9 @@ def _seconds(case: Case, gpu_wait: float) -> float:
     launches = 1 if case.serve else _LAUNCHES[case.depth] + (case.overfit is not None)
     launches += 2 * len(case.perf.lengths) if case.perf else 0
     leases = 2 if case.device == "cuda" else int(case.needs.host_memory > 0)
-    return leases * gpu_wait + (_SETUP_SECONDS + case.stall + launches * case.timeout) * (
-        2 if case.baseline else 1
-    )
+    own = leases * gpu_wait + _SETUP_SECONDS + case.stall + launches * case.timeout
+    sides = 1 if case.forbids_releases and not case.baseline else 2
+    return sides * (own + case.timeout)  # Each side may be repeated, and any failure is tried on a release.
 
 
 def _runner(name: str, cases: list[Case]) -> list[str] | dict[str, Any]:
@@ -30,7 +30,9 @@ def _runner(name: str, cases: list[Case]) -> list[str] | dict[str, Any]:
     labels = list(dict.fromkeys(every))
     groups = {one.group for one in asked if isinstance(one, RunnerGroup) and one.group}
     if len(groups) > 1:
-        raise UsageError(f"cases.{name}: it and its adapter's case name two runner groups.", "Name the same.")
+        raise UsageError(
+            f"cases.{name}: it and a case that it needs name two runner groups.", "Name the same."
+        )
     if groups:
         return {"group": groups.pop()} | ({"labels": labels} if labels else {})
     return labels or ["ubuntu-latest"]
@@ -40,8 +42,8 @@ def job_matrix(config: ConfigFile, names: tuple[str, ...], gpu_wait: float) -> d
     cases = config.select(names)
 
     def entry(name: str) -> dict[str, Any]:
-        """A server's job also trains its adapter."""
-        own = list(config.with_adapters((name,)).values())
+        """A job also runs the cases that its own needs."""
+        own = list(config.with_needed((name,)).values())
         runner, seconds = _runner(name, own), sum(_seconds(case, gpu_wait) for case in own)
         is_hosted = isinstance(runner, list) and all(label.startswith("ubuntu-") for label in runner)
         minutes = min(math.ceil(seconds / 60), HOSTED_MINUTES if is_hosted else _MOST_MINUTES)

@@ -49,6 +49,7 @@ def expect(case: CasePlan | Settings, reported: Arguments | None = None) -> Expe
     given = replace(stated(case), reported=reported or {})
     settings = given.settings
     no_baseline = case.no_baseline if isinstance(case, CasePlan) else None
+    has_no_twins = isinstance(case, CasePlan) and not case.policy.twins
     own = under_deepspeed(settings, recipe_named(settings.recipe).expect(given))
     own = with_head(given, replace(own, unreached=given.model.unreached if given.model else []))
     quantised = own.quantised_on_loading or (given.model and given.model.quantised)
@@ -63,5 +64,6 @@ def expect(case: CasePlan | Settings, reported: Arguments | None = None) -> Expe
         several_ranks=unless(settings.ranks == 1, "The case has one rank."),
         whole_sequences=unless(settings.sequence_parallel > 1, sliced),
         has_baseline=unless(no_baseline, no_baseline or ""),
+        has_twins=unless(has_no_twins, "The case names no other under 'same-as'."),
         checked_by=_checked_by(given, own),
     )

@@ -141,6 +141,7 @@ class Script(WithArguments):
             supervision=data and known.supervision and _supervision(own, known.supervision),
             limit=int(max(map(own.number, _LIMITS))) or UNSTATED,
             shuffles=known.shuffles and "shuffle" in settings.offers,
+            seeds=given.seeds,
             epochs=given.epochs,
             ends_with_epochs=given.ends_with_epochs and (known.ends_with_epochs or takes_epochs),
             ends_by_itself=stated.may_name("own-end"),

@@ -154,7 +154,7 @@ def gate(
     only: tuple[str, ...] = (),
 ) -> Decision:
     """`only` is for a rehearsal, which may leave cases out."""
-    planned = {name: plan_case(name, case, config) for name, case in config.with_adapters(only).items()}
+    planned = {name: plan_case(name, case, config) for name, case in config.with_needed(only).items()}
     left_out = {name: case for name, case in config.select().items() if name not in planned}
     limits = config.config.publish
     dist = read_dist(dist_folder, origin, limits)

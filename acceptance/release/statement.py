@@ -43,6 +43,7 @@ def as_statement(verdict: Verdict, config: ConfigFile, origin: Origin | None) ->
         **lists,
         "notApplicableTests": [name for name, status in results.items() if status == "not-applicable"],
         "judged": {case.name: case.judged.model_dump() for case in verdict.cases if case.judged},
+        "changed": {case.name: case.changed.model_dump() for case in verdict.cases if case.changed},
         "untestedFiles": _described(verdict.untested),
         "droppedCases": [case.model_dump() for case in verdict.dropped],
     }

@@ -1,22 +1,31 @@
 """The geometry of the page's charts. The template draws them, and escapes their text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from pygal.util import compute_scale
 
 from acceptance.contracts.evidence import Evidence, Phase
 from acceptance.contracts.plan import INTERRUPT, RESUMES, TRAIN
 from acceptance.contracts.rank import RankEvidence
+from acceptance.contracts.verdict import Comparison
 
 Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 58, 332, 10, 160
 _MOST_POINTS = 200
 _MOST_MARKED_STEPS = 8
 _NARROWEST = 1e-30
+_LEAST_EXPONENT = -8
 _COLOURS = ("#2f6fdb", "#e07b12", "#1a9a6c", "#a04fc9", "#c2407a", "#0f93a8", "#8a7a1e", "#6b7280")
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    ticks: list[tuple[float, str]]
 
 
 @dataclass
@@ -65,12 +74,32 @@ def _round_values(low: float, high: float) -> list[float]:
     return ticks
 
 
-def _chart(title: str, lines: list[Line], quantity: str = "loss") -> Chart | None:
+def _linear_axis(values: list[float]) -> Axis:
+    low, high = _value_range(values)
+    return Axis(low, high, [(value, f"{value:g}") for value in _round_values(low, high)])
+
+
+def _exponent(distance: float) -> float:
+    return math.log10(min(max(distance, 10**_LEAST_EXPONENT), 2))
+
+
+def _exponent_axis(_values: list[float]) -> Axis:
+    """It is the same in every chart, so that rounding always lies low and a fault high."""
+    ticks = [(float(exponent), f"1e{exponent}") for exponent in range(_LEAST_EXPONENT + 2, 0, 2)]
+    return Axis(_LEAST_EXPONENT - 0.4, 0.7, [(_LEAST_EXPONENT, "0"), *ticks, (0, "1")])
+
+
+def _chart(
+    title: str,
+    lines: list[Line],
+    quantity: str = "loss",
+    axis_of: Callable[[list[float]], Axis] = _linear_axis,
+) -> Chart | None:
     lines = [line for line in lines if line.points]
     steps = sorted({x for line in lines for x, _ in line.points})
     if not steps:
         return None
-    low, high = _value_range([y for line in lines for _, y in line.points if _is_drawable(y)])
+    low, high, ticks = axis_of([y for line in lines for _, y in line.points if _is_drawable(y)])
 
     def x_of(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * (step - steps[0] + 0.3) / (steps[-1] - steps[0] + 0.6), 1)
@@ -85,7 +114,7 @@ def _chart(title: str, lines: list[Line], quantity: str = "loss") -> Chart | Non
         line.colour = _colour(at, len(lines))
     marked = steps if len(steps) <= _MOST_MARKED_STEPS else _round_values(steps[0], steps[-1])
     x_ticks = [(x_of(step), f"{step:g}") for step in marked]
-    y_ticks = [(y_of(value), f"{value:g}") for value in _round_values(low, high)]
+    y_ticks = [(y_of(value), label) for value, label in ticks]
     return Chart(title, lines, x_ticks, y_ticks, quantity)
 
 
@@ -102,7 +131,18 @@ def _mean_losses(phase: Phase) -> list[Point]:
     return [(step, sum(losses) / len(losses)) for step, losses in sorted(by_step.items())]
 
 
-def case_charts(phases: dict[str, Phase]) -> list[Chart]:
+def _distance_charts(comparison: Comparison) -> Iterator[Chart | None]:
+    for stage in ("gradient", "update"):
+        layers: dict[str, list[Point]] = {}
+        for distance in (distance for distance in comparison.distances if distance.stage == stage):
+            for layer, value in distance.by_layer.items():
+                layers.setdefault(layer, []).append((distance.step, _exponent(value)))
+        lines = [Line(layer, points) for layer, points in layers.items()]
+        title = f"Distance of the {stage} from {comparison.against}"
+        yield _chart(title, lines, "relative distance", _exponent_axis)
+
+
+def case_charts(phases: dict[str, Phase], comparisons: Sequence[Comparison] = ()) -> list[Chart]:
     train = phases.get(TRAIN, Phase())
     ranks = [Line(f"rank {rank}", _losses(facts)) for rank, facts in sorted(train.ranks.items())]
     layers: dict[str, list[Point]] = {}
@@ -122,6 +162,7 @@ def case_charts(phases: dict[str, Phase]) -> list[Chart]:
             "gradient norm",
         ),
         _chart("Resumed loss", [Line("uninterrupted", _mean_losses(train)), *resumed] if resumed else []),
+        *(chart for comparison in comparisons for chart in _distance_charts(comparison)),
     ]
     return [chart for chart in charts if chart]
 
@@ -144,7 +185,8 @@ def _stretches(evidence: Evidence) -> Iterator[tuple[str, str, str, datetime, fl
         evidence.cases | {f"{case}, last release": own for case, own in earlier.items()}
     ).items():
         for name, launch in ((name, phase.launch) for name, phase in phases.items()):
-            if launch and launch.started:
+            is_kept = launch and launch.started and launch.started < evidence.run.started
+            if launch and launch.started and not is_kept:
                 yield case, "train", name, launch.started, launch.seconds
 
 

@@ -39,6 +39,8 @@ def annotations(verdict: Verdict) -> Iterator[str]:
         (wording.place(case, check), "\n".join(filter(None, [check.message, wording.measurement(check)])))
         for _, case, check in sorted(failed, key=lambda failure: failure[0])
     ]
+    if cause and cause.check.as_before:
+        errors[0] = (cause.opening, errors[0][1])
     errors += [("inconclusive", line) for line in wording.open_questions(verdict)]
     waived = [
         (wording.place(case, c), c.message)

@@ -31,7 +31,10 @@ def as_html(verdict: Verdict, runs: Sequence[Evidence]) -> str:
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         verdict=verdict,
         runs=[evidence.run for evidence in in_order],
-        charts={case.name: charts.case_charts(phases.get(case.name, {})) for case in verdict.cases},
+        charts={
+            case.name: charts.case_charts(phases.get(case.name, {}), case.comparisons)
+            for case in verdict.cases
+        },
         scopes=scope.of_a_pass(verdict),
         bars=bars,
         seconds=seconds,

@@ -39,7 +39,8 @@ def _blocks(verdict: Verdict) -> Iterator[str]:
         extents = (f"  - **{line.label}:** {_text(line.text)}" for line in passed.lines)
         yield "\n".join([f"- **{_text(passed.name)}:** {_text(passed.subject)}", *extents])
     if cause := wording.cause(verdict):
-        yield f"{_failure(cause.place, cause.check)} {cause.rest}".rstrip()
+        title = cause.opening if cause.check.as_before else cause.place
+        yield f"{_failure(title, cause.check)} {cause.rest}".rstrip()
         if cause.rerun:
             yield f"Reproduce it:\n\n{_code([cause.rerun])}"
         failed = ((case, check) for case, checks in verdict.groups for check in wording.failures(checks))

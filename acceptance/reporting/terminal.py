@@ -46,7 +46,7 @@ def _opening(verdict: Verdict) -> Iterator[tuple[str, str]]:
         for line in case.lines:
             yield f"  {line.label}: {line.text}", "yellow" if line.reason else "green"
     if cause := wording.cause(verdict):
-        yield f"Start with {cause.place}: {cause.check.message} {cause.rest}".rstrip(), "bold red"
+        yield f"{cause.opening}: {cause.check.message} {cause.rest}".rstrip(), "bold red"
         if cause.rerun:
             yield f"Reproduce it: {cause.rerun}", ""
 

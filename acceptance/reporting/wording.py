@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from acceptance.contracts.verdict import CheckResult, Verdict
+from acceptance.contracts.verdict import CheckResult, StatedChange, Verdict
 
 # From the files, through what a step is given and computes, to what is saved. A fault shows in all after it.
 _UPSTREAM_FIRST = (
     *("wheel.", "gate.", "env.", "ranks.complete", "loss.finite", "grad.finite", "ranks.devices"),
     *("steps.", "setup.", "base.", "data.labels", "ranks.in-sync", "model.causal", "model.layers"),
-    *("grad.coverage", "grad.layers", "loss.replay", "grad.", "data.", "adapter.moved", "loss."),
+    *("grad.coverage", "grad.layers", "loss.replay", "grad.", "data.", "adapter.moved", "loss.", "same."),
     *("model.", "adapter.", "resume.", "eval.", "perf.", "baseline.", "serve.", "job.", "candidate."),
 )
 _OTHERS = _UPSTREAM_FIRST.index("serve.")
@@ -53,12 +53,18 @@ def log_title(checks: list[CheckResult]) -> str:
 
 @dataclass(frozen=True)
 class Cause:
-    """The failure that the others are most likely to follow from."""
+    """The failure that the others are most likely to follow from. New ones go before the last release's."""
 
     place: str
     check: CheckResult
     rerun: str | None
     others: int
+
+    @property
+    def opening(self) -> str:
+        if self.check.as_before:
+            return f"Start with the case or a dependency, since the last release also fails {self.place}"
+        return f"Start with {self.place}"
 
     @property
     def rest(self) -> str:
@@ -69,7 +75,7 @@ def cause(verdict: Verdict) -> Cause | None:
     failed = [(case, check) for case, checks in verdict.groups for check in failures(checks)]
     if not failed:
         return None
-    name, check = min(failed, key=lambda failure: _depth(failure[1]))
+    name, check = min(failed, key=lambda failure: (failure[1].as_before, _depth(failure[1])))
     concerned = (case for case in verdict.cases if case.status != "passed" and name in (case.name, None))
     rerun = None if check.id.startswith(_OF_THE_GATE) else next((case.rerun for case in concerned), None)
     return Cause(place(name, check), check, rerun, len(failed) - 1)
@@ -105,6 +111,14 @@ def refusals(verdict: Verdict) -> list[str]:
     return [f"The gate will refuse this release. {problem}." for problem in verdict.gate_will_refuse]
 
 
+def _change(case: str, change: StatedChange) -> str:
+    since = ", ".join(change.since)
+    if change.effect == "accepted":
+        return f"Changed in {case} since {since}: {change.reason}"
+    why = "has lapsed, since there is another release" if change.effect == "lapsed" else "accepts nothing"
+    return f"In {case}, 'changed' since {since} {why}, and can be removed. Its reason was: {change.reason}"
+
+
 def remarks(verdict: Verdict) -> list[str]:
     return [
         *(f"Untested, and allowed by the config: {file.filename}" for file in verdict.untested),
@@ -118,6 +132,7 @@ def remarks(verdict: Verdict) -> list[str]:
             for case in verdict.cases
             if case.loosened
         ),
+        *(_change(case.name, case.changed) for case in verdict.cases if case.changed),
         *(
             f"Case {case.name} rejected these files in run {case.run_id}, and does not count: it {case.why}."
             for case in verdict.dropped

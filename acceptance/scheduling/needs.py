@@ -25,6 +25,8 @@ class Want:
     gpu_memory: int = 0
     host_memory: int = 0
     exclusive: bool = False
+    gpu_model: str = ""
+    """Set where a run is to be compared with another: models differ in the random numbers that they draw."""
 
     @classmethod
     def of(cls, case: Case) -> "Want":
@@ -36,6 +38,8 @@ class Want:
             return "MIG instances serve cases of one rank only"
         if gpu.unusable or (gpu.unknown and gpu.total is None):
             return gpu.unusable
+        if self.gpu_model not in ("", gpu.name):
+            return f"it is no {self.gpu_model}"
         # Without a figure of its own, a GPU shares the host's memory.
         total = gpu.total or psutil.virtual_memory().total
         return f"it has {gibibytes(total)}" if total < self.gpu_memory else None

@@ -43,7 +43,7 @@ class Case:
         )
         self.folder, files = folder, {}
         for name, rows in (
-            ("data", builtin_data.training_rows(2, 2, unmasked=False)),
+            ("data", builtin_data.training_rows(10)),
             ("holdout", builtin_data.holdout_rows()),
         ):
             files[name] = str(folder / f"{name}.jsonl")

@@ -59,7 +59,7 @@ def test_an_adapter_that_is_no_lora(tmp_path, kind):
 def dpo(folder, beta, *words):
     script = [str(Path(__file__).with_name("dpo_loop.py")), *words]
     case = Case(folder, recipe="script", script=script, objective="dpo", args={"beta": beta})
-    rows = builtin_data.as_pairs(builtin_data.training_rows(2, 1, unmasked=False))
+    rows = builtin_data.as_pairs(builtin_data.training_rows(6))
     Path(case.job.data).write_text("\n".join(map(json.dumps, rows)))
     return case
 

@@ -1,0 +1,190 @@
+"""Compares a case with a reference, and tells a real difference from chance by a repeat of the reference."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+from acceptance.checks.allowances import EXACT, Limits
+from acceptance.checks.case_facts import CaseFacts
+from acceptance.checks.findings import NotRunError
+from acceptance.checks.parting import SHARP, Gap, Outcome, compare, distances_by_layer
+from acceptance.checks.tolerances import Precision
+from acceptance.checks.traces import RunTrace, trace_of
+from acceptance.contracts.plan import REPEAT
+from acceptance.contracts.verdict import Comparison, Parting
+
+TOLERANCE = (1e-3, 2e-2, 1e-1)
+"""Of the gradient, in fp32, fp16 and bf16."""
+
+_PLACES = {
+    "start": "the trained tensors at the start",
+    "batches": "the batches",
+    "loss": "the loss",
+    "gradient": "the gradient",
+    "update": "the update",
+    "saved": "the saved files",
+}
+_SEED_IT = (
+    "Seed the script before it makes the model or shuffles the rows: the case's seed is in its arguments. "
+    "Or set 'same-as: none'."
+)
+
+
+class UnrepeatableError(NotRunError):
+    """The reference does not train as it did itself."""
+
+
+def _precision(case: CaseFacts) -> Precision:
+    """Quantised layers compute in 16 bits, whatever is around them."""
+    is_quantised = any(setup.quantised_bits for setup in case.setups.values())
+    return "bf16" if is_quantised else case.precision
+
+
+def described(gap: Gap) -> str:
+    when = f" at step {gap.step}" if gap.step else ""
+    return f"in {_PLACES[gap.stage]}{when}: {gap.how}"
+
+
+@dataclass(frozen=True)
+class Pair:
+    check: str
+    case: CaseFacts
+    reference: CaseFacts
+    name: str
+    """Of the reference, as messages have it."""
+
+    @property
+    def _has_same_settings(self) -> bool:
+        return self.check == "same.release"
+
+    @cached_property
+    def precision(self) -> Precision:
+        """A candidate cannot widen its limits by computing more coarsely than its last release did."""
+        sides = [self.reference] if self._has_same_settings else [self.reference, self.case]
+        return max(map(_precision, sides), key=get_args(Precision).index)
+
+    @cached_property
+    def limits(self) -> Limits:
+        default = TOLERANCE[get_args(Precision).index(self.precision)]
+        stated = self.case.policy.tolerances.get(self.check)
+        loss_drift = gradient_drift = 0.0
+        if self._has_same_settings:
+            loss_drift, gradient_drift = self.case.format.drift_limits(self.case.policy.budgets)
+        gradient = max(default if stated is None else stated, gradient_drift)
+        return Limits(
+            gradient=gradient,
+            loss=max(gradient / 10, loss_drift),
+            exact=max(EXACT if stated is None else stated, gradient_drift),
+            floor=0.1 if self.precision == "fp32" else 1.0,
+            same_settings=self._has_same_settings,
+            loss_alone=(self._has_same_settings and self.precision == "fp32") or self._is_coarse,
+        )
+
+    @property
+    def _is_coarse(self) -> bool:
+        return not self.case.format.records("trace")
+
+    @cached_property
+    def ours(self) -> RunTrace:
+        return trace_of(self.case)
+
+    @cached_property
+    def theirs(self) -> RunTrace:
+        return self._trace_of_reference()
+
+    def _trace_of_reference(self, *phase: str) -> RunTrace:
+        try:
+            return trace_of(self.reference, *phase)
+        except NotRunError as error:
+            raise NotRunError(f"Of {self.name}: {error}") from None
+
+    @cached_property
+    def at_first_sight(self) -> Outcome:
+        """Without a repeat."""
+        return compare(self.ours, self.theirs, self.limits)
+
+    def _unrepeatable(self, what: str) -> UnrepeatableError:
+        return UnrepeatableError(
+            f"Two runs of {self.name} {what}, so the case does not seed itself, and nothing can be compared. "
+            f"{_SEED_IT}"
+        )
+
+    @cached_property
+    def _repeat(self) -> RunTrace:
+        repeat = self._trace_of_reference(REPEAT)
+        if compare(repeat, self.theirs, self.limits, most_steps=0).parting:
+            raise self._unrepeatable("start from different tensors")
+        if repeat.steps[0].rows != self.theirs.steps[0].rows:
+            raise self._unrepeatable("train on different rows from the first step on")
+        return repeat
+
+    @cached_property
+    def _repeatable_steps(self) -> int | None:
+        """How many steps the repeat shares the rows of. None if all."""
+        both = zip(self._repeat.steps, self.theirs.steps, strict=False)
+        alike = [(again.number, again.rows) == (step.number, step.rows) for again, step in both]
+        if all(alike) and len(self._repeat.steps) == len(self.theirs.steps):
+            return None
+        return [*alike, False].index(False)
+
+    def _may_be_chance(self, outcome: Outcome, gap: Gap) -> bool:
+        """Whether rounding can have tipped a sampled token. From the same weights, that takes 16 bits."""
+        if gap.stage != "batches":
+            return False
+        is_sampled = self.ours.samples and self.theirs.samples
+        is_first = gap.step == self.theirs.steps[0].number
+        may_tip = self.precision != "fp32" if is_first else not outcome.was_identical
+        return self._is_coarse or (is_sampled and may_tip and len(self.ours.steps) == len(self.theirs.steps))
+
+    def with_repeat(self) -> Outcome:
+        """Raises UnrepeatableError if the repeat leaves nothing to compare."""
+        outcome = compare(self.ours, self.theirs, self.limits, self._repeat, self._repeatable_steps)
+        first = next((gap for gap in outcome.gaps if gap.stage == "gradient"), None)
+        if not outcome.parting and first and first.limit > max(SHARP, self.limits.gradient):
+            raise self._unrepeatable("get different gradients from the same tensors and rows")
+        return outcome
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        is_settled = not self.at_first_sight.parting or self._is_coarse
+        return self.at_first_sight if is_settled else self.with_repeat()
+
+    @property
+    def parting(self) -> Gap | None:
+        """A difference that chance does not explain."""
+        gap = self.outcome.parting
+        return None if gap is None or self._may_be_chance(self.outcome, gap) else gap
+
+    @property
+    def steps_compared(self) -> int:
+        return sum(gap.stage == "gradient" for gap in self.outcome.gaps)
+
+    def _reach(self) -> str:
+        count, planned = self.steps_compared, len(self.theirs.steps)
+        if count == planned:
+            saved = " and in the saved files" if self.outcome.gaps[-1].stage == "saved" else ""
+            return f"at all {count} step(s){saved}."
+        rows = "rollouts" if self.theirs.samples else "batches"
+        return f"at the first {count} of {planned} steps, after which the {rows} part by chance."
+
+    def agreement(self) -> str:
+        """In words, for a pair that does not part."""
+        how = "bit for bit" if self.outcome.was_identical and not self._is_coarse else "within rounding"
+        sentences = [f"Training equals that of {self.name}, {how}, {self._reach()}"]
+        blunt = (gap for gap in self.outcome.gaps if gap.step and gap.stage != "loss" and gap.limit > SHARP)
+        if (first := next(blunt, None)) and not self.outcome.was_identical:
+            place = f"{_PLACES[first.stage]} at step {first.step}"
+            sentences.append(f"From {place} on, rounding hides all but a gross difference.")
+        if self.outcome is not self.at_first_sight:
+            sentences.append("The limits are widened by what two runs of it differ by.")
+        if self._is_coarse:
+            sentences.append("This evidence has only losses and norms.")
+        return " ".join(sentences)
+
+    def as_comparison(self, gap: Gap | None) -> Comparison:
+        return Comparison(
+            check=self.check,
+            against=self.name,
+            parting=Parting(stage=gap.stage, step=gap.step, tensor=gap.tensor) if gap else None,
+            distances=list(distances_by_layer(self.ours, self.theirs)),
+        )
