@@ -24,6 +24,7 @@ _OF_KT = ("ktransformers", "kt-kernel", "transformers-kt", "accelerate-kt", "lla
 _OF_LIGHTNING = ("lightning", "pytorch-lightning")
 _WITH_A_SCRIPT = ("script", "lightning", "litgpt")
 _NEED_PINS = ("ktransformers",)
+_ROWS_OF_A_RANK = 4  # In a step, by the recipes' defaults.
 _SCRIPT = Path("acceptance_train.py")
 _PLACEHOLDER = "org/train-acceptance@v1"
 _ACTION = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)@(?P<ref>\w[\w./-]*)", re.ASCII)
@@ -101,12 +102,14 @@ def _ungated(folder: Path) -> Iterator[Path]:
 def _values(folder: Path, starter: str, device: str, gpus: int) -> dict[str, object]:
     python = "3.11" if starter == "ktransformers" else proven_python()
     untested = uncovered_wheels(python, on_this_machine=device == "cuda" and gpus > 0)
+    ranks = 1 if device == "cuda" and gpus < 2 else 2
     values: dict[str, object] = {
         "python": python,
         "as_user": str(starter not in _NEED_PINS).lower(),
         "device": device,
         "on_cpu": str(device == "cpu").lower(),
-        "ranks": 1 if device == "cuda" and gpus < 2 else 2,
+        "ranks": ranks,
+        "step_rows": _ROWS_OF_A_RANK * ranks,
         "runner": "[self-hosted, gpu]" if device == "cuda" else "ubuntu-latest",
         "minutes": 480 if device == "cuda" else HOSTED_MINUTES,
         "build_runners": ", ".join(build_runners(folder)),

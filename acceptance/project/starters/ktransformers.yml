@@ -4,7 +4,7 @@
   imports: [kt_kernel]
 cases:
   # KT needs a GPU, and its bf16 kernels a CPU with AVX512-BF16 or AMX.
-  moe:
+  moe: &moe
     recipe: llamafactory
     model: tiny:qwen3-moe # or a hub id, or a folder
     ranks: <ranks>
@@ -18,8 +18,14 @@ cases:
         fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
         fsdp_cpu_ram_efficient_loading: true
         fsdp_state_dict_type: FULL_STATE_DICT
-    args:
+    args: &args
       use_kt: true
       bf16: true
       kt_config: {kt_backend: AMXBF16, kt_expert_weight_format: bf16, kt_num_threads: 4}
     exercises: [kt_kernel]
+  # The same steps, with no accumulation. The two cases must train alike.
+  one-batch:
+    <<: *moe
+    same-as: moe
+    depth: standard
+    args: {<<: *args, per_device_train_batch_size: 4, gradient_accumulation_steps: 1}

@@ -1,6 +1,6 @@
   requirements: [transformers, peft]
 cases:
-  trainer:
+  trainer: &trainer
     recipe: script
     script: acceptance_train.py
     offers: [model, data, peft, shuffle]
@@ -9,3 +9,9 @@ cases:
     ranks: <ranks>
     device: <device>
     depth: full
+  # The same steps, with activations computed again in the backward pass. The two cases must train alike.
+  checkpointed:
+    <<: *trainer
+    same-as: trainer
+    depth: standard
+    args: {gradient_checkpointing: true}

@@ -1,5 +1,5 @@
 cases:
-  llama:
+  llama: &llama
     recipe: script
     script: acceptance_train.py
     offers: [model, data, peft, shuffle, resume, chat, template]
@@ -8,3 +8,10 @@ cases:
     ranks: <ranks>
     device: <device>
     depth: full
+  # The same steps, each as one batch on one rank. The two cases must train alike.
+  one-batch:
+    <<: *llama
+    same-as: llama
+    ranks: 1
+    depth: standard
+    args: {per_device_train_batch_size: <step_rows>, gradient_accumulation_steps: 1}

@@ -1,5 +1,5 @@
 cases:
-  sft:
+  sft: &sft
     recipe: script
     script: >-
       -m trl.scripts.sft --model_name_or_path {model} --output_dir {output}
@@ -11,3 +11,10 @@ cases:
     ranks: <ranks>
     device: <device>
     depth: full
+  # The same steps, each as one batch on one rank. The two cases must train alike.
+  one-batch:
+    <<: *sft
+    same-as: sft
+    ranks: 1
+    depth: standard
+    args: {use_cpu: <on_cpu>, bf16: false, per_device_train_batch_size: <step_rows>, gradient_accumulation_steps: 1}
