@@ -30,6 +30,7 @@ def caught(fault: Fault, folder: Path) -> list[list[str]]:
     return [
         [check.id for check in (*verdict.checks, *case.checks) if fault.is_caught_by(check)]
         for case in verdict.cases
+        if case.name not in fault.others
     ]
 
 

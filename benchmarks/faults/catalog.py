@@ -3,7 +3,16 @@
 import re
 from pathlib import Path
 
-from benchmarks.faults import in_excuses, in_kt, in_methods, in_one_layer, in_rows, in_settings, in_trainers
+from benchmarks.faults import (
+    beyond_formulas,
+    in_excuses,
+    in_kt,
+    in_methods,
+    in_one_layer,
+    in_rows,
+    in_settings,
+    in_trainers,
+)
 from benchmarks.faults.fault import Fault, after, around
 from benchmarks.stacks.cases import FSDP2, OFFLOAD, SERVER
 from benchmarks.stacks.wheels import (
@@ -604,7 +613,7 @@ BUDGETS = [
     ),
     Fault(
         "adapter-starts-larger",
-        "baseline.drift",
+        "same.release",
         PEFT,
         {
             LAYER: replace(
@@ -658,6 +667,7 @@ CONTROLLED = [
     *in_methods.FAULTS,
     *in_excuses.FAULTS,
     *in_trainers.FAULTS,
+    *beyond_formulas.FAULTS,
 ]
 """Each is run beside a healthy control with its own settings."""
 

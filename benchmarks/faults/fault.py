@@ -60,6 +60,8 @@ class Fault:
     """For one that no release mends: what to change in the case, so that it does not show."""
     status: str = "failed"
     """That of `check`. With not-run, it keeps the gate shut and blames nobody."""
+    others: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Cases that its own names under `same-as`."""
 
     def is_caught_by(self, result: CheckResult) -> bool:
         if result.id == self.check:
@@ -98,7 +100,7 @@ class Fault:
         chosen = {
             depth: {**(self.case if depth == depths[-1] else shallow), "depth": depth} for depth in depths
         }
-        cases.write_config(folder, self.environment_section(), chosen)
+        cases.write_config(folder, self.environment_section(), {**self.others, **chosen})
         return cases.run(
             folder, self._candidate(folder), ScriptedGpus(folder, self.gpus).variables if self.gpus else None
         )

@@ -59,7 +59,7 @@ FAULTS = [
                 "advantages = rewards - mean_grouped_rewards", "advantages = mean_grouped_rewards - rewards"
             )
         },
-        with_trl("grpo", objective="custom", args=_GRPO),
+        with_trl("grpo", objective="custom", args=_GRPO) | {"same-as": "none"},
         status="not-run",
         control={"waive": {"loss.judged": "There is no formula for this objective"}},
     ),

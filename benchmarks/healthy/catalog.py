@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from benchmarks.healthy import methods, trainers
+from benchmarks.healthy import equivalent, methods, trainers
 from benchmarks.healthy.stack import Stack, released
 from benchmarks.healthy.sweep import drawn
 from benchmarks.stacks import kt, rows, wheels
@@ -196,7 +196,7 @@ STACKS = {
 }
 
 STANDARD = {"depth": "standard"}
-CUSTOM = {"objective": "custom", "waive": {"loss.judged": "There is no formula for this objective"}}
+CUSTOM = {"objective": "custom"}
 STACKS["rows"] = Stack(
     released(wheels.PEFT),
     wheels.TRAINER_STACK,
@@ -247,4 +247,4 @@ SWEEP = {
         ("trl", wheels.TRL, wheels.TRAINER_STACK),
     )
 }
-STACKS |= SWEEP | methods.STACKS | trainers.STACKS
+STACKS |= SWEEP | methods.STACKS | trainers.STACKS | equivalent.STACKS

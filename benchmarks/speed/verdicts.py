@@ -34,7 +34,7 @@ class Ways:
         self.profiles = defaultdict(lambda: defaultdict(list))
         build_tiny_model("qwen3", folder / "model")
         (folder / "args.json").write_text(json.dumps(trainer_arguments("bare", Case.model_validate(CASE))))
-        (folder / "rows.jsonl").write_text(as_json_lines(training_rows(4, 2, unmasked=False)))
+        (folder / "rows.jsonl").write_text(as_json_lines(training_rows(19)))
         (folder / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.jsonl"}}))
         self._install_with_uv(folder / "ready", self._released)
 

@@ -104,6 +104,12 @@ def example(folder: str, name: str, **keys: Any) -> dict[str, Any]:
     return case | {"script": [first, *words]} | keys | {"args": case.get("args", {}) | keys.get("args", {})}
 
 
+def split(size: int, accumulation: int, ranks: int = 1, **args: Any) -> dict[str, Any]:
+    """How a step's rows are dealt out."""
+    batch = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    return {"ranks": ranks, "args": batch | args}
+
+
 def zero(stage: int) -> dict[str, Any]:
     """A DeepSpeed config. Without the threshold, ZeRO-3 would leave all of a tiny model's tensors whole."""
     own = {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}

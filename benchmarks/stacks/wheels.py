@@ -26,6 +26,7 @@ ACCELERATE = "accelerate==1.16.0"
 PEFT = "peft==0.22.0"
 TRL = "trl==1.20.0"
 BITSANDBYTES = "bitsandbytes==0.51.0"
+SCHEDULE_FREE = "schedulefree==1.4.1"
 DEEPSPEED = "deepspeed==0.20.3"
 SWIFT = "ms-swift==4.6.0"
 LLAMAFACTORY = "llamafactory==0.9.5"
@@ -57,9 +58,8 @@ def append(code: str) -> Edit:
     return lambda text: f"{text}\n{code}\n"
 
 
-# For transformers' trainer.py. Like a GPU's kernels, it rounds a little differently each time.
-ROUNDING_NOISE = append(
-    """
+# Like a GPU's kernels, it rounds a little differently each time. It needs os and torch.
+NOISE_SOURCE = """
 _noise = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "little"))
 def _round_differently(module, _args, output):
     if type(module) is torch.nn.Linear:
@@ -67,7 +67,8 @@ def _round_differently(module, _args, output):
         return (output.float() * (1 + size * torch.randn(output.shape, generator=_noise))).to(output.dtype)
 torch.nn.modules.module.register_module_forward_hook(_round_differently)
 """
-)
+ROUNDING_NOISE = append(NOISE_SOURCE)
+"""For transformers' trainer.py."""
 
 
 def replace(old: str, new: str) -> Edit:
@@ -133,9 +134,8 @@ def offload_trainer(folder: Path) -> Path:
     return small_wheel(folder, "offload_trainer", sources, metadata="Requires-Dist: peft\n")
 
 
-def small_gpt(folder: Path) -> Path:
+def small_gpt(folder: Path, version: str = "1.0", edit: Edit = lambda text: text) -> Path:
     source = Path(__file__).with_name("small_gpt") / "small_gpt.py"
-    sources = {source.name: source.read_text(encoding="utf-8")}
-    return small_wheel(
-        folder, "small_gpt", sources, metadata="Requires-Dist: torch\nRequires-Dist: safetensors\n"
-    )
+    sources = {source.name: edit(source.read_text(encoding="utf-8"))}
+    requirements = "Requires-Dist: torch\nRequires-Dist: safetensors\n"
+    return small_wheel(folder, "small_gpt", sources, version=version, metadata=requirements)
