@@ -1,11 +1,12 @@
 """python -m benchmarks.neighbours [--jobs N] [--shard I/N] FOLDER [PAIR ...]
 
-Compares releases with the ones before them, and prints what same.release finds. Each pair trains in fp32 and
-bf16, with and without injected rounding noise. Exits with 1 if a pair differs that is not known to, or if one
-could not be compared.
+Compares releases with the ones before them, and prints what same.release finds. Each pair trains in fp32, in
+bf16, and with injected rounding noise in one of the two. Exits with 1 if a pair differs that is not known to,
+or if one could not be compared.
 """
 
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,8 +18,8 @@ from acceptance.contracts.verdict import CaseVerdict
 from acceptance.storage import read_evidence
 from benchmarks.running import ensure_run, parse_options
 from benchmarks.stacks import cases, wheels
+from benchmarks.stacks.bare import BareStack
 
-_WAYS = ("fp32", "bf16", "noisy-fp32", "noisy-bf16")
 _GRPO = cases.with_trl("grpo", args={"num_generations": 2, "max_completion_length": 8})
 _OF_TRL = (cases.with_trl("completion"), cases.with_trl("dpo", objective="dpo"), _GRPO, cases.with_trl("kto"))
 _OF_OTHERS = tuple(
@@ -35,20 +36,20 @@ class Neighbours:
     project: str
     earlier: str
     later: str
-    beside: list[str]
     case: dict[str, Any]
+    noisy_dtype: str
 
     @property
     def name(self) -> str:
         return f"{self.project}-{self.later}"
 
 
-def _walk(
-    project: str, versions: str, beside: list[str], kinds: tuple[dict[str, Any], ...]
-) -> list[Neighbours]:
-    """The kinds of case take turns."""
-    pairs = enumerate(pairwise(versions.split()))
-    return [Neighbours(project, *pair, [wheels.TORCH, *beside], kinds[at % len(kinds)]) for at, pair in pairs]
+def _walk(project: str, versions: str, kinds: tuple[dict[str, Any], ...]) -> list[Neighbours]:
+    """The kinds of case take turns, and after each round of them the dtype that has the noise changes."""
+    return [
+        Neighbours(project, *pair, kinds[at % len(kinds)], ("fp32", "bf16")[at // len(kinds) % 2])
+        for at, pair in enumerate(pairwise(versions.split()))
+    ]
 
 
 PAIRS = {
@@ -57,27 +58,15 @@ PAIRS = {
         *_walk(
             "trl",
             "1.8.0 1.9.0 1.9.2 1.10.0 1.11.0 1.12.0 1.13.0 1.14.0 1.14.2 1.15.0 1.16.0 1.17.1 1.20.0",
-            [wheels.TRANSFORMERS, wheels.ACCELERATE, wheels.PEFT],
             _OF_TRL,
         ),
-        *_walk(
-            "peft",
-            "0.19.1 0.20.0 0.21.0 0.21.1 0.21.2 0.21.3 0.22.0",
-            [wheels.TRANSFORMERS, wheels.ACCELERATE],
-            _OF_OTHERS,
-        ),
+        *_walk("peft", "0.19.1 0.20.0 0.21.0 0.21.1 0.21.2 0.21.3 0.22.0", _OF_OTHERS),
         *_walk(
             "transformers",
             "5.19.0 5.20.0 5.21.0 5.22.0 5.23.0 5.24.0 5.25.0 5.26.0 5.27.0 5.27.1",
-            [wheels.ACCELERATE, wheels.PEFT],
             _OF_OTHERS,
         ),
-        *_walk(
-            "accelerate",
-            "1.12.0 1.13.0 1.14.0 1.15.0 1.16.0",
-            [wheels.TRANSFORMERS, wheels.PEFT],
-            _OF_OTHERS,
-        ),
+        *_walk("accelerate", "1.12.0 1.13.0 1.14.0 1.15.0 1.16.0", _OF_OTHERS),
     )
 }
 
@@ -90,19 +79,23 @@ def _cases(pair: Neighbours, folder: Path) -> dict[str, dict[str, Any]]:
     shared = {"objective": "custom"} | pair.case | {"depth": "smoke", "offers": ["data", "chat"]}
     shared |= {"same-as": f"{pair.project}=={pair.earlier}"}
     args = pair.case.get("args", {}) | {"max_steps": 6, "gradient_accumulation_steps": 2}
+    ways = {"fp32": (source, "fp32"), "bf16": (source, "bf16"), "noisy": (str(noisy), pair.noisy_dtype)}
     return {
-        way: shared
-        | {
-            "script": [str(noisy) if "noisy" in way else source, *words],
-            "args": args | {"bf16": "bf16" in way},
-        }
-        for way in _WAYS
+        name: shared | {"script": [script, *words], "args": args | {"bf16": dtype == "bf16"}}
+        for name, (script, dtype) in ways.items()
     }
 
 
-def _run(pair: Neighbours, folder: Path) -> None:
+def _base(folder: Path) -> Path:
+    """All pairs inherit the healthy stack, so that none has an environment to build and to compile."""
+    stack = BareStack(folder, [*wheels.TRAINER_STACK, wheels.TRL])
+    stack.run("-c", "from trl import GRPOTrainer, SFTTrainer; from peft import optimizers")
+    return stack.python
+
+
+def _run(pair: Neighbours, folder: Path, base: Path) -> None:
     folder.mkdir(parents=True)
-    cases.write_config(folder, {"requirements": pair.beside}, _cases(pair, folder))
+    cases.write_config(folder, {"inherit": str(base)}, _cases(pair, folder))
     cases.run(folder, ["--from-index", f"{pair.project}=={pair.later}"])
 
 
@@ -118,12 +111,17 @@ def _cell(case: CaseVerdict) -> tuple[str, str]:
 
 
 def _report(pairs: list[Neighbours], folder: Path) -> bool:
-    print(f"| Releases | Case | {' | '.join(_WAYS)} |\n|---|---|{'---|' * len(_WAYS)}")
+    print("| Releases | Case | fp32 | bf16 | With noise | In |\n|---|---|---|---|---|---|")
     unexplained = []
     for pair in pairs:
         cells = [_cell(case) for case in judge_run(read_evidence(folder / pair.name / "out")).cases]
         kind = pair.case.get("model") or pair.case["script"][1]
-        row = [f"{pair.project} {pair.earlier}, {pair.later}", kind, *(cell for _, cell in cells)]
+        row = [
+            f"{pair.project} {pair.earlier}, {pair.later}",
+            kind,
+            *(cell for _, cell in cells),
+            pair.noisy_dtype,
+        ]
         print(f"| {' | '.join(row)} |")
         differs = any(status == "failed" for status, _ in cells)
         if differs != (pair.name in REAL_CHANGES) or cells[0][0] not in ("passed", "failed"):
@@ -138,9 +136,10 @@ def main() -> int:
 
     def run(pair: Neighbours) -> None:
         folder = options.folder / pair.name
-        ensure_run(folder, lambda: _run(pair, folder))
+        ensure_run(folder, lambda: _run(pair, folder, base))
 
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        base = _base(Path(scratch))
         list(pool.map(run, pairs))
     return not _report(pairs, options.folder)
 

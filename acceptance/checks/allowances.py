@@ -31,8 +31,8 @@ _SIGN_FACTOR = 3
 _FLIPS = 2
 _UNEQUAL_UPDATE = 0.03
 _UPDATE_SIZE = 0.1
-# A file may hold weights in 16 bits, and with the adapter's product merged in.
-_SAVED_ROUNDING = 1e-2
+_IN_16_BITS = 1e-2
+# A file may hold weights with the adapter's product merged in.
 _MERGE_FACTOR = 10
 
 
@@ -43,12 +43,16 @@ class Limits:
     gradient: float
     loss: float
     exact: float = EXACT
-    floor: float = 0.1
-    """A small tensor is measured against this share of the average one."""
+    in_16_bits: bool = False
     same_settings: bool = True
     """Without it, the two may scale their losses and save their files in different ways."""
     loss_alone: bool = True
     """Whether a loss that differs counts though the gradient agrees."""
+
+    @property
+    def floor(self) -> float:
+        """A small tensor is measured against this share of the average one."""
+        return 1.0 if self.in_16_bits else 0.1
 
 
 @dataclass(frozen=True)
@@ -108,12 +112,9 @@ class Allowances:
         return _AFTER_DRIFT_WITH_EXPERTS if self._theirs.routes else _AFTER_DRIFT
 
     def start(self) -> Allowance:
-        return Allowance(
-            {
-                unit: norm * (self._limits.exact + 2 * self._rounding[unit])
-                for unit, norm in norms(self._theirs.start).items()
-            }
-        )
+        """An adapter may be made in the base's dtype, and then widened."""
+        share = self._limits.exact + (_IN_16_BITS if self._limits.in_16_bits else 0)
+        return Allowance({unit: share * norm for unit, norm in norms(self._theirs.start).items()})
 
     def loss(self, theirs: StepTrace) -> float:
         """To first order, weights that are δw apart give losses that are ‖g‖ ‖δw‖ apart."""
@@ -177,9 +178,9 @@ class Allowances:
         self.is_identical &= not self._weights_apart
 
     def saved(self) -> Allowance:
-        """A file may also hold the optimizer's moments, which differ as the gradients do."""
+        """A file may hold 16-bit copies, and the optimizer's moments, which differ as the gradients do."""
         share = self._limits.exact + self._whole_error
         if not (self.is_identical and self._limits.same_settings):
-            share += _SAVED_ROUNDING
+            share += _IN_16_BITS
         by_key = {key: share * norm for key, norm in norms(self._theirs.saved).items()}
         return Allowance(by_key, _MERGE_FACTOR * self._weights_apart)

@@ -75,7 +75,7 @@ class Pair:
             gradient=gradient,
             loss=max(gradient / 10, loss_drift),
             exact=max(EXACT if stated is None else stated, gradient_drift),
-            floor=0.1 if self.precision == "fp32" else 1.0,
+            in_16_bits=self.precision != "fp32",
             same_settings=self._has_same_settings,
             loss_alone=(self._has_same_settings and self.precision == "fp32") or self._is_coarse,
         )

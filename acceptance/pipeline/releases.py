@@ -116,7 +116,8 @@ class Releases:
             record.environments[key] = own
             return None
         if not wheels:
-            raise NoReleaseError("The index has no earlier release.")
+            sdists = "" if wanted.is_stated else " An sdist counts only under 'same-as: last-release'."
+            raise NoReleaseError(f"The index has no earlier release.{sdists}")
         record.environments[key] = own
         own.wheels = [wheel.candidate.filename for wheel in wheels]
         record.candidates += [wheel.candidate for wheel in wheels if wheel.candidate not in record.candidates]

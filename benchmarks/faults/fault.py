@@ -72,7 +72,9 @@ class Fault:
     def healthy(self) -> "Fault":
         """The same settings without the fault."""
         case = {**self.case, **(self.control or {})}
-        return dataclasses.replace(self, wheel=self.mended_in or self.wheel, edits={}, case=case)
+        # As a file, it has the same last release as the edited wheel.
+        edits = {"METADATA": lambda text: text} if self.edits else {}
+        return dataclasses.replace(self, wheel=self.mended_in or self.wheel, edits=edits, case=case)
 
     @property
     def depths(self) -> tuple[str, ...]:
