@@ -87,8 +87,11 @@ def _cases(pair: Neighbours, folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def _base(folder: Path) -> Path:
-    """All pairs inherit the healthy stack, so that none has an environment to build and to compile."""
-    stack = BareStack(folder, [*wheels.TRAINER_STACK, wheels.TRL])
+    """All pairs inherit the healthy stack, so that none has an environment to build and to compile.
+
+    Earlier releases of TRL import requests, and do not declare it.
+    """
+    stack = BareStack(folder, [*wheels.TRAINER_STACK, wheels.TRL, "requests"])
     stack.run("-c", "from trl import GRPOTrainer, SFTTrainer; from peft import optimizers")
     return stack.python
 

@@ -47,6 +47,6 @@ def test_only_what_was_cut_short_runs_again(tmp_path):
     assert (ran, [path.name for path in tmp_path.iterdir()]) == (["cancelled", "killed", "new"], ["finished"])
 
 
-def test_the_newest_recording_is_of_one_probe(format_4):
-    probes = {json.loads(path.read_text())["probe_sha256"] for path in format_4.glob("*/**/out/run.json")}
+def test_the_newest_recording_is_of_one_probe(format_5):
+    probes = {json.loads(path.read_text())["probe_sha256"] for path in format_5.glob("*/**/out/run.json")}
     assert len(probes) == 1, f"Record {RECORDED} again."

@@ -9,7 +9,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError
 from acceptance.checks.parting import SHARP, Gap, Outcome, compare, distances_by_layer
 from acceptance.checks.tolerances import Precision
-from acceptance.checks.traces import RunTrace, trace_of
+from acceptance.checks.traces import RunTrace, norms, total, trace_of
 from acceptance.contracts.plan import REPEAT
 from acceptance.contracts.verdict import Comparison, Parting
 
@@ -158,6 +158,12 @@ class Pair:
     @property
     def steps_compared(self) -> int:
         return sum(gap.stage == "gradient" for gap in self.outcome.gaps)
+
+    @property
+    def has_compared_a_gradient(self) -> bool:
+        """A step whose rewards are all equal has none."""
+        steps = self.theirs.steps[: self.steps_compared]
+        return any(total(norms(step.gradient)) for step in steps) or steps == self.theirs.steps
 
     def _reach(self) -> str:
         count, planned = self.steps_compared, len(self.theirs.steps)

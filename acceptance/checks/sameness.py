@@ -123,11 +123,11 @@ def same_release(case: CaseFacts) -> CheckResult:
     advice = f"If that is meant, add this to the case: {line_to_paste(pair.reference)}"
     if gap := pair.parting:
         return _failure(pair, gap, f"{_other_dependencies(pair)} {advice}".lstrip())
-    if not pair.steps_compared:
+    if not pair.has_compared_a_gradient:
         cause = (
             "In 16 bits, rounding can do that to rollouts: use fp32." if pair.ours.samples else "Seed them."
         )
-        raise NotRunError(f"The first batches differ from those of {pair.name}. {cause} {advice}")
+        raise NotRunError(f"The batches part from those of {pair.name} before any gradient. {cause} {advice}")
     return _pass(pair, _other_dependencies(pair))
 
 
@@ -202,12 +202,14 @@ def _against_twin(case: CaseFacts, name: str) -> CheckResult:
     pair = twin_pair(case, name)
     gap = pair.parting
     has_known_order = case.expected.deals_rows_in_order and pair.reference.expected.deals_rows_in_order
-    has_other_rows = (gap.stage == "batches" and not has_known_order) if gap else not pair.steps_compared
+    has_other_rows = (
+        (gap.stage == "batches" and not has_known_order) if gap else not pair.has_compared_a_gradient
+    )
     if has_other_rows:
+        step = gap.step if gap else pair.steps_compared + 1
         raise NotRunError(
-            f"Step {gap.step if gap else 1} has other rows than in {pair.name}, so the two cannot be "
-            "compared. Have both take their rows from one seeded order, and with packing, let one step hold "
-            "all of them."
+            f"Step {step} has other rows than in {pair.name}, so the two cannot be compared. Have both take "
+            "their rows from one seeded order, and with packing, let one step hold all of them."
         )
     if gap:
         return _failure(pair, gap, "The two cases' settings must not change what is trained.")

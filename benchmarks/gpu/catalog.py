@@ -46,14 +46,16 @@ HEALTHY = {
 }
 FAULTS = {
     name: replace(
-        fault, only_at=fault.depths[-1], case={k: v for k, v in fault.case.items() if k != "baseline"}
+        fault,
+        only_at=fault.depths[-1],
+        case={k: v for k, v in fault.case.items() if k != "baseline"} | {"same-as": "none"},
     )
     for name, fault in catalog.FAULTS.items()
     if fault.wheel in (PEFT, TRANSFORMERS, ACCELERATE)
     and fault.environment is None
     and fault.case.get("ranks", 1) == 1
-    # Those of packaging do not reach a GPU, and those of speed need it to themselves.
-    and not fault.check.startswith(("wheel.", "env.", "baseline.", "perf.throughput"))
+    # Those of packaging do not reach a GPU, and those of speed need it to themselves. No release is in reach.
+    and not fault.check.startswith(("wheel.", "env.", "baseline.", "same.", "perf.throughput"))
 }
 CORE = [
     *("dropout-bf16", "moe-bf16", "fp32", "fp16", "fsdp2-bf16"),

@@ -31,6 +31,8 @@ HANG = around(
 
 
 def reject(fault, folder):
+    """tests/live/test_comparing.py tries failures on the last release."""
+    fault = replace(fault, case={**fault.case, "same-as": "none"})
     assert fault.run(folder, ("smoke",)) == 1, (folder / "run.log").read_text()
     return read(folder / "out/verdict.json")
 

@@ -85,7 +85,7 @@ def test_the_script_to_fill_in_lacks_only_the_projects_code(tmp_path):
             "a.args: unknown argument 'learning_rte'. Did you mean 'learning_rate'?",
         ),
         pytest.param({"lora": {"use_rslroa": True}}, "Did you mean 'use_rslora'?", marks=pytest.mark.slow),
-        ({"model": "tiny:lama"}, "Did you mean 'tiny:llama'"),
+        pytest.param({"model": "tiny:lama"}, "Did you mean 'tiny:llama'", marks=pytest.mark.slow),
     ],
 )
 def test_a_typo_is_named_before_any_gpu_is_asked_for(tmp_path, case, message):

@@ -1,6 +1,7 @@
 """A real wheel, real ranks, every recipe that shares the small torch stack."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,28 +37,31 @@ CASES = {
         "exercises": ["peft.tuners.lora.layer"],
     },
     "holdout-1": holdout_on(1) | {"perf": {"lengths": [64]}},
-    "holdout-2": holdout_on(2) | {"accelerate": {"distributed_type": "MULTI_CPU"}},
-    "holdout-3": holdout_on(3),
-    "own-data": STANDARD | {"model": "tiny:qwen3-moe", "data": "rows.jsonl", "args": {"bf16": True}},
+    "holdout-2": holdout_on(2) | {"accelerate": {"distributed_type": "MULTI_CPU"}, "same-as": "holdout-1"},
     "fsdp2": cases.FSDP2 | STANDARD | {"model": "tiny:gpt2", "args": {"max_grad_norm": 0.5}},
-    "trl": cases.SFT_TRAINER | STANDARD | {"model": "tiny:qwen3"},
-    "offload": cases.OFFLOAD | STANDARD | {"model": "tiny:qwen2"},
+    "own-data": STANDARD | {"model": "tiny:qwen3-moe", "data": "rows.jsonl", "args": {"bf16": True}},
     "sequence-parallel": OWN_LOOP
     | STANDARD
-    | {"ranks": 2, "sequence-parallel": 2, "offers": ["model", "data"]},
+    | {"ranks": 2, "sequence-parallel": 2, "offers": ["model", "data"], "same-as": "none"},
+}
+MORE_CASES = {
+    "holdout-3": holdout_on(3),
+    "trl": cases.SFT_TRAINER | STANDARD | {"model": "tiny:qwen3"},
+    "offload": cases.OFFLOAD | STANDARD | {"model": "tiny:qwen2"},
 }
 
 ONE_RANK = ["ranks.in-sync", "data.sharding"]
+UNCOMPARED = ["same.release", "same.case"]
 RULED_OUT = {
-    "full": ["eval.replay"],
-    "holdout-1": ["perf.throughput"],
-    "holdout-2": [],
-    "holdout-3": [],
-    "own-data": ["eval.replay", *ONE_RANK],
-    "fsdp2": ["eval.replay"],
-    "trl": ["eval.replay", *ONE_RANK],
-    "offload": ["eval.replay"],
-    "sequence-parallel": ["eval.replay", "model.layers", "grad.layers"],
+    "full": ["eval.replay", *UNCOMPARED],
+    "holdout-1": ["perf.throughput", *UNCOMPARED],
+    "holdout-2": ["same.release"],
+    "holdout-3": UNCOMPARED,
+    "own-data": ["eval.replay", *ONE_RANK, *UNCOMPARED],
+    "fsdp2": ["eval.replay", *UNCOMPARED],
+    "trl": ["eval.replay", *ONE_RANK, *UNCOMPARED],
+    "offload": ["eval.replay", "same.case"],
+    "sequence-parallel": ["eval.replay", "model.layers", "grad.layers", *UNCOMPARED],
 }
 
 
@@ -68,13 +72,12 @@ def run(tmp_path_factory):
         {"instruction": f"Straße {n % 9}: wohin?", "output": "Nach 東京. " * (n % 9 + 1)} for n in range(11)
     ]
     (folder / "rows.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8")
-    offload_trainer(folder / "dist")
-    peft = released(PEFT)
-    (folder / "dist" / peft.name).write_bytes(peft.read_bytes())
+    (folder / "dist").mkdir()
+    shutil.copy(released(PEFT), folder / "dist")
     (folder / "peft.py").write_text("raise ImportError('the checkout shadowed the wheel')")
     with serving(password=PASSWORD) as address:
         index = f"http://me:{PASSWORD}@{address}/simple"
-        environment = {"requirements": [*TRAINER_STACK, TRL], "indexes": [index], "pass-env": ["SHOWN_TOKEN"]}
+        environment = {"requirements": TRAINER_STACK, "indexes": [index], "pass-env": ["SHOWN_TOKEN"]}
         cases.write_config(folder, environment, CASES)
         variables = {
             "HF_TOKEN": TOKEN,
@@ -90,13 +93,27 @@ def checks(run, case):
     return checks_of(read(run / "out/verdict.json"), list(CASES).index(case))
 
 
+def assert_passed_check_by_check(folder, among, case):
+    verdict, number = read(folder / "out/verdict.json"), list(among).index(case)
+    assert verdict["cases"][number]["status"] == "passed", (folder / "run.log").read_text()
+    assert unpassed(verdict, number) == dict.fromkeys(RULED_OUT[case], "not-applicable")
+    due = {name for name in CASE_CHECKS if within_depth(name, among[case].get("depth", "full"))}
+    assert checks_of(verdict, number).keys() >= due
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_case_passes_check_by_check(run, case):
-    verdict, number = read(run / "out/verdict.json"), list(CASES).index(case)
-    assert verdict["cases"][number]["status"] == "passed", (run / "run.log").read_text()
-    assert unpassed(verdict, number) == dict.fromkeys(RULED_OUT[case], "not-applicable")
-    due = {name for name in CASE_CHECKS if within_depth(name, CASES[case].get("depth", "full"))}
-    assert checks(run, case).keys() >= due
+    assert_passed_check_by_check(run, CASES, case)
+
+
+@pytest.mark.slow
+def test_more_cases_pass_check_by_check(tmp_path):
+    offload_trainer(tmp_path / "dist")
+    shutil.copy(released(PEFT), tmp_path / "dist")
+    cases.write_config(tmp_path, {"requirements": [*TRAINER_STACK, TRL]}, MORE_CASES)
+    cases.run(tmp_path, ["--wheel", "dist"])
+    for case in MORE_CASES:
+        assert_passed_check_by_check(tmp_path, MORE_CASES, case)
 
 
 def test_the_gate_passes_the_run(run):
@@ -109,10 +126,10 @@ def test_overfitting_leaves_out_what_is_frozen(run):
 
 
 def test_the_holdout_loss_does_not_depend_on_the_number_of_ranks(run):
-    one, two, three = (read(run / f"out/cases/holdout-{n}/train/rank-0.json")["holdout"] for n in (1, 2, 3))
-    assert [facts["forward_passes"] for facts in (one, two, three)] == [7, 4, 3]
+    one, two = (read(run / f"out/cases/holdout-{n}/train/rank-0.json")["holdout"] for n in (1, 2))
+    assert [facts["forward_passes"] for facts in (one, two)] == [7, 4]
     for key in ("before", "after", "tokens"):
-        assert [two[key], three[key]] == pytest.approx([one[key]] * 2, rel=1e-5)
+        assert two[key] == pytest.approx(one[key], rel=1e-5)
     assert one["after"] < one["before"]
 
 

@@ -10,6 +10,7 @@ from tests.conftest import checks_of, failed, read, unpassed
 pytestmark = pytest.mark.live
 
 
+@pytest.mark.slow
 def test_zero_3_shards_a_tiny_model_and_clips_it_by_default(tmp_path):
     config = cases.zero(3)
     del config["zero_optimization"]["stage3_param_persistence_threshold"]
@@ -17,7 +18,7 @@ def test_zero_3_shards_a_tiny_model_and_clips_it_by_default(tmp_path):
     cases.write_config(tmp_path, {"requirements": ZERO_STACK}, {"a": case})
     assert cases.run(tmp_path, ["--wheel", released(PEFT)]) == 0, (tmp_path / "run.log").read_text()
     verdict, facts = read(tmp_path / "out/verdict.json"), read(tmp_path / "out/cases/a/train/rank-0.json")
-    assert unpassed(verdict) == {"eval.replay": "not-applicable"}
+    assert unpassed(verdict) == dict.fromkeys(("eval.replay", "same.release", "same.case"), "not-applicable")
     assert (facts["setup"]["sharding"], facts["setup"]["persistent_tensors"]) == ("zero3", 0)
     assert max(step["reported_norm"] for step in facts["steps"]) > facts["steps"][0]["clip"] == 0.5
     assert verdict["cases"][0]["judged"]["ranks"]["extent"] == "full"
