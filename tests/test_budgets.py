@@ -64,7 +64,7 @@ def test_a_budget_holds_for_each_rank_and_length(sweep):
         "passed",
     )
     budget(sweep, max_step_time=0.001)
-    assert sweep.check("perf.throughput").message.endswith("The last release (peft 0.22.0) fails this too.")
+    assert "The last release (peft 0.22.0) fails this too" in sweep.check("perf.throughput").message
 
 
 def test_memory_budgets(sweep):
@@ -107,31 +107,49 @@ def test_a_slow_launch_counts_only_if_its_repeat_is_slow_too(sweep, recorded):
     assert sweep.status == "passed"
 
 
+def test_more_memory_than_the_last_release_is_drift(sweep):
+    sweep.rank(1, "perf-512").perf.peak_host = 700 * MIB
+    check = sweep.check("baseline.drift")
+    assert (check.status, "host memory at length 512" in check.message) == ("failed", True)
+
+
+@pytest.fixture
+def coarse(format_1):
+    """A baseline whose evidence has losses and norms, and no sketches."""
+    case = Case(format_1 / "healthy/budgets", "sweep")
+    case.earlier = case.evidence.baseline.cases["sweep"]
+    return case
+
+
+def scale_the_norm(facts, at, factor):
+    facts.trace.steps[at].gradient[0][0] *= factor
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (
-            lambda case: setattr(case.rank().steps[3], "grad_norm", case.rank().steps[3].grad_norm * 1.3),
-            "gradient norm at step 4",
-        ),
-        (lambda case: case.rank().steps[5].backward_losses.append(2.0), "loss at step 6"),
-        (
-            lambda case: setattr(case.rank(1, "perf-512").perf, "peak_host", 700 * MIB),
-            "host memory at length 512",
-        ),
+        (lambda facts: scale_the_norm(facts, 3, 1.4), "gradient at step 4"),
+        (lambda facts: facts.steps[5].backward_losses.append(2.0), "loss at step 6"),
     ],
 )
-def test_drift(sweep, change, named):
-    change(sweep)
-    check = sweep.check("baseline.drift")
+def test_earlier_evidence_is_compared_by_its_losses_and_norms(coarse, change, named):
+    change(coarse.rank())
+    check = coarse.check("same.release")
     assert (check.status, named in check.message) == ("failed", True)
 
 
-def test_a_release_that_corrects_the_last_one_is_not_drift(sweep):
-    sweep.earlier["train"].ranks[0].steps[0].grad_norm *= 3
-    assert sweep.status == "rejected"
-    sweep.earlier["train"].ranks[0].replay[0].grad_error = 2.0
-    assert (sweep.status, "gradient is wrong" in sweep.check("baseline.drift").message) == ("passed", True)
+def test_other_batches_than_the_last_releases_are_no_pass(coarse):
+    for step in coarse.rank().trace.steps:
+        step.rows.tokens += 1
+        step.gradient[0][0] *= 2
+    assert coarse.check("same.release").status == "not-run"
+
+
+def test_a_release_that_corrects_the_last_one_may_differ_from_it(coarse):
+    scale_the_norm(coarse.earlier["train"].ranks[0], 0, 3)
+    assert coarse.status == "rejected"
+    coarse.earlier["train"].ranks[0].replay[0].grad_error = 2.0
+    assert (coarse.status, "fails grad.replay" in coarse.check("same.release").message) == ("passed", True)
 
 
 def test_a_broken_last_release_does_not_block_its_fix_but_missing_evidence_does(sweep):
@@ -156,20 +174,20 @@ def test_a_baseline_is_not_taken_for_a_run_of_its_own(recorded):
     assert find_runs(recorded / "healthy/budgets") == [recorded / "healthy/budgets/out"]
 
 
-def test_report_compares_two_runs(cli, recorded, tmp_path):
-    shutil.copytree(recorded / "faults/slower-than-the-last-release/out", tmp_path / "now")
+def test_report_compares_two_runs(cli, format_4_earlier, tmp_path):
+    shutil.copytree(format_4_earlier / "faults/slower-than-the-last-release/out", tmp_path / "now")
     result = cli(
         "report",
         "--evidence",
         "now",
         "--against",
-        recorded / "faults/adapter-starts-larger/out",
+        format_4_earlier / "faults/adapter-starts-larger/out",
         "--html",
         "page",
     )
     for part in (
         "Case smoke was passed, and is passed",
-        "gradient norm at step",
+        "parts from that of the earlier run in the gradient at step 1",
         "seconds a step at length 256",
         "peft 0.22.0 has other bytes",
     ):

@@ -14,6 +14,12 @@ def named(folder, project):
     (folder / "pyproject.toml").write_text(f'[project]\nname = "{project}"\n')
 
 
+def first_of_the_pair(folder):
+    (name, first), (_, second) = load_config(folder / "acceptance.yml").config.cases.items()
+    assert (second.same_as, second.recipe, second.device) == ([name], first.recipe, first.device)
+    return first
+
+
 @pytest.mark.parametrize(
     ("name", "text", "recipe", "sign"),
     [
@@ -32,7 +38,7 @@ def test_it_fits_the_project(cli, tmp_path, name, text, recipe, sign):
         unknown,
         unknown,
     )
-    (case,) = load_config(tmp_path / "acceptance.yml").config.cases.values()
+    case = first_of_the_pair(tmp_path)
     assert (case.recipe, case.device, case.environment.python in ("3.11", "3.12", "3.13")) == (
         recipe,
         "cpu",
@@ -54,7 +60,7 @@ def test_lightning_and_litgpt_get_a_whole_script(cli, tmp_path, project, line):
     named(tmp_path, project)
     assert "Fill in" not in cli("init", "--device", "cpu").text
     assert line in (tmp_path / "acceptance_train.py").read_text()
-    (case,) = load_config(tmp_path / "acceptance.yml").config.cases.values()
+    case = first_of_the_pair(tmp_path)
     assert (case.objective, cli("plan").code) == ("batch-mean", 0)
 
 
@@ -63,7 +69,7 @@ def test_ktransformers_gets_its_kernel_and_a_gpu(cli, tmp_path, project):
     named(tmp_path, project)
     assert "GPU alone" in cli("init", "--device", "cpu").text
     assert (cli("init").code, cli("plan").code) == (0, 0)
-    (case,) = load_config(tmp_path / "acceptance.yml").config.cases.values()
+    case = first_of_the_pair(tmp_path)
     assert (case.device, case.args["use_kt"], case.exercises) == ("cuda", True, ["kt_kernel"])
 
 

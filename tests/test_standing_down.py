@@ -139,14 +139,6 @@ def test_packed_rows_with_no_border_between_them_prove_nothing(recorded):
     assert case.check("model.causal").status == "not-run"
 
 
-def test_other_batches_than_the_last_releases_leave_the_drift_open(recorded):
-    case = Case(recorded / "faults/adapter-starts-larger")
-    for facts in every_rank(case):
-        for step in facts.steps:
-            step.batches_digest = "other"
-    assert case.check("baseline.drift").status == "not-run"
-
-
 def test_a_check_of_a_part_says_how_many_of_how_many(healthy):
     shares = {"model.layers": "2 of 2 layers", "grad.replay": "6 of 6 steps", "grad.slope": "6 of 6 probes"}
     assert {name: share for name, share in shares.items() if share not in healthy.check(name).message} == {}

@@ -56,7 +56,7 @@ def _gap(
     whole = Gap(stage, step, "", relative(total(apart), size), relative(allowance.whole, size), worst or None)
     in_worst = relative(apart[worst], own[worst])
     if whole.is_beyond:
-        most = f", most of all in {worst} ({in_worst:.2g})" if worst else ""
+        most = f", most of all in {worst} ({in_worst:.2g})" if len(apart) > 1 else ""
         return replace(whole, how=f"the two are {whole.distance:.2g} of their size apart{most}")
     if exceeds(apart[worst], allowed[worst]):
         how = f"in {worst}, the two are {in_worst:.2g} of their size apart"

@@ -6,12 +6,19 @@ environment:
   # The workflow takes torch's small CPU build on a hosted runner. To take it everywhere:
   # torch-backend: cpu
 cases:
-  llama:
+  llama: &llama
     recipe: trainer
     model: tiny:llama # or a hub id, or a folder
     ranks: 2
     device: cpu
     depth: full
+  # The same steps, each as one batch on one rank. The two cases must train alike.
+  one-batch:
+    <<: *llama
+    same-as: llama
+    ranks: 1
+    depth: standard
+    args: {per_device_train_batch_size: 8, gradient_accumulation_steps: 1}
 publish:
   # No case installs these. Each must have the Python files of the tested wheel, and every report lists them.
   # If the sdist cannot be built where the cases run, add "*.tar.gz".
