@@ -10,10 +10,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        benchmark: [faults, healthy]
+        benchmark: [faults, healthy, unchanged]
         shard: [1/4, 2/4, 3/4, 4/4]
         include:
           - {benchmark: troubles, shard: 1/1}
+          - {benchmark: neighbours, shard: 1/1}
     runs-on: ubuntu-latest
     timeout-minutes: 120
     permissions:

@@ -620,7 +620,7 @@ BUDGETS = [
                 "self.lora_A[adapter_name].weight, a=math.sqrt(5)", "self.lora_A[adapter_name].weight, a=0"
             )
         },
-        {"baseline": True},
+        {"same-as": "last-release"},
     ),
     Fault(
         "server-answers-in-token-pieces",
