@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.catalog import Depth
 from acceptance.contracts.expected import Expected, Unknown, unless
 from acceptance.contracts.performance import Budgets
@@ -101,8 +100,9 @@ class Format:
     number: int
 
     @property
-    def is_present(self) -> bool:
-        return self.number == EVIDENCE_FORMAT
+    def rejected_only_the_wheel(self) -> bool:
+        """Before, a run was also rejected for what is now known to be the host's fault."""
+        return self.number >= 4
 
     def records(self, fact: str) -> bool:
         return self.number >= _FIRST_FORMAT_OF_FACT.get(fact, 1)

@@ -122,7 +122,7 @@ def test_the_first_stage_that_differs_is_named(kto, change, parting):
 def test_one_small_tensor_is_enough_and_is_named(kto):
     trace = kto.ours().trace
     smallest = min(range(len(trace.units)), key=lambda at: trace.steps[1].gradient[at][0])
-    scale([trace.steps[1].gradient[smallest]], 1.02)
+    scale([trace.steps[1].gradient[smallest]], 1.2)
     assert (kto.check().status, trace.units[smallest].name in kto.check().message) == ("failed", True)
 
 

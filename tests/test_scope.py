@@ -52,7 +52,7 @@ def test_an_objective_without_a_formula_needs_a_waiver(recorded):
         "inconclusive",
         True,
     )
-    case.plan.policy = Policy(waive={"loss.judged": "There is no formula"})
+    case.plan.policy.waive = {"loss.judged": "There is no formula"}
     assert (case.status, extents(case)["loss"]) == ("passed", "none")
 
 

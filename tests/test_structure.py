@@ -30,9 +30,10 @@ def names_a_recipe(node):
 
 def reads_arguments(node):
     plans = ("plan", "planned", "settings", "case", "self")
-    return isinstance(node, ast.Attribute) and (
-        node.attr == "args" or (node.attr == "lora" and ast.unparse(node.value).endswith(plans))
-    )
+    if not isinstance(node, ast.Attribute):
+        return False
+    owner = ast.unparse(node.value)
+    return (node.attr == "args" and owner != "error") or (node.attr == "lora" and owner.endswith(plans))
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,7 @@ class Attempt:
             return None
         if not self.facts.started or any("did not take place" in text for text in messages):
             return "a launch is missing"
-        # An earlier release also rejected for what is now known to be the host's fault.
-        if self.facts.format.is_present:
+        if self.facts.format.rejected_only_the_wheel:
             unjudged = {check.id for check in self.verdict.checks if check.status == "not-run"}
             for check in (
                 check for check in said.checks if check.status == "failed" and check.id in unjudged
