@@ -8,6 +8,7 @@ from acceptance.checks.judge import case_facts, judge_run
 from acceptance.checks.outcomes import outcome
 from acceptance.contracts.comparing import Changed
 from acceptance.contracts.performance import Budgets
+from acceptance.planning import families
 from acceptance.reporting import wording
 from acceptance.reporting.github import annotations
 from acceptance.reporting.html import as_html
@@ -192,9 +193,77 @@ def test_rollouts_that_part_after_some_rounding_end_the_comparison(grpo):
 
 def test_rollouts_that_part_before_any_gradient_prove_nothing(grpo):
     assert not any(sketch[0] for sketch in grpo.theirs().trace.steps[0].gradient)
-    grpo.ours().steps[0].grad_digest = "other"
-    other_rows(grpo.ours(), 1)
-    assert grpo.check().status == "not-run"
+    for facts in (grpo.ours(), grpo.theirs("repeat")):
+        other_rows(facts, 1)
+    assert (grpo.check().status, "before any gradient" in grpo.check().message) == ("not-run", True)
+
+
+@pytest.mark.parametrize(
+    ("change", "parting"),
+    [
+        (lambda trace: setattr(trace.steps[2].rows, "count", 2), ("batches", 3)),
+        (lambda trace: trace.saved.popitem(), ("saved", None)),
+    ],
+)
+def test_chance_explains_neither_fewer_rollouts_nor_a_tensor_that_is_not_saved(grpo, change, parting):
+    round_differently(grpo.ours(), 1)
+    other_rows(grpo.ours(), 2)
+    assert (grpo.check().status, "Compared" in (grpo.verdict.judged.saving.reason or "")) == ("passed", False)
+    change(grpo.ours().trace)
+    assert (grpo.check().status, grpo.parting) == ("failed", parting)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_in_16_bits_rollouts_may_part_until_a_gradient_has_been_compared(grpo, first):
+    for at in range(first, 4):
+        other_rows(grpo.ours(), at)
+    assert (grpo.check().status, grpo.parting) == ("failed", ("batches", 2))
+    grpo.theirs().setup.dtype = "bf16"
+    assert (grpo.check().status, "use fp32" in grpo.check().message) == ("not-run", True)
+
+
+def test_two_losses_that_are_close_by_chance_do_not_hide_the_noise(kto):
+    scale(kto.ours().trace.steps[0].gradient, 1.05)
+    scale(kto.theirs("repeat").trace.steps[0].gradient, 0.95)
+    kto.ours().steps[0].backward_losses.append(0.005)
+    assert kto.check().status == "passed"
+    scale(kto.theirs("repeat").trace.steps[0].gradient, 0.6)
+    kto.ours().steps[0].backward_losses.append(1.0)
+    assert "does not seed itself" in kto.check().message
+
+
+def test_a_release_that_the_run_did_not_look_for_is_no_excuse(kto):
+    kto.evidence.baseline = None
+    kto.plan.no_baseline = "The index has no earlier release."
+    assert kto.check().status == "not-applicable"
+    for named in ("last-release", "trl==1.17.1"):
+        policy = kto.plan.policy.model_copy(update={"same_as": [named]})
+        assert outcome("same.release", case_facts(kto.evidence, kto.plan, policy)).status == "not-run"
+
+
+def test_dropout_under_another_split_is_not_blamed_on_the_wheel(accumulated):
+    scale(accumulated.ours().trace.steps[0].gradient, 1.3)
+    assert accumulated.check("same.case").status == "failed"
+    accumulated.evidence.cases["whole"]["train"].ranks[0].setup.lora.dropouts = [0.1]
+    result = accumulated.check("same.case")
+    assert (result.status, "has dropout" in result.message) == ("not-run", True)
+
+
+@pytest.mark.parametrize(
+    ("config", "has_it"),
+    [
+        ({"attn_pdrop": 0.1}, True),
+        ({"text_config": {"attention_dropout": 0.1}}, True),
+        ({"attention_dropout": 0.0, "classifier_dropout": None, "drop_tokens": True}, False),
+    ],
+)
+def test_a_models_files_tell_of_its_dropout(config, has_it):
+    assert families.has_dropout(config) == has_it
+
+
+def test_cases_that_save_other_keys_say_so(accumulated):
+    accumulated.ours().trace.saved.popitem()
+    assert "have other keys, and are not compared" in accumulated.check("same.case").message
 
 
 def test_rows_that_are_not_sampled_never_part_by_chance(kto):

@@ -21,7 +21,11 @@ def test_plan_gives_each_case_a_runner_and_enough_time(cli, tmp_path):
     write_config(tmp_path, {}, chosen)
     assert json.loads(cli("plan", "--gpu-wait", "3h").text)["include"] == [
         {"case": "cpu", "runs-on": ["ubuntu-latest"], "timeout-minutes": 60 + 10 + 3 * 30},
-        {"case": "gpu", "runs-on": ["self-hosted", "gpu"], "timeout-minutes": 2 * (60 + 10 + 2 * 180 + 7 * 60)},
+        {
+            "case": "gpu",
+            "runs-on": ["self-hosted", "gpu"],
+            "timeout-minutes": 2 * (60 + 10 + 2 * 180 + 7 * 60),
+        },
         {"case": "big", "runs-on": ["h100"], "timeout-minutes": 5 * 24 * 60},
     ]
 

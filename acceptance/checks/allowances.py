@@ -116,9 +116,9 @@ class Allowances:
         share = self._limits.exact + (_IN_16_BITS if self._limits.in_16_bits else 0)
         return Allowance({unit: share * norm for unit, norm in norms(self._theirs.start).items()})
 
-    def loss(self, theirs: StepTrace) -> float:
+    def loss(self, theirs: StepTrace, gradient_noise: float) -> float:
         """To first order, weights that are δw apart give losses that are ‖g‖ ‖δw‖ apart."""
-        share = max(self._limits.loss, self._after_drift / 10)
+        share = max(self._limits.loss, self._after_drift / 10) + gradient_noise / 10
         gradient = max(theirs.unclipped_norm, total(norms(theirs.gradient)))
         return share * max(abs(theirs.loss), _SMALL_LOSS) + 2 * gradient * self._weights_apart
 

@@ -10,6 +10,7 @@ from acceptance.checks.findings import NotRunError
 from acceptance.checks.layers import layers_of
 from acceptance.checks.loosening import loosened
 from acceptance.checks.outcomes import counts, outcome, was_judged
+from acceptance.checks.sameness import release_pair, twin_pair
 from acceptance.checks.specification import DECLARED
 from acceptance.contracts.verdict import Extent, Judged, Scope
 
@@ -129,12 +130,12 @@ def _extent(aspect: Aspect, case: CaseFacts, wider: list[str]) -> Extent:
 
 def _compared_with(case: CaseFacts, part: str) -> list[str]:
     """The references whose training that part of the case's equals."""
-    passed = {name for name in ("same.release", "same.case") if outcome(name, case).status == "passed"}
-    release = [case.baseline.releases] if "same.release" in passed and case.baseline else []
-    twins = list(case.twins.items()) if "same.case" in passed else []
+    releases = [release_pair(case)] if outcome("same.release", case).status == "passed" else []
+    names = case.twins if outcome("same.case", case).status == "passed" else ()
+    twins = [twin_pair(case, name) for name in names]
     if part == "ranks":
-        twins = [(name, twin) for name, twin in twins if twin.plan.settings.ranks != case.plan.settings.ranks]
-    return [*release, *(f"case {name}" for name, _ in twins)]
+        twins = [pair for pair in twins if pair.reference.plan.settings.ranks != case.plan.settings.ranks]
+    return [pair.name for pair in (*releases, *twins) if part != "saving" or pair.has_compared_the_files]
 
 
 def _with_comparisons(part: str, extent: Extent, case: CaseFacts) -> Extent:

@@ -37,7 +37,9 @@ def why_unfit(release: CaseFacts) -> str | None:
         raise NotRunError(release.trouble or "The last release was not run.")
     if (problem := launch_problem(release.phase())) and problem.status != "failed":
         raise NotRunError(problem.message)
-    return "cannot train this case" if problem or not release.ranks()[0].steps else None
+    if problem:
+        return f"cannot train this case ({problem.message.rstrip('.')})"
+    return None if release.ranks()[0].steps else "makes no step in this case"
 
 
 def mended_check(release: CaseFacts, case: CaseFacts, stage: Stage) -> str | None:

@@ -7,7 +7,7 @@ from typing import get_args
 from acceptance.checks.allowances import EXACT, Limits
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.findings import NotRunError
-from acceptance.checks.parting import SHARP, Gap, Outcome, compare, distances_by_layer
+from acceptance.checks.parting import SHARP, Gap, Outcome, compare, distances_by_layer, unsaved_tensor
 from acceptance.checks.tolerances import Precision
 from acceptance.checks.traces import RunTrace, norms, total, trace_of
 from acceptance.contracts.plan import REPEAT
@@ -127,22 +127,30 @@ class Pair:
             return None
         return [*alike, False].index(False)
 
+    @property
+    def _has_other_row_counts(self) -> bool:
+        """Where the reference's own vary, they may depend on what was sampled."""
+        ours, theirs = ([step.rows.count for step in run.steps] for run in (self.ours, self.theirs))
+        return len(ours) != len(theirs) or (ours != theirs and len(set(theirs)) == 1)
+
     def _may_be_chance(self, outcome: Outcome, gap: Gap) -> bool:
         """Whether rounding can have tipped a sampled token. From the same weights, that takes 16 bits."""
         if gap.stage != "batches":
             return False
         is_sampled = self.ours.samples and self.theirs.samples
-        is_first = gap.step == self.theirs.steps[0].number
-        may_tip = self.precision != "fp32" if is_first else not outcome.was_identical
-        return self._is_coarse or (is_sampled and may_tip and len(self.ours.steps) == len(self.theirs.steps))
+        # Only a gradient shows whether the two round alike.
+        may_tip = not outcome.was_identical if outcome.first_gradient else self.precision != "fp32"
+        return self._is_coarse or (is_sampled and may_tip and not self._has_other_row_counts)
+
+    def _against_theirs(self, run: RunTrace) -> Outcome:
+        return compare(run, self.theirs, self.limits, self._repeat, self._repeatable_steps)
 
     def with_repeat(self) -> Outcome:
         """Raises UnrepeatableError if the repeat leaves nothing to compare."""
-        outcome = compare(self.ours, self.theirs, self.limits, self._repeat, self._repeatable_steps)
-        first = next((gap for gap in outcome.gaps if gap.stage == "gradient"), None)
-        if not outcome.parting and first and first.limit > max(SHARP, self.limits.gradient):
+        first = self._against_theirs(self._repeat).first_gradient
+        if first and first.limit > max(SHARP, self.limits.gradient):
             raise self._unrepeatable("get different gradients from the same tensors and rows")
-        return outcome
+        return self._against_theirs(self.ours)
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -153,7 +161,10 @@ class Pair:
     def parting(self) -> Gap | None:
         """A difference that chance does not explain."""
         gap = self.outcome.parting
-        return None if gap is None or self._may_be_chance(self.outcome, gap) else gap
+        if gap and not self._may_be_chance(self.outcome, gap):
+            return gap
+        # Whatever was sampled, the files have the same keys.
+        return unsaved_tensor(self.ours, self.theirs) if self._has_same_settings else None
 
     @property
     def steps_compared(self) -> int:
@@ -165,10 +176,14 @@ class Pair:
         steps = self.theirs.steps[: self.steps_compared]
         return any(total(norms(step.gradient)) for step in steps) or steps == self.theirs.steps
 
+    @property
+    def has_compared_the_files(self) -> bool:
+        return any(gap.stage == "saved" for gap in self.outcome.gaps)
+
     def _reach(self) -> str:
         count, planned = self.steps_compared, len(self.theirs.steps)
         if count == planned:
-            saved = " and in the saved files" if self.outcome.gaps[-1].stage == "saved" else ""
+            saved = " and in the saved files" if self.has_compared_the_files else ""
             return f"at all {count} step(s){saved}."
         rows = "rollouts" if self.theirs.samples else "batches"
         return f"at the first {count} of {planned} steps, after which the {rows} part by chance."
@@ -181,7 +196,9 @@ class Pair:
         if (first := next(blunt, None)) and not self.outcome.was_identical:
             place = f"{_PLACES[first.stage]} at step {first.step}"
             sentences.append(f"From {place} on, rounding hides all but a gross difference.")
-        if self.outcome is not self.at_first_sight:
+        if unsaved_tensor(self.ours, self.theirs):
+            sentences.append("Their files have other keys, and are not compared.")
+        if self.outcome is not self.at_first_sight and self._repeat != self.theirs:
             sentences.append("The limits are widened by what two runs of it differ by.")
         if self._is_coarse:
             sentences.append("This evidence has only losses and norms.")

@@ -40,6 +40,11 @@ class Outcome:
     """Whether the runs agreed bit for bit, up to there."""
 
     @property
+    def first_gradient(self) -> Gap | None:
+        """The first that is not zero on both sides."""
+        return next((gap for gap in self.gaps if gap.stage == "gradient" and gap.limit), None)
+
+    @property
     def parting(self) -> Gap | None:
         return self.gaps[-1] if self.gaps and self.gaps[-1].is_beyond else None
 
@@ -89,6 +94,12 @@ def other_tensors(ours: RunTrace, theirs: RunTrace) -> Gap | None:
     return None
 
 
+def unsaved_tensor(ours: RunTrace, theirs: RunTrace) -> Gap | None:
+    for key in (key for key in theirs.saved if key not in ours.saved):
+        return Gap("saved", None, f"{key} is in the files there, and not here", tensor=key)
+    return None
+
+
 def _other_rows(ours: StepTrace, theirs: StepTrace) -> Gap:
     if ours.rows.count != theirs.rows.count:
         how = f"there are {ours.rows.count} rows here, and {theirs.rows.count} there"
@@ -108,8 +119,8 @@ class _Walk:
         self._again = again
         self._limits = limits
         self.allowances = Allowances(ours, theirs, limits)
-        self._rows_mean_the_same = True
-        """Rows may be padded or sliced in another way, to no effect."""
+        self._rows_can_be_compared = True
+        """Not once they are seen to be padded or sliced in another way, to no effect."""
 
     def _sketch_gap(self, stage: Stage, step: int | None, allowance: Allowance, *sketches: Sketches) -> Gap:
         ours, theirs, again = sketches
@@ -118,7 +129,10 @@ class _Walk:
     def _loss(self, ours: StepTrace, theirs: StepTrace, again: StepTrace) -> Gap:
         """A loop may divide by the ranks or the micro-batches before its backward pass, or after it."""
         factors = [1, self._ours.ranks, 1 / self._theirs.ranks, theirs.micro_batches, 1 / ours.micro_batches]
-        allowed = self.allowances.loss(theirs) + _NOISE_FACTOR * abs(theirs.loss - again.loss)
+        # One pair of losses can be close by chance, so the noise of the gradient has a say too.
+        noise = relative(total(distances(theirs.gradient, again.gradient)), total(norms(theirs.gradient)))
+        allowed = self.allowances.loss(theirs, _NOISE_FACTOR * noise)
+        allowed += _NOISE_FACTOR * abs(theirs.loss - again.loss)
         readings = (ours.loss * factor for factor in factors)
         loss = next((loss for loss in readings if abs(loss - theirs.loss) <= allowed), ours.loss)
         return _number_gap("loss", theirs.number, "it", loss, theirs.loss, allowed)
@@ -156,10 +170,11 @@ class _Walk:
             first = min(ours.number, theirs.number)
             yield Gap("update", first, "an fp16 scaler withholds it in one of the two")
         gradient = self._gradient(ours, theirs, again)
-        if ours.rows != theirs.rows and self._rows_mean_the_same:
+        if ours.rows != theirs.rows and self._rows_can_be_compared:
             if gradient.is_beyond or gradient.limit > SHARP:
                 yield _other_rows(ours, theirs)
-            self._rows_mean_the_same = False
+            # Really other rows have no effect either, if their advantage or the whole gradient is zero.
+            self._rows_can_be_compared = self._theirs.samples or not gradient.limit
         loss = self._loss(ours, theirs, again)
         if gradient.is_beyond:
             yield replace(loss, how=f"{loss.how}, and its gradients are {gradient.distance:.2g} apart")
@@ -173,9 +188,9 @@ class _Walk:
 
     def _saved(self) -> Iterator[Gap]:
         theirs = self._theirs.saved
-        lacking = [key for key in theirs if key not in self._ours.saved]
+        lacking = unsaved_tensor(self._ours, self._theirs)
         if lacking and self._limits.same_settings:
-            yield Gap("saved", None, f"{lacking[0]} is in the files there, and not here", tensor=lacking[0])
+            yield lacking
         if theirs and not lacking:
             ours = {key: self._ours.saved[key] for key in theirs}
             yield self._sketch_gap("saved", None, self.allowances.saved(), ours, theirs, self._again.saved)

@@ -105,8 +105,18 @@ def _unfit(pair: Pair) -> CheckResult | None:
     return finding("not-applicable", f"The last release ({pair.name}) {unfit}.")
 
 
-@check("same.release", "smoke", applies="has_baseline", tolerance=TOLERANCE, waivable=True)
+def _without_a_release(case: CaseFacts, lack: str) -> CheckResult:
+    then, now = case.plan.policy, case.policy
+    is_newly_named = now.names_a_release and not (then.names_a_release or case.plan.settings.baseline)
+    if is_newly_named or versions_of(now.pins) != versions_of(then.pins):
+        raise NotRunError(f"The run did not look for the release that the config names. {_RUN_AGAIN}")
+    return finding("not-applicable", lack)
+
+
+@check("same.release", "smoke", tolerance=TOLERANCE, waivable=True)
 def same_release(case: CaseFacts) -> CheckResult:
+    if lack := case.plan.no_baseline:
+        return _without_a_release(case, lack)
     if reason := why_no_release(case):
         return finding("not-applicable", reason)
     trace_of(case)  # A candidate that did not train has nothing to compare, whatever the release did.
@@ -133,7 +143,7 @@ def same_release(case: CaseFacts) -> CheckResult:
 
 def wants_release(case: CaseFacts) -> bool:
     """Whether the check would read a release's side, now that the candidates have trained."""
-    if not (case.started and case.applies("same.release")) or why_no_release(case):
+    if not (case.started and case.applies("same.release")) or case.plan.no_baseline or why_no_release(case):
         return False
     try:
         trace_of(case)
@@ -198,6 +208,15 @@ def twins_to_repeat(case: CaseFacts) -> list[str]:
     return [name for name in names if _parts_at_first_sight(partial(twin_pair, case, name))]
 
 
+def _draws_other_masks(pair: Pair) -> bool:
+    """Whether there is dropout, which falls differently in other micro-batches."""
+    sides = (pair.case, pair.reference)
+    ours, theirs = ([facts.steps[0].batch_sizes for facts in side.ranks().values()] for side in sides)
+    model, lora = pair.reference.plan.model, pair.reference.setups[0].lora
+    has_dropout = bool(model and model.has_dropout) or bool(lora and any(lora.dropouts))
+    return has_dropout and ours != theirs
+
+
 def _against_twin(case: CaseFacts, name: str) -> CheckResult:
     pair = twin_pair(case, name)
     gap = pair.parting
@@ -210,6 +229,11 @@ def _against_twin(case: CaseFacts, name: str) -> CheckResult:
         raise NotRunError(
             f"Step {step} has other rows than in {pair.name}, so the two cannot be compared. Have both take "
             "their rows from one seeded order, and with packing, let one step hold all of them."
+        )
+    if gap and gap.stage in ("loss", "gradient") and _draws_other_masks(pair):
+        raise NotRunError(
+            f"The model or the adapter has dropout, which falls differently in the micro-batches of "
+            f"{pair.name}, so the two cannot be compared. Set it to 0, or split both alike."
         )
     if gap:
         return _failure(pair, gap, "The two cases' settings must not change what is trained.")

@@ -44,6 +44,8 @@ class Supervision:
     """Whether packed rows must not see each other."""
     template: Literal["plain", "chat", "exported", "maybe-chat", "maybe-exported"] | None = None
     """Ours, the model's, or the one that the trainer saves. With `maybe-`, only if rows have its words."""
+    template_name: str = ""
+    """If the case picks one of the trainer's."""
 
     @property
     def name(self) -> Supervise:
@@ -102,6 +104,8 @@ class Optimizer:
     """None is for what is not stated."""
 
     name: str | None = None
+    rule: str = ""
+    """Its name, without the words that only choose a kernel."""
     rate: float | None = None
     """At the schedule's peak, as are `rates`."""
     rates: dict[str, float] = field(default_factory=dict)

@@ -84,6 +84,7 @@ class ModelFacts(Record):
     """None for a decoder."""
     classifies: bool = False
     """Whether its files are of a classifier."""
+    has_dropout: bool = False
 
 
 class DataFacts(Record):

@@ -118,6 +118,12 @@ def unreached(config: Config, *, one_step: bool = False) -> list[str]:
     return sorted([*patterns, *(f"layers.{number}" for number in for_images)])
 
 
+def has_dropout(config: Config) -> bool:
+    settings = config | _text_config(config)
+    rates = (value for key, value in settings.items() if "drop" in key or "jitter" in key)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 def no_reference(config: Config) -> dict[Part, str]:
     """Why the layer reference cannot rebuild some layers, or the embedding and the head."""
     if method := _unreadable_quantisation(config):

@@ -149,6 +149,7 @@ def facts_of(folder: Path, settings: Settings, revision: str | None = None) -> M
         rearranged=families.is_rearranged(config),
         shape=families.shape_of(config),
         classifies=families.classifies(config),
+        has_dropout=families.has_dropout(config),
     )
 
 

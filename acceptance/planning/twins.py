@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from acceptance.contracts.config import Case, Training
@@ -91,7 +91,6 @@ def builtin_row_count(name: str, config: ConfigFile) -> int:
 def _what_is_trained(side: _Side) -> dict[str, Any]:
     case, expected = side.case, side.expected
     supervision = expected.supervision
-    optimizer = replace(expected.optimizer, name=None) if expected.adam else expected.optimizer
     return {
         "recipe": case.recipe,
         "model": case.model,
@@ -99,12 +98,14 @@ def _what_is_trained(side: _Side) -> dict[str, Any]:
         "objective": (expected.objective or "custom", expected.preference),
         "terms of the loss": (expected.label_smoothing or 0, expected.auxiliary_loss_weight or 0),
         "supervised tokens": supervision and supervision.name,
+        "template": supervision and supervision.template_name,
+        "dataloader_drop_last": bool(expected.drops_last),
         "seed": expected.seeds,
         "order of the rows": expected.shuffles,
         "adapter": (case.lora, expected.adapter, expected.adapter_kind, expected.weights),
         "noise": expected.neftune_alpha or 0,
         "quantisation": expected.bits,
-        "optimizer or schedule": optimizer,
+        "optimizer or schedule": expected.optimizer,
         "clipping": expected.clip,
         "number of steps, which 'depth' sets too": expected.steps or ("epochs", expected.epochs),
     }
@@ -143,6 +144,8 @@ def _problems(ours: _Side, theirs: _Side, rows: int) -> Iterator[tuple[str, str]
         if rows > room:
             yield f"packing joins any of the {rows} rows, and a step takes {room}", "Use one step's rows."
         return
+    if ours.expected.limit != theirs.expected.limit:
+        yield "they differ in their length limit", "Give both the same."
     multiple = math.lcm(ours.split.at_once, theirs.split.at_once)
     ends_an_epoch = not ours.expected.steps or ours.expected.steps * ours.split.rows > rows
     if rows % multiple and ends_an_epoch and not _bears_a_short_batch(sides):

@@ -16,6 +16,7 @@ DEFAULTS = {
 }
 OF_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _CLASSES = ("sgd", "adagrad", "rmsprop", "adafactor")
+_OF_KERNELS = ("torch", "fused", "apex", "npu", "xla", "bnb", "paged", "32bit")
 _FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -46,6 +47,7 @@ def optimizer_of(args: Arguments, *, usual_groups: bool) -> Optimizer:
     adam = args if "adamw" in name and not args.get("optim_args") else {}
     return Optimizer(
         name=name if name in _CLASSES else None,
+        rule="_".join(word for word in name.split("_") if word not in _OF_KERNELS),
         rate=_number(args, "learning_rate"),
         schedule=_schedule(args),
         betas=(_number(adam, "adam_beta1"), _number(adam, "adam_beta2")),

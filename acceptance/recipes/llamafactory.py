@@ -74,6 +74,7 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         splits=reads_text and stated.args.get("packing") is not False,
         isolates=stated.any_of("neat_packing"),
         template="exported" if usual else "maybe-exported",
+        template_name=str(stated.args.get("template", "default")),
     )
     custom = not stated.settings.objective and (other or stated.any_of(*_CUSTOM_LOSS))
     expected = replace(
