@@ -1,8 +1,8 @@
 """python -m benchmarks.neighbours [--jobs N] [--shard I/N] FOLDER [PAIR ...]
 
 Compares releases with the ones before them, and prints what same.release finds. Each pair trains in fp32, in
-bf16, and with injected rounding noise in one of the two. Exits with 1 if a pair differs that is not known to,
-or if one could not be compared.
+bf16, and with injected rounding noise in one of the two. Exits with 1 unless the pairs that differ, or that
+cannot be compared in fp32, are those that are known to.
 """
 
 import sys
@@ -27,7 +27,11 @@ _OF_OTHERS = tuple(
     for model in ("llama", "qwen3-moe", "gpt2")
 )
 
-REAL_CHANGES: dict[str, str] = {}
+REAL_CHANGES = {
+    "trl-1.15.0": "without Triton, SFT crashes in its first step",
+    "trl-1.16.0": "it trains without Triton again",
+    "trl-1.20.0": "KTO shuffles its training rows once, before it pairs them for the KL term",
+}
 """By pair: what the later release does differently."""
 
 
@@ -66,6 +70,7 @@ PAIRS = {
             "5.19.0 5.20.0 5.21.0 5.22.0 5.23.0 5.24.0 5.25.0 5.26.0 5.27.0 5.27.1",
             _OF_OTHERS,
         ),
+        *_walk("transformers", "5.17.0 5.18.0 5.19.0", _OF_TRL[1:]),
         *_walk("accelerate", "1.12.0 1.13.0 1.14.0 1.15.0 1.16.0", _OF_OTHERS),
     )
 }
@@ -126,8 +131,9 @@ def _report(pairs: list[Neighbours], folder: Path) -> bool:
             pair.noisy_dtype,
         ]
         print(f"| {' | '.join(row)} |")
-        differs = any(status == "failed" for status, _ in cells)
-        if differs != (pair.name in REAL_CHANGES) or cells[0][0] not in ("passed", "failed"):
+        statuses = [status for status, _ in cells]
+        differs = statuses[0] != "passed" or "failed" in statuses
+        if differs != (pair.name in REAL_CHANGES):
             unexplained.append(pair.name)
     print(f"\nOf {len(pairs)} pairs, these are not as expected: {unexplained or 'none'}.")
     return not unexplained
