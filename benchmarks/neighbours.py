@@ -28,9 +28,9 @@ _OF_OTHERS = tuple(
 )
 
 REAL_CHANGES = {
-    "trl-1.15.0": "without Triton, SFT crashes in its first step",
+    "trl-1.15.0": "without Triton, training crashes in its first step",
     "trl-1.16.0": "it trains without Triton again",
-    "trl-1.20.0": "KTO shuffles its training rows once, before it pairs them for the KL term",
+    "trl-1.20.0": "KTO shuffles its training rows once",
 }
 """By pair: what the later release does differently."""
 
