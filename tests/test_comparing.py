@@ -144,6 +144,13 @@ def test_what_leaves_training_as_it_is_passes(kto, change):
     assert kto.check().status == "passed"
 
 
+@pytest.mark.parametrize(("factor", "parting"), [(1.002, None), (1.01, ("update", 3))])
+def test_some_rounding_does_not_hide_an_update_of_another_size(kto, factor, parting):
+    round_differently(kto.ours(), 0)
+    scale(kto.ours().trace.steps[2].update, factor)
+    assert kto.parting == parting
+
+
 def test_a_candidate_cannot_widen_its_limit_by_computing_in_16_bits(kto):
     scale(kto.ours().trace.steps[0].gradient, 1.03)
     kto.ours().setup.dtype = "bf16"

@@ -30,6 +30,8 @@ _SMALL_LOSS = 0.1
 _SIGN_FACTOR = 3
 _FLIPS = 2
 _UNEQUAL_UPDATE = 0.03
+# Muon orthogonalises in bf16, which changes a small update's norm by up to this.
+_UNEQUAL_SIZE = 2e-3
 _UPDATE_SIZE = 0.1
 _IN_16_BITS = 1e-2
 # A file may hold weights with the adapter's product merged in.
@@ -96,6 +98,8 @@ class Allowances:
         self._whole_error = 0.0
         self._update_share = 0.0
         """What the last update that was sketched by unit was allowed, relative to its size."""
+        self._sign_share = 0.0
+        """The largest share of an update so far that the gradients' errors could explain."""
         self._apart: Sketches = {}
         """The sums of our weights, less theirs."""
         self._moved: ByUnit = {}
@@ -160,11 +164,21 @@ class Allowances:
         one_flip = 0.0 if self.is_identical else 2 * total(own) / math.sqrt(elements)
         return Allowance(by_unit, math.sqrt(_FLIPS) * one_flip)
 
-    def update_size(self, size: float) -> float:
-        """Flipped signs leave an update's norm as it is, so this holds where its direction says little."""
-        return size * (max(self._limits.exact, _UPDATE_SIZE) + self._whole_error) + self._stored("")
+    def _share_from_signs(self, own: ByUnit) -> float:
+        explained = {unit: size * _SIGN_FACTOR * math.sqrt(self._errors[unit]) for unit, size in own.items()}
+        return max(self._sign_share, relative(total(explained), total(own)))
+
+    def update_size(self, ours: StepTrace, theirs: StepTrace) -> float:
+        """Rounding turns an update far more than it stretches it, so its norm has a limit of its own."""
+        own = sizes(ours.update, theirs.update)
+        size = max(total(norms(step.update)) for step in (ours, theirs))
+        least = self._limits.exact if self.is_identical else max(self._limits.exact, _UNEQUAL_SIZE)
+        explained = least + self._share_from_signs(own) + max(self._rounding.values())
+        at_most = max(self._limits.exact, _UPDATE_SIZE) + self._whole_error
+        return size * min(explained, at_most) + self._stored("")
 
     def accept_update(self, ours: StepTrace, theirs: StepTrace) -> None:
+        self._sign_share = self._share_from_signs(sizes(ours.update, theirs.update))
         if "" not in ours.update:
             size = total(sizes(ours.update, theirs.update))
             self._update_share = relative(total(self.update(ours, theirs).by_unit), size)

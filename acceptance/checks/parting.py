@@ -160,7 +160,7 @@ class _Walk:
         allowance = self.allowances.update(ours, theirs)
         gap = self._sketch_gap("update", theirs.number, allowance, ours.update, theirs.update, again.update)
         our_norm, their_norm, repeated = (total(norms(step.update)) for step in (ours, theirs, again))
-        allowed = self.allowances.update_size(max(our_norm, their_norm))
+        allowed = self.allowances.update_size(ours, theirs)
         allowed += _NOISE_FACTOR * abs(their_norm - repeated)
         size = _number_gap("update", theirs.number, "its norm", our_norm, their_norm, allowed)
         return size if size.is_beyond and not gap.is_beyond else gap
