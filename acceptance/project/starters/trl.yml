@@ -3,7 +3,8 @@ cases:
     recipe: script
     script: >-
       -m trl.scripts.sft --model_name_or_path {model} --output_dir {output}
-      --dataset_name {data_folder} --use_peft --logging_steps 1 --report_to none {args}
+      --dataset_name {data_folder} --use_peft --lora_dropout 0
+      --logging_steps 1 --report_to none {args}
     offers: [model, data, peft, shuffle, resume, chat, template]
     args: {use_cpu: <on_cpu>, bf16: false}
     supervise: all # TRL's default for conversations
