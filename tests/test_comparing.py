@@ -100,6 +100,11 @@ def test_an_unchanged_release_satisfies_loss_judged_and_proves_a_part(kto):
     assert (loss.extent, "unchanged, not right" in loss.reason) == ("partial", True)
 
 
+def test_files_that_are_rounded_differently_are_not_called_bit_equal(kto):
+    scale(kto.ours().trace.saved.values(), 1 + 1e-4)
+    assert (kto.check().status, "within rounding" in kto.check().message) == ("passed", True)
+
+
 @pytest.mark.parametrize(
     ("change", "parting"),
     [

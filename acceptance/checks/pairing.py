@@ -190,7 +190,9 @@ class Pair:
 
     def agreement(self) -> str:
         """In words, for a pair that does not part."""
-        how = "bit for bit" if self.outcome.was_identical and not self._is_coarse else "within rounding"
+        files_differ = any(gap.stage == "saved" and gap.distance for gap in self.outcome.gaps)
+        is_exact = self.outcome.was_identical and not files_differ and not self._is_coarse
+        how = "bit for bit" if is_exact else "within rounding"
         sentences = [f"Training equals that of {self.name}, {how}, {self._reach()}"]
         blunt = (gap for gap in self.outcome.gaps if gap.step and gap.stage != "loss" and gap.limit > SHARP)
         if (first := next(blunt, None)) and not self.outcome.was_identical:
