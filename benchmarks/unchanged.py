@@ -1,7 +1,8 @@
 """python -m benchmarks.unchanged [--jobs N] [--shard I/N] FOLDER [FAULT ...]
 
 Runs the planted faults that change training with no formula for their loss, and prints where same.release
-finds each to part from the unedited wheel. Exits with 1 if it misses one.
+finds each to part from the unedited wheel. Exits with 1 if it misses one that is not known to lie within
+its limits.
 """
 
 import sys
@@ -9,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from acceptance.checks.judge import judge_run
 from acceptance.probe.preference import OBJECTIVES
@@ -34,8 +36,26 @@ _OTHER_KINDS = (
 )
 _LEFT_OUT = {
     "kt-silently-off": "the unedited wheel needs KTransformers to train at all",
+    "kt-quantises-unasked": "it crashes where KT has its native kernels",
     "last-shard-not-in-the-index": "all tensors are saved, and only the index is wrong",
+    "litgpt-saves-in-fp16": "training is the same, and the files are only rounded",
+    "idle-adapter-drifts": "it changes an adapter that is neither trained nor used",
 }
+_SHOWS_WITH: dict[str, dict[str, Any]] = {
+    # A padded batch gets a mask, which is causal.
+    "attends-to-the-future": {"args": {"per_device_train_batch_size": 1}},
+    # DDP stops the second step, since some tensors had no gradient in the first.
+    "last-layer-skipped": {"args": {"ddp_find_unused_parameters": True}},
+    "olmo2-skips-its-mlp": {"args": {"ddp_find_unused_parameters": True}},
+}
+"""What a case needs for its fault to change training, and to let it finish."""
+WITHIN_BF16 = {
+    "dense-forward-off-in-bf16",
+    "moe-forward-off-in-bf16",
+    "moe-backward-off-in-bf16",
+    "adapter-too-strong-in-forward",
+}
+"""These move the gradient by less than the limit for bf16."""
 CHANGING = {
     name: fault
     for name, fault in FAULTS.items()
@@ -47,6 +67,7 @@ CHANGING = {
 def _without_formulas(fault: Fault) -> Fault:
     """A preference objective stays, since it decides what the rows are."""
     case = {key: value for key, value in fault.case.items() if key not in ("overfit", "holdout")}
+    case |= _SHOWS_WITH.get(fault.name, {})
     objective = case["objective"] if case.get("objective") in OBJECTIVES else "custom"
     return replace(fault, case=case | {"objective": objective, "same-as": "last-release"})
 
@@ -74,7 +95,7 @@ def main() -> int:
         print(f"{name}: {stage or 'MISSED'}")
     found = Counter(filter(None, stages.values()))
     print(f"\nsame.release rejects {found.total()} of {len(stages)}: {dict(found)}.")
-    return found.total() < len(stages)
+    return any(stage is None and name not in WITHIN_BF16 for name, stage in stages.items())
 
 
 if __name__ == "__main__":
