@@ -1,5 +1,6 @@
 """same.release and same.case, on recorded evidence with single facts changed."""
 
+import math
 from copy import deepcopy
 
 import pytest
@@ -154,6 +155,34 @@ def test_some_rounding_does_not_hide_an_update_of_another_size(kto, factor, part
     round_differently(kto.ours(), 0)
     scale(kto.ours().trace.steps[2].update, factor)
     assert kto.parting == parting
+
+
+def with_a_small_tensor_and_wide_limits(kto, share):
+    """Gives the first tensor that share of the average gradient on all sides, and no update."""
+    for facts in (kto.ours(), kto.theirs(), kto.theirs("repeat")):
+        for step in facts.trace.steps:
+            average = math.hypot(*(sketch[0] for sketch in step.gradient[1:])) / math.sqrt(len(step.gradient))
+            step.gradient[0] = [share * average, share * average, *[0.0] * 6]
+            scale([step.update[0]], 0)
+    kto.plan.policy.tolerances["same.release"] = 0.1
+
+
+@pytest.mark.parametrize("sides", [["ours"], ["train", "repeat"]])
+@pytest.mark.parametrize(("share", "parting"), [(0.04, ("gradient", 1)), (0.004, None)])
+def test_a_small_tensor_that_never_gets_a_gradient_is_no_rounding(kto, sides, share, parting):
+    with_a_small_tensor_and_wide_limits(kto, share)
+    for facts in (kto.ours() if side == "ours" else kto.theirs(side) for side in sides):
+        scale([step.gradient[0] for step in facts.trace.steps], 0)
+    assert kto.parting == parting
+    assert (", and never " in kto.check().message) == bool(parting)
+
+
+def test_a_gradient_that_strays_to_an_idle_tensor_once_is_rounding(kto):
+    with_a_small_tensor_and_wide_limits(kto, 0.04)
+    scale([step.gradient[0] for step in kto.ours().trace.steps], 0)
+    for phase in ("train", "repeat"):
+        scale([step.gradient[0] for step in kto.theirs(phase).trace.steps[1:]], 0)
+    assert kto.check().status == "passed"
 
 
 def test_a_candidate_cannot_widen_its_limit_by_computing_in_16_bits(kto):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from acceptance.checks.allowances import Allowance, Allowances, Limits
 from acceptance.checks.findings import exceeds, severity
+from acceptance.checks.starved import starved_units
 from acceptance.checks.traces import RunTrace, Sketches, StepTrace, distances, norms, relative, sizes, total
 from acceptance.contracts.verdict import Distance, Stage
 
@@ -119,6 +120,7 @@ class _Walk:
         self._again = again
         self._limits = limits
         self.allowances = Allowances(ours, theirs, limits)
+        self._starved = starved_units(ours, theirs) & starved_units(ours, again)
         self._rows_can_be_compared = True
         """Not once they are seen to be padded or sliced in another way, to no effect."""
 
@@ -137,11 +139,23 @@ class _Walk:
         loss = next((loss for loss in readings if abs(loss - theirs.loss) <= allowed), ours.loss)
         return _number_gap("loss", theirs.number, "it", loss, theirs.loss, allowed)
 
+    def _starvation(self, ours: StepTrace, theirs: StepTrace) -> Gap | None:
+        """The limit of a small tensor can exceed its whole gradient."""
+        for unit, size in sizes(ours.gradient, theirs.gradient).items():
+            if size and unit in self._starved:
+                lacks, has = ("there", "here") if ours.gradient[unit][0] else ("here", "there")
+                how = f"{unit} gets one {has}, and never {lacks}"
+                return Gap("gradient", theirs.number, how, limit=self._limits.gradient, tensor=unit)
+        return None
+
     def _gradient(self, ours: StepTrace, theirs: StepTrace, again: StepTrace) -> Gap:
         allowance = self.allowances.gradient(ours, theirs)
         gap = self._sketch_gap(
             "gradient", theirs.number, allowance, ours.gradient, theirs.gradient, again.gradient
         )
+        starvation = self._starvation(ours, theirs)
+        if starvation and starvation.is_beyond and not gap.is_beyond:
+            return starvation
         if gap.is_beyond or not (ours.unclipped_norm and theirs.unclipped_norm and gap.limit):
             return gap
         allowed = gap.limit * max(ours.unclipped_norm, theirs.unclipped_norm)
