@@ -6,6 +6,7 @@ from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
 from acceptance.checks.optimizer import rule_mismatches
+from acceptance.checks.rollouts import ensure_advantage
 from acceptance.checks.tolerances import LEAST_SHARE, SGD_DISTANCE, UPDATE_ERROR
 from acceptance.contracts.expected import Unknown
 from acceptance.contracts.rank import Idle
@@ -63,8 +64,9 @@ def adapter_saved(case: CaseFacts) -> CheckResult:
 
 
 def _judge_idle(
-    case: CaseFacts, idle: dict[int, Idle], never: str, always: str, rounded: int = 0
+    case: CaseFacts, idle: dict[int, Idle], never: str, always: str, rounded: int = 0, rounded_away: int = 0
 ) -> CheckResult:
+    ensure_advantage(case)
     coverage = case.each("coverage", lambda facts: facts.coverage)
     what = "trained tensors" if case.expected.weights else "adapter tensors"
     for rank, facts in idle.items():
@@ -87,6 +89,7 @@ def _judge_idle(
     if not coverage[0].units:
         raise NotRunError("'unused' leaves no adapter tensor to judge. List fewer there.")
     first = coverage[0]
+    rounded += rounded_away
     routed = first.units - idle[0].experts.count - rounded
     declared = first.unused if case.plan.settings.unused else 0
     left_out = {
@@ -94,7 +97,7 @@ def _judge_idle(
         "declared unused": declared,
         "that text does not reach": first.unused - declared + (first.unreached or 0),
         "that wait for a second update": first.waiting or 0,
-        "whose update by SGD is below rounding": rounded,
+        "whose update is below rounding": rounded,
     }
     aside = " and ".join(f"{count} {why}" for why, count in left_out.items() if count)
     if not aside:
@@ -113,8 +116,11 @@ def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
     """How many A matrices stood still because SGD's steps were too small for them.
 
     A's gradient is proportional to B, which starts at zero. So A moves by about the square of what B does.
+    This is for evidence in which SGD's updates were not redone.
     """
     first, still, setup = case.ranks()[0], idle[0].tensors, case.setups[0]
+    if first.coverage and first.coverage.rounded_away is not None:
+        return 0
     roles = case.roles(setup)
     if not still.count or not all(roles.has(name, "lora-a") for name in still.first):
         return 0
@@ -134,6 +140,15 @@ def _lost_to_rounding(case: CaseFacts, idle: dict[int, Idle]) -> int:
     return still.count
 
 
+def _rounded_away(case: CaseFacts) -> int:
+    """Returns how many tensors stood still, as their optimizer's formula says that they must."""
+    coverage = case.each("coverage", lambda facts: facts.coverage)[0]
+    count = coverage.rounded_away or 0
+    if count > LEAST_SHARE * coverage.units:
+        raise NotRunError(f"The updates of {count} tensors are below rounding. Raise 'learning_rate'.")
+    return count
+
+
 def _ensure_updates_redone(case: CaseFacts) -> None:
     """A case that plans AdamW in fp32 gets its updates redone, whatever the wheel makes of it."""
     if not case.format.records(_ALL_UPDATES) or not case.expected.adam or case.precision != "fp32":
@@ -147,7 +162,7 @@ def _ensure_updates_redone(case: CaseFacts) -> None:
         )
 
 
-def _unlike_adam(case: CaseFacts) -> CheckResult | None:
+def _unlike_its_formula(case: CaseFacts) -> CheckResult | None:
     _ensure_updates_redone(case)
     for rank, facts in case.each("coverage", lambda facts: facts.coverage).items():
         for update in (
@@ -155,8 +170,8 @@ def _unlike_adam(case: CaseFacts) -> CheckResult | None:
         ):
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
-                    f"Step {update.step} did not change {update.name} as AdamW does with its group's "
-                    "learning rate, betas, epsilon and weight decay."
+                    f"Step {update.step} did not change {update.name} as {update.rule or 'AdamW'} does with its "
+                    "group's learning rate and other settings."
                 )
                 return finding("failed", message, observed=update.error, limit=UPDATE_ERROR, ranks=[rank])
     return None
@@ -167,7 +182,7 @@ def _too_small_update(case: CaseFacts) -> CheckResult | None:
         peak = max(step.learning_rate for step in facts.steps)
         for step in facts.steps:
             # Under some objectives a step may have no gradient.
-            has_gradient = step.grad_norm or case.expected.task
+            has_gradient = step.grad_norm or case.expected.has_positive_loss
             # At the very end of a schedule, an update can be lost to rounding.
             if step.learning_rate > 0.01 * peak and has_gradient and not step.update_norm:
                 message = f"Step {step.number} changed nothing, at a learning rate of {step.learning_rate:g}."
@@ -213,10 +228,12 @@ def adapter_moved(case: CaseFacts) -> CheckResult:
             # The case does not say so, so all that such a step can show is still asked of it.
             result = grad_coverage(case)
             return result.model_copy(update={"message": f"{reason} {result.message}"})
-    result = _judge_idle(case, idle, "never changed", "changed", _lost_to_rounding(case, idle))
+    result = _judge_idle(
+        case, idle, "never changed", "changed", _lost_to_rounding(case, idle), _rounded_away(case)
+    )
     if result.status != "passed":
         return result
-    return _too_small_update(case) or _unlike_adam(case) or result
+    return _too_small_update(case) or _unlike_its_formula(case) or result
 
 
 @check("ranks.in-sync", "standard", "sync", "base", "steps.replicated_digest", applies="several_ranks")

@@ -36,15 +36,19 @@ def _replay(name: str) -> Callable[[CaseFacts], bool]:
 
 
 def _update(case: CaseFacts) -> bool:
-    """AdamW on fp32 tensors within autograd has a formula."""
+    """Tensors within autograd have a formula under a known optimizer. In 16 bits alone it is coarse."""
     if _stands_down("adapter.moved", case) or any(setup.external_tensors for setup in case.setups.values()):
         return True
     first = case.ranks()[0]
-    updates = case.each("coverage", lambda facts: facts.coverage)[0].updates
+    coverage = case.each("coverage", lambda facts: facts.coverage)[0]
+    has_moved = any(step.learning_rate or step.update_norm for step in first.steps)
+    if has_moved and not coverage.updates:
+        return True
+    if coverage.without_formula is not None:
+        return bool(coverage.without_formula or coverage.coarse)
     optimizers = {group.optimizer for group in case.setups[0].groups or ()}
     is_half = first.trace is not None and any(unit.rounding > _FP32_ROUNDING for unit in first.trace.units)
-    has_moved = any(step.learning_rate or step.update_norm for step in first.steps)
-    return (has_moved and not updates) or len(optimizers) > 1 or is_half
+    return len(optimizers) > 1 or is_half
 
 
 _PARTS = {

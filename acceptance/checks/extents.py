@@ -10,6 +10,7 @@ from acceptance.checks.findings import NotRunError
 from acceptance.checks.layers import layers_of
 from acceptance.checks.loosening import loosened
 from acceptance.checks.outcomes import counts, outcome, was_judged
+from acceptance.checks.rollouts import rollouts_of
 from acceptance.checks.sameness import release_pair, twin_pair
 from acceptance.checks.specification import DECLARED
 from acceptance.contracts.verdict import Extent, Judged, Scope
@@ -47,9 +48,13 @@ def _update_gaps(case: CaseFacts) -> Iterator[str]:
     if not any(step.learning_rate for step in first.steps):
         yield "No step had a learning rate above 0. Use 'depth: standard'."
     elif not (first.coverage and first.coverage.updates):
-        yield "Only that tensors moved. Updates are recomputed for AdamW on fp32 tensors alone."
+        yield "Only that tensors moved. There is no formula for this optimizer."
     elif any(setup.external_tensors for setup in case.setups.values()):
         yield "Of the tensors outside autograd, only that they moved."
+    elif first.coverage.without_formula:
+        yield f"Of {first.coverage.without_formula} tensors, only that they moved. They have no formula."
+    elif first.coverage.coarse:
+        yield f"{first.coverage.coarse} tensors have 16 bits and no fp32 master, which hides small errors."
     elif first.setup and first.setup.weights and first.setup.weights.unsampled:
         yield f"Of {first.setup.weights.unsampled} unsampled tensors, only that they moved."
     elif len(first.steps) == 1:
@@ -74,6 +79,29 @@ def _data_gaps(case: CaseFacts) -> Iterator[str]:
         yield "Some rows could not be told from others."
 
 
+def _policy_gaps(case: CaseFacts) -> Iterator[str]:
+    if not (case.plan.settings.trains_on_rollouts and was_judged("grad.replay", case)):
+        return
+    if rollouts_of(case)[0].lengths < 2:
+        yield "All completions were equally long, so a wrong average would pass. Raise max_completion_length."
+    margins = [replay.margins for replay in case.ranks()[0].replay or () if replay.margins]
+    is_off_policy = len(rollouts_of(case)[0].round_starts) < len(case.ranks()[0].steps)
+    if is_off_policy and not any(one.clipped for one in margins):
+        yield "No ratio was clipped. Lower epsilon, or raise the learning rate."
+
+
+def _rollout_gaps(case: CaseFacts) -> Iterator[str]:
+    if not was_judged("data.rollouts", case):
+        return
+    first = rollouts_of(case)[0]
+    if not first.saw_sampling:
+        yield "The sampling was not seen, so completions were taken as they reached the model."
+    elif first.sampling_error is None:
+        yield "With dropout or a penalty, the sampler's probabilities were not compared with the policy's."
+    if not case.expected.given_data:
+        yield "The script has prompts of its own."
+
+
 def _rank_gaps(case: CaseFacts) -> Iterator[str]:
     if whole := case.setups[0].persistent_tensors:
         yield f"ZeRO-3 left {whole} small tensors whole. Lower stage3_param_persistence_threshold."
@@ -95,13 +123,17 @@ class Aspect:
 
 _ASPECTS = {
     "model": Aspect(("model.layers",), ("base.loaded", "model.causal", "model.reference"), _model_gaps),
-    "loss": Aspect(("loss.replay",)),
+    "loss": Aspect(("loss.replay",), (), _policy_gaps),
     "gradient": Aspect(("grad.replay",), ("grad.layers", "grad.slope"), _gradient_gaps),
     "update": Aspect(("adapter.moved",), (), _update_gaps),
     "data": Aspect(("data.labels", "data.coverage"), (), _data_gaps),
     "saving": Aspect(("adapter.saved", "adapter.reload"), ("adapter.merge",)),
     "resume": Aspect(("resume.state", "resume.data", "resume.continuity")),
     "ranks": Aspect(("ranks.in-sync", "data.sharding", "grad.replay"), ("grad.layers",), _rank_gaps),
+}
+_ON_ROLLOUTS = _ASPECTS | {
+    "data": Aspect(("data.rollouts",), (), _rollout_gaps),
+    "ranks": Aspect(("ranks.in-sync", "data.rollouts", "grad.replay"), ("grad.layers",), _rank_gaps),
 }
 
 
@@ -150,7 +182,8 @@ def judged_of(case: CaseFacts) -> Judged:
     if case.plan.settings.serve:
         return Judged(**dict.fromkeys(_ASPECTS, Extent(extent="none", reason="The case serves a model.")))
     wider = loosened(case)
-    extents = {name: _extent(aspect, case, wider) for name, aspect in _ASPECTS.items()}
+    aspects = _ON_ROLLOUTS if case.plan.settings.trains_on_rollouts else _ASPECTS
+    extents = {name: _extent(aspect, case, wider) for name, aspect in aspects.items()}
     extents = {name: _with_comparisons(name, extent, case) for name, extent in extents.items()}
     if case.plan.settings.ranks == 1:
         extents["ranks"] = Extent(extent="none", reason="The case has one rank. Set 'ranks: 2'.")

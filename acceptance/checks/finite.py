@@ -5,6 +5,7 @@ import math
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, listing
+from acceptance.checks.rollouts import ensure_advantage
 from acceptance.contracts.rank import NonFinite, Step
 from acceptance.contracts.verdict import CheckResult
 
@@ -50,11 +51,11 @@ def loss_finite(case: CaseFacts) -> CheckResult:
             raise NotRunError(f"No loss was seen on rank {rank}.")
         firsts.append(sum(losses))
         # With rows sliced over ranks, one rank's slice may hold no answer.
-        if firsts[-1] <= 0 and case.expected.task and case.plan.settings.sequence_parallel == 1:
+        if firsts[-1] <= 0 and case.expected.has_positive_loss and case.plan.settings.sequence_parallel == 1:
             message = f"The first loss was {firsts[-1]:g} on rank {rank}: nothing was supervised."
             return finding("failed", message, observed=firsts[-1], limit="above 0", ranks=[rank])
     first = sum(firsts) / len(firsts)
-    if (first <= 0 and case.expected.task) or exceeds(first, ceiling):
+    if (first <= 0 and case.expected.has_positive_loss) or exceeds(first, ceiling):
         limit = ceiling if first > 0 else "above 0"
         return finding(
             "failed", f"The first loss was {first:.4g}.", observed=first, limit=limit, ranks=case.ranks()
@@ -75,6 +76,7 @@ def grad_finite(case: CaseFacts) -> CheckResult:
             return finding("failed", message, observed=norm, limit="finite", ranks=[rank])
     largest = max(norm for norm, _, _ in norms)
     if not largest:
+        ensure_advantage(case)
         message = "Every gradient was zero or absent."
         return finding("failed", message, observed=0, limit="above 0", ranks=case.ranks())
     return finding(

@@ -24,10 +24,9 @@ _AGREEMENT = 0.3
 
 
 def ensure_known_loss(case: CaseFacts) -> None:
-    """A script or a wheel may give a Trainer a preference loss that the case does not state."""
-    preference = case.with_reported.preference
+    """A script or a wheel may give a Trainer a form of the loss that the case does not state."""
     objective = case.with_reported.objective
-    if preference and preference.unknown and isinstance(objective, Unknown):
+    if case.with_reported.unknown_setting and isinstance(objective, Unknown):
         raise NotRunError(
             f"{objective.reason} The case does not ask for that. If it is meant, state it under "
             "'args', or set 'objective: custom'."
@@ -51,8 +50,8 @@ def unless_a_wrong_guess(judge: Judge) -> Judge:
 
 def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
     """Each rank's replayed steps, with that step as every rank recorded it."""
-    if case.expected.preference and case.expected.supervision:
-        case.each("rows", lambda facts: facts.rows)  # They tell the replay which sequences are a pair.
+    if case.expected.task in ("pairs", "kto") and case.expected.supervision:
+        case.each("rows", lambda facts: facts.rows)  # They tell the replay which sequences are desirable.
     steps = [{step.number: step for step in facts.steps} for facts in case.ranks().values()]
     for rank, replays in case.each("replay", lambda facts: facts.replay or None).items():
         for replay in replays:
@@ -61,14 +60,46 @@ def _replayed(case: CaseFacts) -> Iterator[tuple[int, Replay, list[Step]]]:
             yield rank, replay, [recorded[replay.step] for recorded in steps]
 
 
-def _share_replayed(case: CaseFacts) -> str:
+def _share_replayed(case: CaseFacts, undecided: set[int]) -> str:
     first = case.ranks()[0]
-    return f"{len(first.replay or ())} of {len(first.steps)} steps"
+    return f"{len(first.replay or ()) - len(undecided)} of {len(first.steps)} steps"
 
 
-def loss_gap(found: float, expected: float, slack: float = 0) -> float:
+def loss_gap(found: float, expected: float, slack: float = 0, size: float = 0) -> float:
+    """`size` is what the loss would be if its terms did not cancel."""
     gap = abs(found - expected)
-    return (0 if gap <= slack else gap) / max(abs(expected), _SMALL_LOSS)
+    return (0 if gap <= slack else gap) / max(abs(expected), size, _SMALL_LOSS)
+
+
+def _uncertainty(replay: Replay) -> float:
+    return replay.margins.uncertainty if replay.margins else 0.0
+
+
+def _undecided(errors: list[tuple[Replay, float]], limit: float) -> set[int]:
+    """Returns the steps whose error is beyond the limit by no more than rounding in their ratios explains."""
+    beyond = [(replay, error) for replay, error in errors if exceeds(error, limit)]
+    wrong = {replay.step for replay, error in beyond if exceeds(error, limit + _uncertainty(replay))}
+    undecided = {replay.step for replay, _ in beyond} - wrong
+    if not wrong and len(undecided) > (1 - LEAST_SHARE) * len({replay.step for replay, _ in errors}):
+        raise NotRunError(
+            f"At {len(undecided)} step(s), rounding in the policy's ratios is too large to tell right from "
+            "wrong. Train in a higher precision, or with shorter completions."
+        )
+    return undecided
+
+
+def _loss_words(case: CaseFacts, objective: str) -> tuple[str, str]:
+    """Returns what the loss and its terms are called."""
+    expected = case.expected
+    by_task = {
+        "pairs": (f"{objective} loss", "pairs"),
+        "kto": ("kto loss", "answers"),
+        "grpo": ("grpo loss", "completions"),
+        "rloo": ("rloo loss", "completions"),
+        "reference_loss": (f"{objective} of {case.plan.settings.reference_loss}", "terms"),
+    }
+    usual = (f"{objective} cross-entropy", "labels" if expected.classifies else "tokens")
+    return by_task.get(str(expected.task), usual)
 
 
 def _objective(case: CaseFacts) -> str:
@@ -90,16 +121,20 @@ def _judge_loss(case: CaseFacts) -> CheckResult:
         # Gradients are averaged over ranks. A script may sum them instead, which grad.replay verifies.
         readings = [total / len(steps), *([total] if case.expected.may_sum_over_ranks else [])]
         trained = min(readings, key=lambda reading: severity(loss_gap(reading, expected)))
-        gaps.append((loss_gap(trained, expected), "trained on", trained, expected, replay))
+        size = replay.margins.size if replay.margins else 0
+        if replay.margins and replay.margins.reinforce is not None:
+            expected = min(expected, replay.margins.reinforce, key=lambda form: abs(form - trained))
+        gaps.append((loss_gap(trained, expected, size=size), "trained on", trained, expected, replay))
         if (logged := steps[rank].logged_loss) is not None:
-            gaps.append((loss_gap(logged, expected, _LOG_ROUNDING), "logged", logged, expected, replay))
+            gaps.append((loss_gap(logged, expected, _LOG_ROUNDING, size), "logged", logged, expected, replay))
+    undecided = _undecided([(entry[-1], entry[0]) for entry in gaps], limit)
+    gaps = [entry for entry in gaps if entry[-1].step not in undecided]
     gap, what, found, expected, replay = max(gaps, key=lambda entry: severity(entry[0]))
     terms = " and ".join(f"{term} of {size:.3g}" for term, size in (replay.terms or {}).items() if size)
     beside = f", with {terms}," if terms else ""
-    name = "loss" if case.expected.preference else "cross-entropy"
-    units = "pairs" if case.expected.preference else "labels" if case.expected.classifies else "tokens"
+    name, units = _loss_words(case, objective)
     if not exceeds(gap, limit):
-        message = f"At {_share_replayed(case)}, the loss is the {objective} {name}{beside.removesuffix(',')}."
+        message = f"At {_share_replayed(case, undecided)}, the loss is the {name}{beside.removesuffix(',')}."
         return finding("passed", message, observed=gap, limit=limit)
     other = next((way for way, loss in replay.losses.items() if loss_gap(found, loss) <= limit), None)
     hint = f" That is the {other}." if other else ""
@@ -108,7 +143,7 @@ def _judge_loss(case: CaseFacts) -> CheckResult:
     mistakes = (way for way, loss in (replay.mistakes or {}).items() if loss_gap(found, loss) <= limit)
     hint = next((f" That is the loss with {way}." for way in mistakes), hint)
     message = (
-        f"At step {replay.step} the loss that was {what} is {found:.6g}, and the {objective} "
+        f"At step {replay.step} the loss that was {what} is {found:.6g}, and the "
         f"{name} over {replay.tokens} {units}{beside} is {expected:.6g}.{hint}"
     )
     return finding("failed", message, observed=gap, limit=limit, ranks=case.ranks())
@@ -120,15 +155,24 @@ def loss_replay(case: CaseFacts) -> CheckResult:
     return _judge_loss(case)
 
 
+def _hint(replay: Replay) -> str:
+    """The opposite of a gradient is twice its length away from it."""
+    return " It points the opposite way." if math.isclose(replay.grad_error, 2, rel_tol=1e-2) else ""
+
+
 @check("grad.replay", "standard", "replay", _NORM, applies="objective", tolerance=(1e-3, 2e-2, 1e-1))
 @unless_a_wrong_guess
 def grad_replay(case: CaseFacts) -> CheckResult:
     ensure_known_loss(case)
-    limit, replays = case.tolerance("grad.replay"), list(_replayed(case))
+    limit = case.tolerance("grad.replay")
+    every = list(_replayed(case))
+    undecided = _undecided([(replay, replay.grad_error) for _, replay, _ in every], limit)
+    replays = [entry for entry in every if entry[1].step not in undecided]
     _, worst, _ = max(replays, key=lambda entry: severity(entry[1].grad_error))
     if exceeds(worst.grad_error, limit):
         tensors = ", ".join(f"{tensor.name} ({tensor.error:.2g})" for tensor in worst.worst[:2])
         message = f"At step {worst.step} the gradient is not that of the objective. Worst tensors: {tensors}."
+        message += _hint(worst)
         wrong = (rank for rank, replay, _ in replays if exceeds(replay.grad_error, limit))
         return finding("failed", message, observed=worst.grad_error, limit=limit, ranks=wrong)
     for rank, replay, steps in replays:
@@ -153,7 +197,7 @@ def grad_replay(case: CaseFacts) -> CheckResult:
         aside = f" That includes the {compared} tensors of KT's experts."
     elif external:
         aside = f" This covers the autograd tensors only, not the {external} external ones."
-    message = f"The gradient is that of the objective at {_share_replayed(case)}.{aside}"
+    message = f"The gradient is that of the objective at {_share_replayed(case, undecided)}.{aside}"
     return finding("passed", message, observed=worst.grad_error, limit=limit)
 
 
@@ -178,6 +222,8 @@ def grad_slope(case: CaseFacts) -> CheckResult:
     refuted = [(abs(error), slope) for slope in slopes if (error := _refutation(slope, limit)) is not None]
     if refuted:
         error, slope = max(refuted, key=lambda entry: entry[0])
+        if error <= limit + min(_uncertainty(replay) for _, replay, _ in _replayed(case)):
+            raise NotRunError("Rounding in the policy's ratios is too large. Train in a higher precision.")
         message = (
             f"In {slope.layer}, a step in the {slope.direction} direction changes the loss by "
             f"{error:.0%} more or "

@@ -8,6 +8,7 @@ from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, exceeds, finding, severity
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.reads import Read
+from acceptance.checks.rollouts import rollouts_of
 from acceptance.checks.tolerances import (
     HANDOVER_DISTANCE,
     RESUMED_DISTANCE,
@@ -59,6 +60,28 @@ def why_not_resumed(expected: Expected, first: RankEvidence) -> str | None:
     arguments = first.trainer.arguments or {}
     skips = [name for name in sorted(expected.may_skip_state) if arguments.get(name)]
     return f"{expected.offers_resume.reason} It sets {skips[0]}." if skips else None
+
+
+def _other_rollouts(case: CaseFacts, resumes: list[Resume]) -> CheckResult | None:
+    """Says why a resumed run may rightly have sampled other completions, if it did."""
+    resumed = [resume.resumed for resume in resumes]
+    pairs = (pair for rank in case.ranks() for pair in _pairs(case, resumed, rank))
+    is_same = all(step.batches_digest == other.batches_digest for step, other in pairs if other)
+    if is_same or not case.plan.settings.trains_on_rollouts:
+        return None
+    rollouts = rollouts_of(case)[0]
+    if any(resume.stop + 1 not in rollouts.round_starts for resume in resumes):
+        raise NotRunError(
+            "A round of sampling spans steps, and a checkpoint holds no rollouts. If that is meant, state "
+            "steps_per_generation and num_iterations under 'args'."
+        )
+    if not rollouts.saw_sampling:
+        return finding("not-applicable", "The rollouts come from a sampler that is not in the checkpoint.")
+    if _control(case) and not _is_repeatable(case, resumes):
+        return finding(
+            "not-applicable", "Two runs round differently here, and then sample other completions."
+        )
+    return None
 
 
 def _unseeded(case: CaseFacts) -> CheckResult | None:
@@ -161,7 +184,7 @@ def _ends_elsewhere(case: CaseFacts, resumes: list[Resume]) -> CheckResult | Non
 def resume_data(case: CaseFacts) -> CheckResult:
     if isinstance(resumes := _resumes(case), CheckResult):
         return _blocked(resumes)
-    if unseeded := _unseeded(case):
+    if unseeded := _other_rollouts(case, resumes) or _unseeded(case):
         return unseeded
     for rank in case.ranks():
         for resume in resumes:
@@ -287,7 +310,7 @@ def _strays(case: CaseFacts, failure: CheckResult) -> CheckResult:
 def resume_continuity(case: CaseFacts) -> CheckResult:
     if isinstance(resumes := _resumes(case), CheckResult):
         return _blocked(resumes)
-    unseeded = _unseeded(case)
+    unseeded = _other_rollouts(case, resumes) or _unseeded(case)
     if unseeded and unseeded.status == "not-applicable":
         return unseeded
     if not _control(case) and not case.expected.offers_resume and resume_data(case).status == "failed":

@@ -25,6 +25,8 @@ class Check:
     opt_in: str = ""
     """The key of a case that switches it on."""
     for_servers: bool = False
+    for_rollouts: bool = False
+    """Whether only a case that trains on rollouts lists it."""
 
     def within(self, depth: Depth) -> bool:
         return self.depth in DEPTHS[: DEPTHS.index(depth) + 1]
@@ -32,6 +34,8 @@ class Check:
     def is_asked_for(self, settings: Settings) -> bool:
         if settings.serve:
             return self.for_servers
+        if self.for_rollouts and not settings.trains_on_rollouts:
+            return False
         return getattr(settings, self.opt_in) is not None if self.opt_in else self.within(settings.depth)
 
     def why_not(self, expected: Expected) -> str | None:

@@ -25,6 +25,8 @@ from acceptance.contracts.comparing import LAST_RELEASE, Changed, SameAs, is_pin
 from acceptance.contracts.fields import (
     Command,
     Duration,
+    Function,
+    Functions,
     Name,
     Names,
     Reason,
@@ -45,7 +47,9 @@ if TYPE_CHECKING:
     Recipe = str
 else:
     Recipe = Literal[RECIPES]
-Objective = Literal["token-mean", "rank-mean", "batch-mean", "custom", "dpo", "orpo", "simpo", "reward"]
+Objective = Literal[
+    "token-mean", "rank-mean", "batch-mean", "custom", "dpo", "orpo", "simpo", "reward", "kto", "grpo", "rloo"
+]
 Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks", "labels"]
 Head = Literal["causal", "seq2seq", "sequence-classification", "token-classification", "other"]
 Supervise = Literal["answers", "last-answer", "all"]
@@ -55,6 +59,8 @@ _FOR_TRAINING = {
     "data",
     "head",
     "objective",
+    "reward",
+    "reference_loss",
     "supervise",
     "trains",
     "overfit",
@@ -210,6 +216,8 @@ class Training(Section):
     data: Name = "builtin"
     head: Head | None = None
     objective: Objective | None = None
+    reward: Functions = []
+    reference_loss: Function | None = None
     supervise: Supervise | None = None
     trains: Literal["adapter", "all"] | Annotated[list[Name], Field(min_length=1)] | None = None
     rates: dict[Name, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}

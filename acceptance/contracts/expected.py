@@ -106,6 +106,8 @@ class Optimizer:
     name: str | None = None
     rule: str = ""
     """Its name, without the words that only choose a kernel."""
+    formula: str | None = None
+    """The name of the one that its updates follow."""
     rate: float | None = None
     """At the schedule's peak, as are `rates`."""
     rates: dict[str, float] = field(default_factory=dict)
@@ -135,6 +137,10 @@ class Expected:
     auxiliary_loss_weight: float | Unknown = UNSTATED
     """The weight of the load-balancing loss."""
     preference: Preference | Unknown = UNSTATED
+    loss_settings: dict[str, Any] = field(default_factory=dict)
+    """Those of GRPO, RLOO or KTO that the case states."""
+    unknown_setting: str = ""
+    """The setting that makes it a loss which is not recomputed."""
     may_sum_over_ranks: bool = False
     true_gradient: Condition = True
     dtypes: tuple[str, ...] | Unknown = UNSTATED
@@ -180,6 +186,8 @@ class Expected:
     # The data.
     given_data: Condition = True
     supervision: Supervision | Unknown = UNSTATED
+    prompt_template: bool = False
+    """Whether the prompts of rollouts must be in the model's template."""
     every_row: Condition = True
     limit: int | Unknown = UNSTATED
     """The most tokens in a sequence."""
@@ -244,6 +252,11 @@ class Expected:
     @property
     def sequences_per_row(self) -> int:
         return 2 if self.preference else 1
+
+    @property
+    def has_positive_loss(self) -> bool:
+        """Whether every step has a loss above zero, and a gradient."""
+        return self.task in ("sft", "pairs", "kto")
 
     @property
     def classifies(self) -> bool:

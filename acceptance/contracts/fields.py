@@ -50,6 +50,13 @@ def requirement(text: str) -> str:
     return text
 
 
+def _function(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f"{text!r} does not name a function in a file. Write it like losses.py:focal.")
+    return text
+
+
 def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -70,6 +77,8 @@ Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pat
 _ONE_OR_MANY = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Names = Annotated[list[Name], _ONE_OR_MANY]
 Requirements = Annotated[list[Annotated[Name, AfterValidator(requirement)]], _ONE_OR_MANY]
+Function = Annotated[Name, AfterValidator(_function)]
+Functions = Annotated[list[Function], _ONE_OR_MANY]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Command = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words, str | list[str])]
 Words = Annotated[list[Text], BeforeValidator(_words, str | list[str])]

@@ -16,6 +16,8 @@ def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
     is_whole = preference and not (preference.partial and expected.objective)
     return {
         "preference": asdict(preference) if preference and is_whole else None,
+        "loss_settings": expected.loss_settings,
+        "given_data": bool(expected.given_data),
         "head": expected.head,
         "given_model": bool(expected.given_model),
         "unreached": expected.unreached,
@@ -29,7 +31,7 @@ def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
         "objectives": [expected.objective or "custom", *expected.other_averages],
         "saves_peft": bool(expected.saves_peft),
         "supervise": supervision.name,
-        "template": supervision.template,
-        "adamw": expected.adam,
+        "template": "chat" if expected.prompt_template else supervision.template,
+        "optimizer": "AdamW" if expected.adam else expected.optimizer.formula,
         "evaluates": bool(expected.evaluates),
     }

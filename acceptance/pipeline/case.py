@@ -23,6 +23,7 @@ from acceptance.contracts.plan import (
 )
 from acceptance.pipeline.jobs import Jobs
 from acceptance.planning.builtin_data import as_pairs
+from acceptance.planning.cases import in_form_of
 from acceptance.planning.row_forms import Row, texts_of
 
 _TRACE = "trace"
@@ -96,7 +97,7 @@ class CaseRun(Jobs):
             plain = {"text": text} | {key: one for key, one in classes.items() if key in self.planned.rows[0]}
             rows.append(plain if self.plan.data.text else chat)
         if not self.planned.has_pairs:
-            return rows
+            return in_form_of(self.planned.case, rows)
         other = [{"role": "assistant", "content": " ".join(reversed(parts))}]
         return [pair | {"rejected": other} for pair in as_pairs(rows)]
 

@@ -25,7 +25,6 @@ from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
-from acceptance.planning.data_file import as_json_lines
 from acceptance.planning.row_forms import Row
 from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
 from acceptance.recipes import expect
@@ -151,7 +150,7 @@ class Jobs:
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
-        path.write_text(as_json_lines(rows), encoding="utf-8")
+        path.write_text(self.planned.as_json_lines(rows), encoding="utf-8")
         return str(path)
 
     def _job(self, phase: str) -> Job:

@@ -80,3 +80,12 @@ def as_pairs(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         }
         for at, row in enumerate(rows)
     ]
+
+
+def as_feedback(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Three in five are desirable, so that a wrong weight shows."""
+    return [row | {"kto_tag": at % 5 not in (1, 3)} for at, row in enumerate(rows)]
+
+
+def as_prompts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row | {"prompt": row["messages"][:-1]} for row in rows]

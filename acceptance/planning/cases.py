@@ -17,11 +17,18 @@ from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
 from acceptance.planning.data_file import MAX_BYTES, as_json_lines, read_rows
 from acceptance.planning.labelled_forms import is_labelled, numbered
-from acceptance.planning.named_files import command_of, texts_in, texts_with_modules, with_files_read
+from acceptance.planning.named_files import (
+    command_of,
+    functions_of,
+    texts_in,
+    texts_with_modules,
+    with_files_read,
+)
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.row_forms import Row
 from acceptance.planning.twins import builtin_row_count, ensure_equivalent
 from acceptance.planning.yaml_file import read_text
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in
 from acceptance.recipes._recipe import Vocabulary
@@ -38,11 +45,19 @@ def recorded(settings: Settings) -> Settings:
     return Settings.model_validate(for_the_record(settings.model_dump(mode="json")))
 
 
+def in_form_of(case: Case, rows: list[Row]) -> list[Row]:
+    """Returns rows of the gate's own with what KTO or a trainer on rollouts reads."""
+    objective = recipe_named(case.recipe).objective(case)
+    if objective in ON_ROLLOUTS:
+        return builtin_data.as_prompts(rows)
+    return builtin_data.as_feedback(rows) if objective == "kto" else rows
+
+
 def _builtin_holdout(case: Case, training: list[Row]) -> list[Row]:
     rows = builtin_data.holdout_rows()
     if classifier := recipe_named(case.recipe).takes_classes(case):
         return builtin_data.with_classes(len(rows), classifier, held_out=True)
-    return builtin_data.as_pairs(rows) if training and is_pair(training[0]) else rows
+    return builtin_data.as_pairs(rows) if training and is_pair(training[0]) else in_form_of(case, rows)
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,16 @@ class PlannedCase:
     command: list[str] = field(default_factory=list)
     """The case's `script`, with the full path of each file that it names."""
     named_files: list[Path] = field(default_factory=list)
+    functions: dict[str, str] = field(default_factory=dict)
+    """Each FILE:NAME of the case, with the file's full path."""
+
+    def as_json_lines(self, rows: list[Row]) -> str:
+        """A user's prompts keep their own columns, which are the reward's."""
+        return as_json_lines(rows, as_they_are=self.settings.trains_on_rollouts and rows is self.own_rows)
+
+    @property
+    def own_rows(self) -> list[Row]:
+        return [] if self.case.data in _BUILTIN else self.rows
 
     @property
     def optional_modules(self) -> list[str]:
@@ -122,8 +147,11 @@ class PlannedCase:
     def for_the_probe(self) -> dict[str, Any]:
         script = {"script": self.command, "script_file": self.script and str(self.script)}
         recipe = recipe_named(self.case.recipe)
+        rewards = [self.functions[entry] for entry in self.case.reward]
         own = {
             "stated_clip": recipe.stated_clip(self.case),
+            "rewards": (rewards or ["built-in"]) if self.settings.trains_on_rollouts else [],
+            "reference_loss": self.functions.get(self.case.reference_loss or ""),
             "partition_all": recipe.partitions_all(self.settings),
         }
         return {"recipe": self.case.recipe, "args": self.args, "lora": self.lora} | script | own
@@ -139,20 +167,25 @@ class PlannedCase:
     def data_facts(self) -> DataFacts:
         first: dict[str, int] = {}
         copies = Counter(first.setdefault(json.dumps(row), at) for at, row in enumerate(self.rows))
+        forms = [] if self.settings.trains_on_rollouts else self.rows
         return DataFacts(
-            sha256=hashlib.sha256(as_json_lines(self.rows).encode()).hexdigest(),
+            sha256=hashlib.sha256(self.as_json_lines(self.rows).encode()).hexdigest(),
             rows=len(self.rows),
             copies={index: count for index, count in copies.items() if count > 1},
             holdout_rows=len(self.holdout),
-            text=bool(self.rows) and all("text" in row for row in self.rows),
-            labelled=any(map(is_labelled, self.rows)),
+            text=bool(forms) and all("text" in row for row in forms),
+            labelled=any(map(is_labelled, forms)),
         )
 
 
 def _own_rows(case: Case, path: Path) -> list[Row]:
     recipe = recipe_named(case.recipe)
     limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
-    rows = read_rows(path, _TINY_ROW_BYTES if limited else None, recipe.takes_classes(case))
+    rows = read_rows(
+        path, _TINY_ROW_BYTES if limited else None, recipe.takes_classes(case), recipe.objective(case)
+    )
+    if case.objective in ON_ROLLOUTS:
+        return rows
     if recipe.takes_pairs(case) is False and is_pair(rows[0]):
         problem = (
             f"{path} holds pairs of 'chosen' and 'rejected', and the case does not train on preferences."
@@ -184,7 +217,11 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
         rows = builtin_data.training_rows(builtin_row_count(name, config), unmasked=unmasked, chat=chat)
         if classifier := recipe_named(case.recipe).takes_classes(case):
             return builtin_data.with_classes(len(rows), classifier)
-        return builtin_data.as_pairs(rows) if recipe_named(case.recipe).takes_pairs(case) else rows
+        return (
+            builtin_data.as_pairs(rows)
+            if recipe_named(case.recipe).takes_pairs(case)
+            else in_form_of(case, rows)
+        )
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
     return _own_rows(case, config.locate(case.data))
@@ -212,8 +249,11 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
                 f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there."
             )
         holdout = _builtin_holdout(case, rows)
-    rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
+    if case.objective not in ON_ROLLOUTS:
+        rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
     command, named = command_of(case.script or [], config)
+    functions = functions_of(name, case, config)
+    named |= {f"function:{entry.rpartition(':')[0]}": path for entry, path in functions.items()}
     files |= {
         key: digest_of(read_text(path, "script", MAX_BYTES).splitlines()) for key, path in named.items()
     }
@@ -239,7 +279,8 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         rows,
         holdout,
         command,
-        list(named.values()),
+        list(dict.fromkeys(named.values())),
+        {entry: f"{path}:{entry.rpartition(':')[2]}" for entry, path in functions.items()},
     )
 
 

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from acceptance.errors import UsageError
+from acceptance.planning.feedback_forms import as_feedback, with_trls_keys
 from acceptance.planning.labelled_forms import as_labelled
 from acceptance.planning.pair_forms import as_pair, is_pair
+from acceptance.planning.prompt_forms import as_prompt, prompt_texts
 from acceptance.planning.row_forms import Row, as_row, texts_of
 from acceptance.planning.yaml_file import read_text
+from acceptance.probe.objectives import ON_ROLLOUTS
 
 MAX_BYTES = 32 * 2**20
 MAX_ROWS = 10_000
@@ -93,23 +96,43 @@ def _placed(path: Path) -> Placed:
     return _json_array(path, text) if text.lstrip().startswith("[") else _json_lines(path, text)
 
 
-def _row(value: Any, classifier: str | None) -> Row:
+def _rows_in(value: Any, classifier: str | None, objective: str | None) -> list[Row]:
+    if objective in ON_ROLLOUTS:
+        return [as_prompt(value)]
+    if objective == "kto":
+        return as_feedback(value)
     if classifier:
-        return as_labelled(value, classifier)
-    return as_pair(value) if is_pair(value) else as_row(value)
+        return [as_labelled(value, classifier)]
+    return [as_pair(value) if is_pair(value) else as_row(value)]
 
 
-def read_rows(path: Path, row_bytes: int | None = None, classifier: str | None = None) -> list[Row]:
+def _ensure_unambiguous(row: Row, earlier: dict[str, Row], objective: str | None) -> None:
+    """The probe knows a row by the text that reaches the model."""
+    if objective in ON_ROLLOUTS and earlier.setdefault(json.dumps(prompt_texts(row)), row) != row:
+        raise ValueError(
+            "an earlier row has the same prompt and other columns, so a reward could take either"
+        )
+    if objective == "kto" and earlier.setdefault(json.dumps(texts_of(row)), row)["kto_tag"] != row["kto_tag"]:
+        raise ValueError("an earlier row has the same text and the other label")
+
+
+def read_rows(
+    path: Path, row_bytes: int | None = None, classifier: str | None = None, objective: str | None = None
+) -> list[Row]:
     """`classifier` is the head, if the rows are to have classes."""
     rows: list[Row] = []
+    by_text: dict[str, Row] = {}
+    texts = prompt_texts if objective in ON_ROLLOUTS else texts_of
     for place, value in _placed(path):
         try:
-            rows.append(_row(value, classifier))
-            if is_pair(rows[-1]) != is_pair(rows[0]):
-                raise ValueError("pairs and rows with one answer cannot stand in the same file")
-            json.dumps(rows[-1])  # Parquet has kinds of values that a job could not be handed.
-            if row_bytes and sum(len(text.encode()) for text in texts_of(rows[-1])) > row_bytes:
-                raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
+            for row in _rows_in(value, classifier, objective):
+                rows.append(row)
+                if is_pair(row) != is_pair(rows[0]):
+                    raise ValueError("pairs and rows with one answer cannot stand in the same file")
+                json.dumps(row)  # Parquet has kinds of values that a job could not be handed.
+                _ensure_unambiguous(row, by_text, objective)
+                if row_bytes and sum(len(text.encode()) for text in texts(row)) > row_bytes:
+                    raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
         except (ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"{path}, {place}: {error}.", _FIX) from None
         if len(rows) > MAX_ROWS:
@@ -132,8 +155,10 @@ def _alpaca(row: Row) -> Row | None:
     )
 
 
-def as_json_lines(rows: list[Row]) -> str:
+def as_json_lines(rows: list[Row], *, as_they_are: bool = False) -> str:
     """With the alpaca keys beside the messages, when every row is a single exchange."""
-    if all(beside := [_alpaca(row) or {} for row in rows]):
-        rows = [row | keys for row, keys in zip(rows, beside, strict=True)]
+    if not as_they_are:
+        if all(beside := [_alpaca(row) or {} for row in rows]):
+            rows = [row | keys for row, keys in zip(rows, beside, strict=True)]
+        rows = [with_trls_keys(row) if "kto_tag" in row else row for row in rows]
     return "".join(json.dumps(row) + "\n" for row in rows)

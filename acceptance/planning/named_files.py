@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import symtable
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,31 @@ def command_of(words: list[str], config: ConfigFile) -> tuple[list[str], dict[st
             files[f"script:{value}"], value = path, str(path)
         command.append(option + sign + value)
     return command, files
+
+
+def _names_in(path: Path) -> set[str]:
+    try:
+        source = read_text(path, "Python file", MAX_BYTES)
+        table = symtable.symtable(source, str(path), "exec")
+    except (SyntaxError, ValueError):
+        return set()  # The job's Python may be a newer one, and says what is wrong.
+    return set() if "import *" in source else {"__name__", *table.get_identifiers()}
+
+
+def functions_of(name: str, case: Case, config: ConfigFile) -> dict[str, Path]:
+    """Returns the file of each FILE:NAME that the case has."""
+    files = {}
+    for key, entries in (("reward", case.reward), ("reference-loss", filter(None, [case.reference_loss]))):
+        for entry in entries:
+            file, _, function = entry.rpartition(":")
+            files[entry] = config.locate(file)
+            defined = _names_in(files[entry])
+            if defined and function not in defined:
+                raise UsageError(
+                    f"cases.{name}.{key}: {file} has no {function!r}.",
+                    "Define the function at the top level of that file, or correct its name.",
+                )
+    return files
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ _TOKENS = ("input_ids", "labels", "completion_mask", "assistant_masks", "loss_ma
 _WEIGHTS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "mask", "masked")
 _REFUSED = {
     **dict.fromkeys(_MEDIA, "only text is supported"),
-    "kto_tag": "of preferences, only pairs of 'chosen' and 'rejected' are supported",
+    "kto_tag": "set 'objective: kto'",
     **dict.fromkeys(_TOKENS, "the trainer makes tokens and labels itself"),
     **dict.fromkeys(_WEIGHTS, "only 'weight' on an answer, 0 or 1, says what is learnt"),
     **dict.fromkeys(
@@ -36,6 +36,10 @@ def _refuse(value: Row, *allowed: str) -> None:
     for key in (key for key in value if key in _REFUSED and key not in allowed):
         if value[key] not in ("", [], {}):
             raise ValueError(f"{key!r} bears on training, and cannot be used: {_REFUSED[key]}")
+
+
+def refuse_media(value: Row) -> None:
+    _refuse({key: value[key] for key in _MEDIA if value.get(key)})
 
 
 def _text(value: Row, key: str) -> str:
@@ -145,7 +149,10 @@ def as_row(value: Any) -> Row:
         raise ValueError("a row must be a JSON object")
     _refuse(value := _stated(value))
     if str(value.get("label")).lower() in ("true", "false", "0", "1"):
-        raise ValueError("'label' bears on training, and cannot be used unless 'head' names a classifier")
+        raise ValueError(
+            "'label' bears on training, and cannot be used unless 'head' names a classifier, or the "
+            "objective is kto"
+        )
     first = next((keys[0] for keys in _FORMS if value.keys() >= set(keys)), None)
     if first is None:
         forms = ", ".join(" and ".join(map(repr, keys)) for keys in _FORMS)

@@ -7,6 +7,7 @@ from acceptance.contracts.catalog import RUN_CHECKS
 from acceptance.contracts.comparing import versions_of
 from acceptance.contracts.config import RECIPES, Case, Environment
 from acceptance.contracts.fields import unknown_name
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.recipes import recipe_named
 
 
@@ -31,9 +32,14 @@ def _policy_problems(case: Case) -> Iterator[str]:
             yield f"{name} cannot be waived; only standard and full checks can, and {early}."
         if name in case.require:
             yield f"{name} is both required and waived. Remove one of the two."
+
+
+def _requirement_problems(case: Case) -> Iterator[str]:
     for name in (name for name in case.require if name != "env.as-user"):
         if name in RUN_CHECKS:
             yield f"{name} judges every run as a whole. Remove it from 'require'."
+        elif DECLARED[name].for_rollouts and case.objective not in ON_ROLLOUTS:
+            yield f"{name} is required, but it needs 'objective: grpo' or rloo."
         elif not (DECLARED[name].opt_in or within_depth(name, case.depth)):
             yield f"{name} is required, but it needs 'depth: {DECLARED[name].depth}'."
         elif (DECLARED[name].opt_in == "serve") != bool(case.serve):
@@ -53,6 +59,7 @@ def _comparison_problems(case: Case) -> Iterator[str]:
 def problems(case: Case) -> Iterator[str]:
     yield from _recipe_problems(case)
     yield from _policy_problems(case)
+    yield from _requirement_problems(case)
     yield from _comparison_problems(case)
 
 

@@ -46,6 +46,7 @@ class Job:
     candidates: dict[str, dict[str, Any]] = field(default_factory=dict)
     given_model: bool = True
     """Whether it is to train the model in `model`."""
+    given_data: bool = True
     saves_peft: bool = True
     merge: bool = False
     save_step: int | None = None
@@ -66,8 +67,8 @@ class Job:
     supervise: str = "answers"
     template: str | None = None
     """Whose rendering rows are compared with; see Supervision."""
-    adamw: bool = False
-    """Whether the optimizer is to be AdamW, whatever its class."""
+    optimizer: str | None = None
+    """The formula that its updates are to follow, whatever its class."""
     evaluates: bool = False
     # Where the case does not state one of these, a Trainer's own arguments do.
     label_smoothing: float | None = None
@@ -75,6 +76,12 @@ class Job:
     auxiliary_loss_weight: float | None = None
     max_length: int | None = None
     preference: dict[str, Any] | None = None
+    loss_settings: dict[str, Any] = field(default_factory=dict)
+    """Those that the case states, by the names of recipes/objective_arguments.py."""
+    rewards: list[str] = field(default_factory=list)
+    """Each as FILE:NAME, or `built-in`. A job that has any trains on rollouts."""
+    reference_loss: str | None = None
+    """As FILE:NAME."""
     trains_weights: bool = False
     """Whether it is to train the model's own weights."""
     trains: list[str] = field(default_factory=list)

@@ -267,9 +267,11 @@ class TensorError(Fact):
 
 
 class Update(TensorError):
-    """The fp32 tensor whose change in a step was furthest from the one that AdamW makes."""
+    """The tensor whose change in a step was furthest from the one that its optimizer's formula gives."""
 
     step: int
+    rule: str | None = None
+    """The formula's name. Without one, it is AdamW."""
 
 
 class Coverage(Fact):
@@ -282,6 +284,25 @@ class Coverage(Fact):
     """How many tensors are in parts of the model that text does not pass through."""
     waiting: int | None = None
     """How many can have no gradient until a factor that starts at zero has moved, in a run of one update."""
+    without_formula: int | None = None
+    """How many tensors' updates were not redone, or had too much rounding to be judged."""
+    coarse: int | None = None
+    """How many have 16 bits and no fp32 master, so that rounding hides a small update."""
+    rounded_away: int | None = None
+    """How many did not move, because their formula's every change is too small to be stored."""
+
+
+class Margins(Fact):
+    """Of a loss whose terms cancel, and are clipped."""
+
+    size: Number
+    """What the loss would be if they did not cancel."""
+    uncertainty: Number
+    """The relative error that rounding alone may cause, by taking a ratio across its limit."""
+    clipped: int
+    """How many ratios were clipped."""
+    reinforce: Number | None = None
+    """The loss as REINFORCE writes it, for a loop that may."""
 
 
 class Replay(Fact):
@@ -301,6 +322,7 @@ class Replay(Fact):
     """The loss that each of some common mistakes would give."""
     objective: str | None = None
     """The key of `losses` that the gradient was compared under."""
+    margins: Margins | None = None
 
 
 class Slope(Fact):
@@ -384,6 +406,31 @@ class Rows(Fact):
     misnumbered: Names = Names()
     """Micro-batches whose position ids do not count up through an answer."""
     reading: Reading | None = None
+
+
+ROLLOUT_FINDINGS = (
+    *("not_sampled", "unrecognised", "misrendered", "wrong_groups", "wrong_lengths", "learnt_prompts"),
+    *("learnt_beyond_the_end", "learnt_truncated", "hidden_text", "attended_padding", "wrong_repeats"),
+    "repeated_prompts",
+)
+
+
+class Rollouts(Fact):
+    """The completions that a policy was trained on. The counts are over all ranks."""
+
+    completions: int
+    groups: int
+    saw_sampling: bool
+    """False if they came from elsewhere, such as an inference server."""
+    steps_with_advantage: int
+    lengths: int
+    """How many different ones the completions have."""
+    round_starts: list[int]
+    """The steps that begin with a round of sampling."""
+    sampling_error: Number | None = None
+    """How far the sampler's log-probabilities are from the policy's, where the two can be compared."""
+    found: dict[str, Names]
+    """Each finding of the kinds in ROLLOUT_FINDINGS."""
 
 
 class Losses(Fact):
@@ -588,6 +635,7 @@ class RankEvidence(Fact):
     final_distance: Number | None = None
     """The relative distance of the B matrices from those of the uninterrupted run."""
     rows: Rows | None = None
+    rollouts: Rollouts | None = None
     coverage: Coverage | None = None
     replay: list[Replay] | None = None
     slope: list[Slope] | None = None

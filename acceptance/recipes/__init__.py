@@ -9,6 +9,7 @@ from acceptance.contracts.plan import CasePlan, Settings
 from acceptance.recipes._deepspeed import under_deepspeed
 from acceptance.recipes._heads import with_head
 from acceptance.recipes._hugging_face import HOUSEKEEPING
+from acceptance.recipes._objectives import with_reference_loss
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 
@@ -38,8 +39,10 @@ def _checked_by(given: Stated, expected: Expected) -> dict[str, str | None]:
         "rates": "setup.effective",
         "trains": "setup.effective",
         "head": "loss.replay",
+        "reward": "grad.replay",
+        "reference-loss": "loss.replay",
     }
-    return {key: check for key, check in own.items() if getattr(settings, key)} | {
+    return {key: check for key, check in own.items() if getattr(settings, key.replace("-", "_"))} | {
         f"{section}.{key}": held.get(f"{section}.{key}") for section, keys in sections.items() for key in keys
     }
 
@@ -52,6 +55,7 @@ def expect(case: CasePlan | Settings, reported: Arguments | None = None) -> Expe
     has_no_twins = isinstance(case, CasePlan) and not case.policy.twins
     own = under_deepspeed(settings, recipe_named(settings.recipe).expect(given))
     own = with_head(given, replace(own, unreached=given.model.unreached if given.model else []))
+    own = with_reference_loss(settings, own)
     quantised = own.quantised_on_loading or (given.model and given.model.quantised)
     sliced = "Under sequence parallelism, ranks cannot each run rows of their own."
     return replace(

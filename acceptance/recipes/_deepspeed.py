@@ -80,7 +80,9 @@ def under_deepspeed(case: Training, known: Expected) -> Expected:
     if (config := config_of(case)) is None:
         return known
     own = "optimizer" in config
-    optimizer = replace(known.optimizer, name=None, usual_groups=False) if own else known.optimizer
+    optimizer = (
+        replace(known.optimizer, name=None, formula=None, usual_groups=False) if own else known.optimizer
+    )
     if own and "adam" not in str(_at(config, "optimizer.type")).lower():
         optimizer = replace(optimizer, betas=(None, None), epsilon=None)
     if own and _at(config, "optimizer.params.weight_decay") is None:

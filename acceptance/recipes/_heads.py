@@ -5,6 +5,7 @@ from typing import Literal
 
 from acceptance.contracts.config import Head, Training
 from acceptance.contracts.expected import Expected, Unknown, unless
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes._recipe import Stated
 
@@ -32,7 +33,11 @@ _ANY_AVERAGE = (
 
 
 def stated_head(case: Training) -> Head | None:
-    if case.objective in OBJECTIVES:  # A reward model is judged by its score at each token.
+    if case.objective in (
+        *OBJECTIVES,
+        *ON_ROLLOUTS,
+        "kto",
+    ):  # A reward model is judged by its score at each token.
         return case.head or "causal"
     return case.head or TASK_TYPES.get(str(case.lora.get("task_type")))
 

@@ -9,8 +9,9 @@ from acceptance.contracts.config import Case, Overfit, Training
 from acceptance.contracts.expected import UNSTATED, Condition, Expected, Supervision, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.probe.preference import OBJECTIVES
-from acceptance.recipes import _deepspeed, _methods, _optimizer, _peft
+from acceptance.recipes import _deepspeed, _methods, _objectives, _optimizer, _peft
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 CUSTOM = Unknown("The case's objective is custom, so it cannot be recomputed from logits.")
@@ -147,6 +148,7 @@ class WithArguments(Recipe):
         if self.takes_pairs(case) and case.head not in (None, "causal"):
             problem = f"cases.{name}.head: preference losses are recomputed for causal models alone."
             raise UsageError(problem, "Remove 'head', or set 'objective: custom'.")
+        _objectives.validate(f"cases.{name}", case, self.objective(case))
         _deepspeed.validate(f"cases.{name}", case)
         _validate_method(f"cases.{name}", case, pairs=bool(self.takes_pairs(case)))
         if case.args.get("fsdp"):
@@ -155,6 +157,9 @@ class WithArguments(Recipe):
     def defaults(self, case: Training) -> Arguments:
         """No dropout or warm-up, which can hide a wrong gradient. The limit clips a tiny model's steps."""
         args = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+        if case.objective in ON_ROLLOUTS:
+            steps = {} if "num_train_epochs" in case.args else {"max_steps": _objectives.STEPS}
+            args |= _objectives.FOR_ROLLOUTS | steps
         smoke = {"gradient_accumulation_steps": 1, "max_steps": 1} if case.depth == "smoke" else {}
         return {**args, "learning_rate": 1e-3, "max_grad_norm": _CLIP, "seed": 42, **smoke}
 
@@ -205,7 +210,8 @@ class WithArguments(Recipe):
         settings, args = stated.settings, stated.args
         # A case that says what is supervised, or requires such a check, trains on its rows all the same.
         on_rows = settings.supervise or any(name.startswith(_ON_ROWS) for name in stated.required)
-        usual: Condition = _OPAQUE if settings.objective == "custom" and not on_rows else True
+        is_custom = settings.objective == "custom" or settings.reference_loss
+        usual: Condition = _OPAQUE if is_custom and not on_rows else True
         sharded = args.get("fsdp") or settings.accelerate_settings.get("distributed_type") == "FSDP"
         builtin, steps = settings.data.startswith("builtin"), args.get("max_steps")
         ordered = args.get("group_by_length") or args.get("train_sampling_strategy", "random") != "random"
@@ -272,6 +278,7 @@ class WithArguments(Recipe):
             "eval.replay": ["do_eval", "eval_strategy", "evaluation_strategy"],
         }
         held = {f"args.{name}": check for check, names in by_check.items() for name in names}
+        held |= {f"args.{name}": check for name, check in _objectives.checked_by_the_loss(expected).items()}
         others = (
             [f"lora.{name}" for name in _peft.held_by_setup(expected.adapter, stated.lora)]
             if expected.adapter

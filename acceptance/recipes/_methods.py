@@ -29,6 +29,8 @@ def names_in(value: Any) -> Any:
 
 
 def objective_of(args: Arguments) -> Objective | None:
+    if args.get("stage") == "kto":
+        return "kto"
     if args.get("stage") != "dpo":
         return "reward" if args.get("stage") == "rm" else None
     return (
@@ -58,6 +60,7 @@ def on_pairs(known: Expected, objective: Objective | Unknown, preference: Prefer
         task="pairs",
         objective=other if preference.unknown else objective,
         preference=preference,
+        unknown_setting=preference.unknown,
         supervision=known.supervision and replace(known.supervision, prompts=False, last_answer_only=True),
     )
 

@@ -16,6 +16,12 @@ DEFAULTS = {
 }
 OF_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _CLASSES = ("sgd", "adagrad", "rmsprop", "adafactor")
+_FORMULAS: dict[str, str] = {
+    **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "AdamW"),
+    **dict.fromkeys(("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"), "Lion"),
+    "sgd": "SGD",
+    "adafactor": "Adafactor",
+}
 _OF_KERNELS = ("torch", "fused", "apex", "npu", "xla", "bnb", "paged", "32bit")
 _FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 
@@ -48,6 +54,7 @@ def optimizer_of(args: Arguments, *, usual_groups: bool) -> Optimizer:
     return Optimizer(
         name=name if name in _CLASSES else None,
         rule="_".join(word for word in name.split("_") if word not in _OF_KERNELS),
+        formula=None if args.get("optim_args") else _FORMULAS.get(name),
         rate=_number(args, "learning_rate"),
         schedule=_schedule(args),
         betas=(_number(adam, "adam_beta1"), _number(adam, "adam_beta2")),
@@ -65,5 +72,10 @@ def rates_held(optimizer: Optimizer) -> list[str]:
 
 def rules_held(optimizer: Optimizer) -> list[str]:
     names = ("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-    values = (optimizer.name, optimizer.weight_decay, *optimizer.betas, optimizer.epsilon)
+    values = (
+        optimizer.name or optimizer.formula,
+        optimizer.weight_decay,
+        *optimizer.betas,
+        optimizer.epsilon,
+    )
     return [name for name, value in zip(names, values, strict=True) if value is not None]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from acceptance.contracts.config import Case, Overfit, Training
+from acceptance.contracts.config import Case, Objective, Overfit, Training
 from acceptance.contracts.expected import Condition, Expected, Unknown
 from acceptance.contracts.plan import ModelFacts, Settings
 
@@ -82,6 +82,10 @@ class Recipe:
 
     def vocabularies(self, case: Training) -> list[Vocabulary]:
         return []
+
+    def objective(self, case: Training) -> Objective | None:
+        """The case's own, or the one that its arguments choose."""
+        return case.objective
 
     def takes_pairs(self, case: Training) -> bool | None:
         """Whether its rows are preference pairs. None if they may be."""

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from acceptance.contracts.config import Case, Training
+from acceptance.contracts.config import Case, Objective, Training
 from acceptance.contracts.expected import UNSTATED, Adapter, Expected, Optimizer, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes._hugging_face import CUSTOM, OnTrainer, asked_dtype
 from acceptance.recipes._methods import OF_PREFERENCE, names_in, objective_of, on_pairs, preference_of
+from acceptance.recipes._objectives import on_labelled_answers
 from acceptance.recipes._peft import STARTED, adapter_of
 from acceptance.recipes._recipe import Arguments, Stated, Vocabulary
 
@@ -29,6 +30,7 @@ _STAGES = {
     "orpo": {"stage": "dpo", "pref_loss": "orpo"},
     "simpo": {"stage": "dpo", "pref_loss": "simpo"},
     "reward": {"stage": "rm"},
+    "kto": {"stage": "kto"},
 }
 _CUTOFF, _EMBEDDING_RATE = 2048, 1e-6
 
@@ -66,6 +68,8 @@ def _optimizer(stated: Stated, known: Optimizer) -> Optimizer:
 def _with_data(stated: Stated, known: Expected) -> Expected:
     stage, usual = stated.args.get("stage", "sft"), stated.args.get("template", "default") == "default"
     pairs = objective_of(stated.args)
+    if pairs == "kto" and stated.any_of("dataset", "tokenized_path"):
+        pairs = None  # Its labels are in rows that the probe does not read.
     other, reads_text = stage not in ("sft", "pt") and not pairs, stage == "pt" and stated.text
     supervision = known.supervision and replace(
         known.supervision,
@@ -101,6 +105,8 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
     )
     if not pairs or stated.settings.objective == "custom":
         return expected
+    if pairs == "kto":
+        return on_labelled_answers(expected, stated)
     return on_pairs(expected, pairs, preference_of(stated, pairs))
 
 
@@ -113,13 +119,13 @@ class LlamaFactory(OnTrainer):
     def validate(self, name: str, case: Case) -> None:
         super().validate(name, case)
         args, place = self.arguments(case), f"cases.{name}"
-        if args["stage"] in ("kto", "ppo") and not args.get("dataset"):
+        if args["stage"] == "ppo" and not args.get("dataset"):
             raise UsageError(
                 f"{place}.args: there are no rows for stage {args['stage']}, and its loss is not recomputed.",
                 "Name LLaMA-Factory's own 'dataset' and 'dataset_dir', to judge what holds for any loss.",
             )
         if case.objective not in (None, "custom") and objective_of(args) != (
-            case.objective if case.objective in OBJECTIVES else None
+            case.objective if case.objective in _STAGES else None
         ):
             raise UsageError(
                 f"{place}: 'objective' contradicts args.stage or pref_loss.", "Remove 'objective'."
@@ -145,7 +151,10 @@ class LlamaFactory(OnTrainer):
         return [Vocabulary("args", tuple(case.args), classes, sources)]
 
     def takes_pairs(self, case: Training) -> bool | None:
-        return bool(objective_of(self.arguments(case)))
+        return objective_of(self.arguments(case)) in OBJECTIVES
+
+    def objective(self, case: Training) -> Objective | None:
+        return objective_of(self.arguments(case)) or case.objective
 
     def defaults(self, case: Training) -> Arguments:
         # Its "all" does not find GPT-2's Conv1D layers.

@@ -13,6 +13,7 @@ from acceptance.contracts.expected import (
     unless,
 )
 from acceptance.errors import UsageError
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.probe.recipes.preference_arguments import HELD, preference_from
 from acceptance.recipes import _optimizer
@@ -20,6 +21,7 @@ from acceptance.recipes._heads import has_classes, stated_head
 from acceptance.recipes._hugging_face import CUSTOM, WithArguments
 from acceptance.recipes._mentions import ANY_START, CONFIG, STARTS
 from acceptance.recipes._methods import OF_PREFERENCE, on_pairs, preference_of
+from acceptance.recipes._objectives import on_labelled_answers, on_rollouts
 from acceptance.recipes._peft import adapter_of, kind_of
 from acceptance.recipes._recipe import Arguments, Stated
 
@@ -66,6 +68,21 @@ def _own_methods(stated: Stated) -> frozenset[str]:
     return frozenset(word.removeprefix(CONFIG) for word in stated.mentions or () if word.startswith(CONFIG))
 
 
+def _under_objective(known: Expected, own: Stated) -> Expected:
+    """`own` has the case's arguments without the recipe's defaults."""
+    objective = own.settings.objective
+    if objective == "kto":
+        # TRL keeps one order, since each row's mismatched answer is its neighbour's.
+        return replace(on_labelled_answers(known, own), shuffles=False)
+    if objective and objective in ON_ROLLOUTS:
+        return on_rollouts(known, objective, own)
+    if not (objective and objective in OBJECTIVES):
+        return known
+    if own.args.keys() & set(OF_PREFERENCE):
+        return on_pairs(known, objective, preference_of(own, objective))
+    return on_pairs(known, objective, preference_from(objective, own.reported | own.args))
+
+
 class Script(WithArguments):
     entry_modules = ("torch", "transformers")
     keys = ("script", "offers", "sharding", "rates", "lora")
@@ -94,7 +111,8 @@ class Script(WithArguments):
             )
 
     def takes_pairs(self, case: Training) -> bool | None:
-        return None if case.objective == "custom" and not case.supervise else super().takes_pairs(case)
+        is_custom = case.objective == "custom" or case.reference_loss
+        return None if is_custom and not case.supervise else super().takes_pairs(case)
 
     def lora(self, case: Training) -> Arguments:
         return dict(case.lora)
@@ -154,15 +172,7 @@ class Script(WithArguments):
             offers_resume=offers("resume", "save and resume checkpoints"),
             resumes=given.resumes,
         )
-        if not (settings.objective and settings.objective in OBJECTIVES):
-            return expected
-        of_factory = own.args.keys() & set(OF_PREFERENCE)
-        preference = (
-            preference_of(own, settings.objective)
-            if of_factory
-            else preference_from(settings.objective, own.reported | own.args)
-        )
-        return on_pairs(expected, settings.objective, preference)
+        return _under_objective(expected, own)
 
     def checked_by(self, stated: Stated, expected: Expected) -> dict[str, str]:
         own = dict.fromkeys(_LIMITS, "data.labels")

@@ -17,7 +17,7 @@ class Trainer(OnTrainer):
     keys = ("lora",)
 
     def validate(self, name: str, case: Case) -> None:
-        if self.takes_pairs(case):
+        if self.takes_pairs(case) or case.objective == "kto":
             problem = f"cases.{name}.objective: a plain Trainer has no {case.objective} loss."
             raise UsageError(problem, "Use 'recipe: llamafactory', or a script.")
         task = case.lora.get("task_type")

@@ -8,6 +8,7 @@ from benchmarks.faults import (
     in_excuses,
     in_kt,
     in_methods,
+    in_objectives,
     in_one_layer,
     in_rows,
     in_settings,
@@ -668,6 +669,7 @@ CONTROLLED = [
     *in_excuses.FAULTS,
     *in_trainers.FAULTS,
     *beyond_formulas.FAULTS,
+    *in_objectives.FAULTS,
 ]
 """Each is run beside a healthy control with its own settings."""
 

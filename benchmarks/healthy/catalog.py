@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from benchmarks.healthy import equivalent, methods, trainers
+from benchmarks.healthy import equivalent, methods, objectives, trainers
 from benchmarks.healthy.stack import Stack, released
 from benchmarks.healthy.sweep import drawn
 from benchmarks.stacks import kt, rows, wheels
@@ -247,4 +247,4 @@ SWEEP = {
         ("trl", wheels.TRL, wheels.TRAINER_STACK),
     )
 }
-STACKS |= SWEEP | methods.STACKS | trainers.STACKS | equivalent.STACKS
+STACKS |= SWEEP | methods.STACKS | trainers.STACKS | equivalent.STACKS | objectives.STACKS

@@ -68,6 +68,26 @@ def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trl", *form) | keys
 
 
+def on_rollouts(objective: str, *rewards: str, ranks: int = 1, **args: Any) -> dict[str, Any]:
+    """TRL's GRPO or RLOO, with functions of the script as its rewards, or else with the built-in one."""
+    named = {"reward": list(rewards)} if rewards else {}
+    return with_trl(objective, *rewards, objective=objective, ranks=ranks, args=args, **named)
+
+
+def with_own_policy(objective: str, *habits: str, **keys: Any) -> dict[str, Any]:
+    own = {"objective": objective, "offers": ["model", "data", "peft"], "depth": "standard"}
+    return _script("with_own_policy", objective, *habits) | own | keys
+
+
+def with_optimizer(name: str, *words: str, **keys: Any) -> dict[str, Any]:
+    return _script("with_optimizer", name, *words) | {"depth": "standard"} | keys
+
+
+def distillation(**keys: Any) -> dict[str, Any]:
+    losses = _ROOT / "examples/distillation/losses.py"
+    return example("distillation", "distil", **keys) | {"reference-loss": f"{losses}:distillation"}
+
+
 def with_lightning(variant: str, **keys: Any) -> dict[str, Any]:
     offers = ["model", "data", "shuffle"] if variant == "forward" else ["model", "data", "shuffle", "peft"]
     return _script("with_lightning", variant) | {"objective": "batch-mean", "offers": offers} | keys
@@ -134,6 +154,13 @@ def write_config(
         if str(case.get("script", [""])[0]).endswith(".py"):
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
+        if "reward" in case:
+            case["reward"] = [f"{name}_script.py:{function}" for function in case["reward"]]
+        if "reference-loss" in case:
+            source, _, function = case["reference-loss"].rpartition(":")
+            case["reference-loss"] = (
+                f"{Path(shutil.copy(source, folder / f'{name}_loss_script.py')).name}:{function}"
+            )
         if isinstance(case.get("data"), list):
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in case["data"]))
             case["data"] = f"{name}.jsonl"

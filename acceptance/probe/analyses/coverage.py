@@ -14,6 +14,7 @@ from ..recorder import joined, names
 from ..subject.model_files import expert_count
 from ..subject.names import for_any_expert
 from ..subject.roles import has_role, is_idle_for_text
+from ..tasks.sft import CrossEntropy
 from ..tensors import Pairs, Tensors, Values
 from .registry import analysis
 from .replayer import Replayer
@@ -35,6 +36,11 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
     replayer.set_mode(training=True)
     task = replayer.task
+    if replayer.job.task == "kto" and "rows" not in replayer.job.analyses:
+        task = CrossEntropy(replayer)  # The rows' labels are not known, and each of their answers counts.
+    else:
+        replayable = {snapshot.facts.number for snapshot in task.replayable()}
+        snapshots = [snapshot for snapshot in snapshots if snapshot.facts.number in replayable]
     weights = [task.weights(snapshot.batches)[task.default_objective] for snapshot in snapshots]
 
     def losses(*, disturbed: bool) -> Iterator[float]:
@@ -42,7 +48,7 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
             replayer.restore(snapshot.values)
             if disturbed:
                 replayer.subject.set_values(_disturbed(replayer, snapshot.values, idle))
-            yield replayer.loss(snapshot.batches, of_batches)
+            yield replayer.loss(snapshot.batches, of_batches, task)
 
     first = list(losses(disturbed=False))
 
@@ -161,6 +167,10 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
     waiting = set() if updates > 1 else _waiting(replayer)
     judged = [name for name in used if name not in waiting]
     learning = [snapshot for snapshot in replayer.snapshots if snapshot.facts.learning_rate > 0]
+    redone = replay_updates(replayer)
+    rounded_away = [name for name in redone.rounded_away if name in judged and not history.moved[name].any()]
+    for name in rounded_away:
+        history.moved[name] = history.had_gradient[name]
     no_gradient = _idle(replayer, history.had_gradient, judged, replayer.snapshots)
     alike = len(learning) == len(replayer.snapshots) and all(
         history.had_gradient[name].equal(history.moved[name]) for name in judged
@@ -183,5 +193,12 @@ def measure_coverage(replayer: Replayer) -> wire.Coverage:
         waiting=len(used) - len(judged),
         no_gradient=no_gradient,
         unmoved=unmoved,
-        updates=replay_updates(replayer),
+        updates=[redone.worst[step] for step in sorted(redone.worst)],
+        without_formula=sum(name not in redone.judged for name in used),
+        coarse=sum(
+            replayer.adapter[name].parameter.element_size() < 4
+            and name not in replayer.training.final_masters
+            for name in used
+        ),
+        rounded_away=len(rounded_away),
     )

@@ -36,7 +36,7 @@ def first_step_losses(replayer: Replayer, task: Task | None = None) -> wire.Loss
 
 @analysis("overfit")
 def overfit_losses(replayer: Replayer) -> wire.Overfit:
-    task = replayer.task if replayer.job.task == "pairs" else CrossEntropy(replayer)
+    task = replayer.task if replayer.job.task in ("pairs", "reference_loss") else CrossEntropy(replayer)
     return wire.Overfit(**vars(first_step_losses(replayer, task)), frozen=replayer.training.frozen)
 
 

@@ -13,6 +13,8 @@ from .registry import analysis
 from .replayer import Clipping, Replayer, Sums
 
 _WORST = 5
+_SETTLED = 1e-4
+_SETTLED_IN_16_BITS = 1e-2
 # A tensor is measured against at least this share of an average tensor's gradient; below it is noise.
 _SMALLEST_SHARE = 0.1
 _SHARED_AT_ONCE = 2**22
@@ -181,6 +183,7 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
         losses={way: replayer.total(sums, weights[way]) for way in weights},
         terms=replayer.task.terms | {"a router's loss": replayer.total(sums, [0.0] * len(sums))},
         tokens=int(replayer.peers.total(sum(map(replayer.task.units, snapshot.batches)))),
+        margins=replayer.task.margins(snapshot.batches),
         grad_error=comparison.of_all_tensors(),
         external=len(managed),
         grad_norm=clipping.norm,
@@ -188,7 +191,30 @@ def _replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
     )
 
 
-@analysis("replay", after=("rows",))
+def _distance(replay: wire.Replay, step: wire.Step) -> float:
+    """Clipping hides a gradient's size, so the norm before it counts too."""
+    before = step.reported_norm or step.norm_before_clipping
+    return replay.grad_error + (abs(ratio(before, replay.grad_norm) - 1) if before else 0)
+
+
+def _nearest_replay(replayer: Replayer, snapshot: Snapshot) -> wire.Replay:
+    number = snapshot.facts.number
+    earlier = list(replayer.variants.values())
+    variants = sorted(replayer.task.variants(snapshot.batches), key=lambda variant: variant not in earlier)
+    settled = _SETTLED if replayer.training.setup.dtype == "fp32" else _SETTLED_IN_16_BITS
+    tried = []
+    for variant in variants:
+        replayer.task.variant = variant
+        replay = _replay(replayer, snapshot)
+        distance = max(replayer.peers.gather(_distance(replay, snapshot.facts))) if variants[1:] else 0.0
+        tried.append((distance, replay, variant, replayer.clippings[number]))
+        if distance < settled:
+            break
+    _, replay, replayer.variants[number], replayer.clippings[number] = min(tried, key=lambda entry: entry[0])
+    return replay
+
+
+@analysis("replay", after=("rows", "rollouts"))
 def replay_steps(replayer: Replayer) -> list[wire.Replay]:
     replayer.set_mode(training=True)
-    return [_replay(replayer, snapshot) for snapshot in replayer.replayed]
+    return [_nearest_replay(replayer, snapshot) for snapshot in replayer.replayed]

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +43,8 @@ class Replayer(Passes):
         self.task: Task = import_module(f"..tasks.{job.task}", __package__).TASK(self)
         self.clippings: dict[int, Clipping] = {}
         """By step, once it has been replayed."""
+        self.variants: dict[int, Any] = {}
+        """By step: the task's variant that came nearest to the trainer's gradient."""
         peers.begin("placement")
         external = {
             name: digest([self.initial[name]]) for name, entry in self.adapter.items() if entry.external
@@ -66,7 +68,7 @@ class Replayer(Passes):
     @cached_property
     def replayed(self) -> list[Snapshot]:
         """If all would be costly: the first step, and the latest with each pattern of micro-batches."""
-        every = [snapshot for snapshot in self.snapshots if snapshot.batches]
+        every = self.task.replayable()
         if not self.is_costly:
             return every
         patterns = self.peers.gather([tuple(snapshot.facts.batch_sizes) for snapshot in every])

@@ -36,6 +36,7 @@ _LAYERS = 3
 _EXTERNAL_LAYERS = 8
 _SMALL_MODEL = 50_000_000
 _FAINTEST = 1e-3
+_DOUBTFUL = 1e-3
 
 
 def _direction(kind: str, gradients: Values, size: float) -> tuple[Values, dict[str, float]]:
@@ -64,6 +65,7 @@ class _Slopes:
         self.values = snapshot.values
         self.observed = snapshot.gradients
         self._clipping = replayer.clippings[snapshot.facts.number]
+        replayer.task.variant = replayer.variants[snapshot.facts.number]
         self._weights = replayer.task.weights(snapshot.batches)[replayer.objective]
         setup = replayer.training.setup
         exact = setup.dtype == "fp32" and not setup.tf32 and not replayer.subject.kernels.present
@@ -134,6 +136,9 @@ def _step(replayer: Replayer) -> Snapshot | None:
     The replay vouches for that too, unless tensors are external, so a costly model gets the smallest.
     """
     steps = {at: snapshot for at, snapshot in enumerate(replayer.replayed) if snapshot.gradients}
+    replays = replayer.recorder.facts.replay or []
+    doubtful = {at for at, one in enumerate(replays) if one.margins and one.margins.uncertainty > _DOUBTFUL}
+    steps = {at: snapshot for at, snapshot in steps.items() if at not in doubtful} or steps
     if not all(replayer.peers.gather(bool(steps))):
         return None
     external = any(replayer.peers.gather(any(entry.external for entry in replayer.adapter.values())))

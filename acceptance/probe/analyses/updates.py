@@ -1,97 +1,132 @@
-"""Redoes the first updates with AdamW's formula, from the gradients that the optimizer was given."""
+"""Redoes the first updates with the optimizer's formula, from the gradients that it was given."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from .. import wire
 from ..observers.groups import Group
-from ..tensors import norm, ratio
+from ..reference.updates import Muon, Store, in_8_bits
+from ..subject.optimizers import Formula, formula_of
+from ..tensors import Tensors, norm, ratio
+from ..trainers import ShardedOptimizer
 from .replayer import Replayer
 
-
-class Adam(NamedTuple):
-    beta1: float
-    beta2: float
-    epsilon: float
-    weight_decay: float
+_NOISE_FACTOR = 2
+_MOST_NOISE = 0.25
+"""Beyond this share of an update, rounding would let a wrong one pass."""
 
 
-class _Moments:
-    """Adam's state for one tensor. At step t, with the gradient g:
+class Due(NamedTuple):
+    """A tensor's change in one step."""
 
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g ** 2
-    direction = (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + epsilon)
-    change = -learning_rate * (direction + weight_decay * weight)
-    """
-
-    def __init__(self, like: torch.Tensor, adam: Adam) -> None:
-        self._adam = adam
-        self._count = 0
-        self._mean = torch.zeros_like(like)
-        self._square = torch.zeros_like(like)
-
-    def direction(self, gradient: torch.Tensor) -> torch.Tensor:
-        adam = self._adam
-        self._count += 1
-        self._mean.lerp_(gradient, 1 - adam.beta1)
-        self._square.lerp_(gradient.square(), 1 - adam.beta2)
-        spread = (self._square / (1 - adam.beta2**self._count)).sqrt() + adam.epsilon
-        return self._mean / (1 - adam.beta1**self._count) / spread
+    change: torch.Tensor
+    slack: torch.Tensor | float
+    """How far each element may be off."""
+    noise: float
+    """The norm of what the rounding of the optimizer's state does to the change."""
 
 
-def _error(before: torch.Tensor, after: torch.Tensor, due: torch.Tensor) -> float:
-    """Returns the error of an update, beyond what storing the new value rounds away."""
-    rounding = 2 * torch.finfo(after.dtype).eps * norm([after])
-    error = ratio(max(norm([after - before - due]) - rounding, 0), norm([due]))
-    return math.inf if math.isnan(error) else error
+@dataclass
+class Updates:
+    worst: dict[int, wire.Update] = field(default_factory=dict)
+    """By step."""
+    judged: set[str] = field(default_factory=set)
+    rounded_away: set[str] = field(default_factory=set)
+    """Tensors in fp32 whose every change is too small to be stored."""
 
 
-def _adam_of(group: Group, *, asked: bool) -> Adam | None:
-    """Unless AdamW was asked for, only torch's own is known to follow the formula."""
-    facts = group.facts
-    settings = group.settings
-    is_adamw = type(group.optimizer) is torch.optim.AdamW or (
-        type(group.optimizer) is torch.optim.Adam and not facts.weight_decay
-    )
-    # Cyclic schedules change the first beta at each step.
-    usual = is_adamw and not any(map(settings.get, ("amsgrad", "maximize", "base_momentum")))
-    if len(facts.betas) != 2 or not (asked or usual):
+def _error(before: torch.Tensor, after: torch.Tensor, due: Due) -> float:
+    """Returns the error of an update, beyond what storing the values and the state rounds away."""
+    # The decay and the step are each rounded, and in fp32 the decay's own factor too.
+    eps = torch.finfo(after.dtype).eps * (2 if after.dtype == torch.float32 else 1)
+    rounding = eps * (before.abs().maximum(after.abs()).float() + 4 * due.change.abs())
+    gap = ((after.float() - before.float() - due.change).abs() - rounding - due.slack).clamp(min=0)
+    error = ratio(max(norm([gap]) - _NOISE_FACTOR * due.noise, 0), norm([due.change]))
+    return math.inf if math.isnan(error) or not gap.isfinite().all() else error
+
+
+def _store(formula: Formula, dtype: torch.dtype) -> Store | None:
+    if formula.has_8_bits:
+        return in_8_bits
+    if dtype == torch.float32 and formula.rule is not Muon:
         return None
-    return Adam(facts.betas[0], facts.betas[1], facts.epsilon or 0.0, facts.weight_decay or 0.0)
+    return lambda tensor: tensor.to(dtype).float()
 
 
-def _updates_of(replayer: Replayer, name: str, group_number: int, adam: Adam) -> Iterator[wire.Update]:
+def _dues(replayer: Replayer, name: str, group_number: int, formula: Formula) -> Iterator[tuple[int, Due]]:
+    """Yields them by each step's place among the kept ones."""
+    opening = replayer.training.history.opening
+    first = opening[0].masters.get(name, opening[0].values[name])
+    store = _store(formula, first.dtype)
+    exact = formula.rule(first.float(), None)
+    rounded = formula.rule(first.float(), store) if store else None
+    for at, step in enumerate(opening):
+        if name not in step.gradients:
+            continue
+        given = (step.masters.get(name, step.values[name]).float(), step.gradients[name].float())
+        settings = formula.settings(step.settings[group_number])
+        change = exact.change(*given, settings)
+        noise = norm([rounded.change(*given, settings) - change]) if rounded else 0.0
+        yield at, Due(change, (rounded or exact).slack, noise)
+
+
+def _results(replayer: Replayer) -> list[tuple[Tensors, Tensors]]:
+    """Returns the values and the masters after each kept step.
+
+    After a longer run, the trainer may have gone back to its best checkpoint, so the last step is left out.
+    """
     history = replayer.training.history
-    # After a longer run, the trainer may have gone back to its best checkpoint.
-    results = (
-        [step.values for step in history.opening[1:]] if len(history.snapshots) > 1 else [replayer.final]
-    )
-    moments = _Moments(replayer.final[name], adam)
-    for step, result in zip(history.opening, results, strict=False):
-        if name not in step.gradients or not step.facts.rates:
-            continue
+    if len(history.snapshots) == 1:
+        return [(replayer.final, replayer.training.final_masters)]
+    return [(step.values, step.masters) for step in history.opening[1:]]
+
+
+def _redo(replayer: Replayer, name: str, group_number: int, formula: Formula, updates: Updates) -> None:
+    opening = replayer.training.history.opening
+    results = _results(replayer)
+    is_lost = []
+    is_noisy = False
+    for at, due in _dues(replayer, name, group_number, formula):
+        step = opening[at]
         before = step.values[name]
-        direction = moments.direction(step.gradients[name].float())
-        due = -step.facts.rates[group_number] * (direction + adam.weight_decay * before)
-        yield wire.Update(step=step.facts.number, name=name, error=_error(before, result[name], due))
+        if before.dtype == torch.float32 and due.change.any():
+            is_lost.append((before + 0.9 * due.change).equal(before))
+        if not due.noise <= _MOST_NOISE * norm([due.change]):
+            is_noisy = True
+        elif at < len(results):
+            values, masters = results[at]
+            error = _error(before, values[name], due)
+            if name in masters:
+                error = max(error, _error(step.masters[name], masters[name], due))
+            number = step.facts.number
+            if number not in updates.worst or error > updates.worst[number].error:
+                updates.worst[number] = wire.Update(step=number, name=name, error=error, rule=formula.name)
+    if is_lost and all(is_lost):
+        updates.rounded_away.add(name)
+    if not is_noisy:
+        updates.judged.add(name)
 
 
-def replay_updates(replayer: Replayer) -> list[wire.Update]:
-    """Returns the worst tensor of each update. In 16 bits, the optimizer's rounding could not be repeated."""
-    worst: dict[int, wire.Update] = {}
+def _formula(replayer: Replayer, group: Group, name: str) -> Formula | None:
+    """Kernels outside autograd may change a gradient after it was read. ZeRO steps flat partitions."""
+    entry = replayer.adapter.get(name)
+    if entry is None or entry.external:
+        return None
+    is_flat = isinstance(group.optimizer, ShardedOptimizer)
+    optimizer = getattr(group.optimizer, "inner", group.optimizer)
+    formula = formula_of(optimizer, group.settings, replayer.initial[name], replayer.job.optimizer)
+    return formula if formula and (formula.rule.is_by_element or not is_flat) else None
+
+
+def replay_updates(replayer: Replayer) -> Updates:
+    updates = Updates()
     for group_number, group in enumerate(replayer.training.groups):
-        adam = _adam_of(group, asked=replayer.job.adamw)
-        if adam is None:
-            continue
         for name in group.names:
-            entry = replayer.adapter.get(name)
-            if entry is None or entry.external or entry.parameter.dtype != torch.float32:
-                continue
-            for update in _updates_of(replayer, name, group_number, adam):
-                if update.step not in worst or update.error > worst[update.step].error:
-                    worst[update.step] = update
-    return [worst[step] for step in sorted(worst)]
+            formula = _formula(replayer, group, name)
+            if formula is not None:
+                _redo(replayer, name, group_number, formula, updates)
+    return updates

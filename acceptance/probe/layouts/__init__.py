@@ -46,6 +46,10 @@ class Layout:
         gradient = self.gathered_gradient(parameter)
         return None if gradient is None else whole(gradient)
 
+    def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """Returns a copy of the fp32 values that the optimizer keeps for a 16-bit tensor, if it has any."""
+        return None
+
     def is_split(self, parameter: torch.Tensor) -> bool:
         """Whether ranks hold parts of it. Any backward pass then leaves the mean gradient over ranks."""
         return False

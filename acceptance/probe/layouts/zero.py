@@ -65,6 +65,12 @@ class Zero(Layout):
             return safe_get_full_grad(parameter) if parameter.requires_grad else None
         return parameter.get_full_hp_grad() if hasattr(parameter, "_hp_mapping") else None
 
+    def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+        return None if master is None else super().whole(master)
+
     def take_over(self, trained: list[torch.Tensor]) -> None:
         """The reference's gradients are autograd's, and owe nothing to ZeRO's reduction."""
         zero = self._engine.optimizer

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ..patching import Undo, wrap
 from ..subject.architecture import Architecture
 from ..subject.batch import Batch, Call
 from ..subject.finding import Found, Search, architecture_of, unwrapped
-from ..tensors import tensors_in
+from ..tensors import copied, tensors_in
 from ..trainers import Statement
 from .calls import watch_calls
 from .own_loss import OwnLoss
@@ -27,6 +28,7 @@ class Window:
     backward_losses: list[float] = field(default_factory=list)
     differentiated_losses: list[float] = field(default_factory=list)
     """Those that were given to `torch.autograd.grad`. They count where there was no backward pass."""
+    calls_without_gradients: list[Batch] = field(default_factory=list)
 
 
 class _Candidate(NamedTuple):
@@ -39,6 +41,28 @@ class _Candidate(NamedTuple):
 
 def _random_state(device: torch.device) -> tuple[torch.Tensor, torch.Tensor | None]:
     return torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+
+@own_work
+def _note_learnt(batch: Batch, gradient: torch.Tensor | None) -> None:
+    """Takes the gradient of logits (B, U, V) for the last positions, or of log-probabilities (B, T - 1)."""
+    if gradient is None:
+        return
+    lacking = batch.ids.shape[1] - gradient.shape[1]
+    if gradient.dim() == 3:
+        is_learnt = (gradient.amax(dim=2) > 0) | (gradient.amin(dim=2) < 0)
+        batch.learnt = torch.nn.functional.pad(is_learnt.cpu(), (lacking, 0))
+    else:
+        batch.learnt = torch.nn.functional.pad((gradient != 0).cpu(), (0, lacking))
+
+
+def _watch_what_is_learnt(batch: Batch, output: Any) -> None:
+    rows, tokens = batch.ids.shape
+    for tensor in tensors_in(output):
+        is_logits = tensor.dim() == 3 and len(tensor) == rows and tensor.shape[1] <= tokens
+        if tensor.requires_grad and (is_logits or tensor.shape == (rows, tokens - 1)):
+            tensor.register_hook(partial(_note_learnt, batch))
+            return
 
 
 class Batches:
@@ -166,8 +190,13 @@ class Batches:
         if not torch.is_grad_enabled():
             self._own_loss.note_call_without_gradients()
             self._open.append(None)
+            if self._job.task == "kto":  # Its estimate of the KL divergence is made on them.
+                self.window.calls_without_gradients.append(self.architecture.batch_of(call))
             return
         batch = self.batch_of(self.architecture, call)
+        batch.calls_without_gradients = self.window.calls_without_gradients
+        inputs = self._statement.inputs.items()
+        batch.trainers_inputs = {name: copied(value) for name, value in inputs if torch.is_tensor(value)}
         if self._takes_tokens and not batch.ids.numel():
             self._open.append(None)
             return
@@ -191,6 +220,8 @@ class Batches:
         for tensor in tensors_in(output):
             if tensor.requires_grad:
                 tensor.register_hook(mark_used)
+        if self._job.rewards:
+            _watch_what_is_learnt(batch, output)
         self._own_loss.note_output(output)
         loss = self.architecture.loss_in(output)
         if loss is not None:

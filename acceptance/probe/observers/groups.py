@@ -23,7 +23,10 @@ class Group(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         """They are looked up each time, since loading an optimizer's state replaces its groups."""
-        return dict(self.optimizer.param_groups[self.at])
+        group = self.optimizer.param_groups[self.at]
+        # A scheduler changes a learning rate that is a tensor in place.
+        numbers = {key: float(group[key]) for key in ("lr",) if torch.is_tensor(group.get(key))}
+        return {key: value for key, value in group.items() if key != "params"} | numbers
 
 
 def _number(value: Any) -> float | None:
@@ -53,7 +56,7 @@ def optimizer_groups(optimizers: list[torch.optim.Optimizer], subject: Subject) 
             facts = _describe(optimizer, group)
             # Without a scheduler, groups that start alike may part later.
             may_part = facts.peak is None and len(optimizer.param_groups) <= _FEW
-            others = [group.get(key) for key in ("lr", "amsgrad", "maximize")]
+            others = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
             key = repr((id(optimizer), at if may_part else None, facts, others))
             groups.setdefault(key, Group(optimizer, at, [], facts)).names.extend(names)
     for joined in groups.values():

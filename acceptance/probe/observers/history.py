@@ -4,8 +4,9 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,6 +39,10 @@ class Snapshot:
     """Of the gradients that are not among those."""
     clip_value: float | None = None
     """Set if each element of the gradient was clipped to it."""
+    masters: Tensors = field(default_factory=dict)
+    """The fp32 values that the optimizer keeps for 16-bit tensors, before the update."""
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    """Of each of the optimizer's groups."""
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -65,6 +70,11 @@ class History:
     def opening(self) -> list[Snapshot]:
         """The first updates, with none left out between them."""
         return self.snapshots[: self._kept]
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether the next step will be among those."""
+        return len(self.snapshots) < self._kept
 
     @staticmethod
     def _flags(subject: Subject) -> Values:
@@ -107,7 +117,7 @@ class History:
         for name, gradient in snapshot.gradients.items():
             self.had_gradient[name] |= self._adapter[name].by_expert(gradient != 0).any(dim=1)
             layers[layer_of(name)] += squared(gradient)
-        if len(self.snapshots) < self._kept:
+        if self.is_opening:
             snapshot.facts.layer_norms = {key: math.sqrt(layers[key]) for key in list(layers)[:_LAYERS]}
         if len(self.snapshots) > self._kept:
             outdated = self.snapshots.pop()

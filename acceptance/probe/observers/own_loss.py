@@ -115,8 +115,8 @@ class OwnLoss:
             return
         self._targets.append(copied(chunk.targets))
         architecture = self._architecture
-        # A preference loss has no gradient at all for a pair that it is content with.
-        if chunk.losses.dim() and chunk.losses.requires_grad and architecture.job.task != "pairs":
+        # Other losses have no gradient at all for a pair or a token that they are content with.
+        if chunk.losses.dim() and chunk.losses.requires_grad and architecture.job.task in ("sft", "custom"):
             at = len(self._targets) - 1
             chunk.losses.register_hook(partial(self._note_weights, self._batch, self._targets, at))
         if architecture.classes is None:

@@ -11,10 +11,12 @@ from ..stash import Stash
 from ..subject.batch import Batch
 from ..subject.subject import Subject
 from ..trainers import Evaluation, Statement
+from ..user_functions import UserFunctions
 from .base import Base
 from .groups import optimizer_groups
 from .history import History
 from .precision import Precision
+from .sampling import Generation
 from .setup import describe_setup
 from .unsampled import Unsampled
 
@@ -22,6 +24,7 @@ from .unsampled import Unsampled
 class Record:
     final: Stash
     """The adapter as training left it."""
+    final_masters: Stash
 
     def __init__(
         self,
@@ -42,10 +45,13 @@ class Record:
         self.statement = statement
         self.steps = recorder.facts.steps
         self.seen: list[Batch] = []
+        self.generations: list[Generation] = []
+        self.functions = UserFunctions(job)
         self.evaluations: list[Evaluation] = []
         self.frozen = dict.fromkeys(job.freeze, 0)
         """How many tensors each pattern of the job froze."""
         self.modes = [(module, module.training) for module in subject.model.modules()]
+        self.dropout = subject.dropout()
         self.history = History(subject, job.rank_file("history"), largest_adapter, recorder.heartbeat)
         self.unsampled = Unsampled(subject.unsampled, subject.layout, self.history.stash)
         self.groups = optimizer_groups(optimizers, subject)
@@ -79,6 +85,7 @@ class Record:
             if subject.architecture.outer_head is not None:
                 subject.architecture.outer_head.to(device)
         self.final = self.stash_adapter()
+        self.final_masters = self.history.stash(subject.masters())
         self.history.close_step(self.final)
         self.unsampled.finish()
         subject.layout.take_over([entry.parameter for entry in subject.adapter.values()])

@@ -109,6 +109,9 @@ def take_snapshot(
     record.history.close_step(values)
     unsampled_norm = math.sqrt(record.unsampled.squared_gradient()) / divisor
     snapshot = Snapshot(step, window.batches, scale, values, gradients, unsampled_norm, clip.value)
+    if record.history.is_opening:
+        snapshot.masters = record.history.stash(record.subject.masters())
+        snapshot.settings = [group.settings for group in record.groups]
     step.grad_norm = math.hypot(norm(gradients.values()), unsampled_norm)
     step.grad_digest = digest(gradients.values())
     _note_clipping(record, step, optimizer, clip)

@@ -25,7 +25,7 @@ from .non_finite import NonFiniteStop
 from .optimizers import Optimizers
 from .process_group import KeptProcessGroup
 from .record import Record
-from .sampling import Sampling
+from .sampling import Moment, Sampling
 from .steps import describe_skipped, describe_window, rescale, take_snapshot
 from .votes import Votes
 
@@ -55,7 +55,7 @@ class Training:
             on_skip=self._on_skip,
             on_scale=self._on_scale,
         )
-        self._sampling = Sampling()
+        self._sampling = Sampling(self._moment, keeps_generations="rollouts" in job.analyses)
         self._seen: list[Batch] = []
         self._evaluations: list[Evaluation] = []
         self._evaluated: Architecture | None = None
@@ -81,6 +81,9 @@ class Training:
         """Of the step that is under way."""
         return self._job.resume_step + len(self._steps) + 1
 
+    def _moment(self) -> Moment:
+        return self._number, sum(batch.used for batch in self._batches.window.batches)
+
     def is_midway(self) -> bool:
         report = self._statement.report
         return bool(self._batches.window.batches) or (report is not None and not report.ended)
@@ -105,6 +108,7 @@ class Training:
             observer.close()
         if self.record:
             self.record.seen = self._seen
+            self.record.generations = self._sampling.generations
             self.record.evaluations = self._evaluations
             self.record.history.tracer.facts.samples = self._sampling.was_seen
             self.record.finish()

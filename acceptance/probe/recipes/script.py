@@ -73,6 +73,7 @@ def train(job: Job) -> None:
         launch(job)
     first, *words = job.followed or _tell(job)
     follow(job)
+    sys.path.append(str(Path(__file__).parents[1] / "for_scripts"))
     if first == "-m":
         if words[0] == "deepspeed.launcher.launch":
             start_again_as_launcher(job)

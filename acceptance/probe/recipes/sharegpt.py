@@ -34,6 +34,7 @@ def _as_sharegpt(row: dict[str, Any]) -> dict[str, Any]:
     tools = [tool["function"] for tool in row.get("tools", ())]
     answers = {side: _turns(row[side])[0] for side in ("chosen", "rejected") if side in row}
     return answers | {
+        **({"kto_tag": row["kto_tag"]} if "kto_tag" in row else {}),
         "messages": _turns(row["prompt" if answers else "messages"]),
         "tools": json.dumps(tools, ensure_ascii=False) if tools else "",
     }

@@ -187,12 +187,22 @@ class Head:
         return float(exact.sum()), loss
 
     def by_token(
-        self, run: Pass, targets: torch.Tensor, combine: Transform, smoothing: float = 0.0
+        self,
+        run: Pass,
+        targets: torch.Tensor,
+        combine: Transform,
+        smoothing: float = 0.0,
+        temperature: float = 1.0,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns each target's exact cross-entropy (B, U), and a scalar with the gradient of `combine`."""
-        if self._transform is not None:
-            return self._in_pieces(run, targets, combine, smoothing, self._transform)
-        exact, losses = _cross_entropies(run().flatten(0, 1), targets.flatten(), smoothing)
+
+        def tempered(logits: torch.Tensor) -> torch.Tensor:
+            return logits if temperature == 1 else logits.float() / temperature
+
+        transform = self._transform
+        if transform is not None:
+            return self._in_pieces(run, targets, combine, smoothing, lambda raw: tempered(transform(raw)))
+        exact, losses = _cross_entropies(tempered(run()).flatten(0, 1), targets.flatten(), smoothing)
         return exact.view_as(targets), combine(losses.view_as(targets))
 
     def _in_pieces(

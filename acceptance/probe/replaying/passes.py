@@ -73,6 +73,16 @@ class Passes:
             module.training = was_training and (training or must_stay_in_training_mode(module))
 
     @contextmanager
+    def in_mode(self, *, training: bool) -> Iterator[None]:
+        modes = [(module, module.training) for module, _ in self.training.modes]
+        self.set_mode(training=training)
+        try:
+            yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+
+    @contextmanager
     def in_pass(self) -> Iterator[None]:
         try:
             yield

@@ -178,7 +178,8 @@ def _read_training(passes: Passes, data: _Data, batches: list[list[Sequence]]) -
         for row in found:
             if row >= data.count:
                 data.reader.note("held_out", f"held-out row {row - data.count + 1}")
-        rows.append([row if row < data.count else _UNKNOWN for row in found])
+        batch.rows = [row if row < data.count else _UNKNOWN for row in found]
+        rows.append(batch.rows)
         if passes.job.sequence_parallel == 1:  # A rank's slice of a row need not be in one piece.
             _look_at_inputs(passes, data.reader, batch, sequences, place)
     if not passes.job.given_model and not any(rows):

@@ -118,7 +118,7 @@ class RowReader(Corpus):
             return True
         joins_rows = is_packed and tokenizer.bos == tokenizer.eos
         # Preference trainers end each side themselves, after the white space that ends a template.
-        closes_a_side = self.job.task == "pairs" and is_last and second.place > first.place + 1
+        closes_a_side = self.job.task in ("pairs", "kto") and is_last and second.place > first.place + 1
         return second.supervised and not joins_rows and not closes_a_side
 
     def _of_specials(self, segment: Segment, matches: list[Match]) -> Iterator[str]:

@@ -196,6 +196,20 @@ class Architecture:
                 "Transpose them inside the model, or waive the check."
             )
 
+    def named_inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Returns a micro-batch's tensors, with the usual names for those whose meaning is known."""
+        named = {"input_ids": batch.ids, "attention_mask": batch.mask, "labels": batch.labels}
+        if batch.mask is None:
+            named["attention_mask"] = torch.ones_like(batch.ids)
+        if batch.labels is None and batch.aligned is not None:
+            named["labels"] = batch.aligned
+            if self.job.head == "causal":
+                named["labels"] = torch.nn.functional.pad(batch.aligned[:, :-1], (1, 0), value=IGNORED)
+            elif self.job.head == "sequence-classification":
+                named["labels"] = batch.aligned[:, 0]
+        every = batch.trainers_inputs | batch.call.kwargs | named
+        return {name: value for name, value in every.items() if isinstance(value, torch.Tensor)}
+
     def has_media(self, batch: Batch) -> bool:
         """Tells whether the call has images or sound. Where names say nothing, any floats may be."""
         return any(tensor.is_floating_point() for tensor in batch.call.tensors())

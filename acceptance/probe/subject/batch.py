@@ -49,6 +49,14 @@ class Batch:
     """For each sequence that is found to be packed: up to where it is the first row, and from where not."""
     pairs: list[tuple[int, int]] = field(default_factory=list)
     """Where they are found in the data: each chosen sequence, with its rejected one."""
+    rows: list[int] = field(default_factory=list)
+    """The data's rows that it is found to hold. One that is not known is -1."""
+    learnt: torch.Tensor | None = None
+    """(B, T), for rollouts: the positions at whose logits the loss had a gradient."""
+    calls_without_gradients: "list[Batch]" = field(default_factory=list)
+    """For KTO: those of the same step."""
+    trainers_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    """For a reference loss: the tensors that a trainer was handed, whether the model took them or not."""
     loss: float | None = None
     """The one that the model returned."""
     used: bool = False
@@ -79,3 +87,5 @@ class Batch:
         """Keeps only what names and labels the rows."""
         self.call = Call((), {})
         self.random_state = None
+        self.calls_without_gradients = []
+        self.trainers_inputs = {}

@@ -215,6 +215,16 @@ class Subject:
                 "passes cannot be made again. Join them in the forward method of one module, and call that."
             )
 
+    def dropout(self) -> set[str]:
+        """Returns which of `adapter` and `model` have any. Attention keeps its rate as a number."""
+        places = set()
+        for name, module in self.modules:
+            rates = [value for key, value in vars(module).items() if key.endswith("dropout")]
+            rates += [module.p] if isinstance(module, torch.nn.Dropout) else []
+            if module.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+                places.add("adapter" if "lora_dropout" in name else "model")
+        return places
+
     @property
     def is_collective(self) -> bool:
         """Whether ranks may wait for each other inside a pass."""
@@ -237,6 +247,12 @@ class Subject:
     def values(self) -> Pairs:
         for name, entry in self.adapter.items():
             yield name, self.layout.whole(entry.parameter)
+
+    def masters(self) -> Pairs:
+        for name, entry in self.adapter.items():
+            master = self.layout.master(entry.parameter) if entry.parameter.element_size() < 4 else None
+            if master is not None:
+                yield name, master
 
     def gradients(self) -> Pairs:
         for name, entry in self.adapter.items():

@@ -1,6 +1,7 @@
 """The tokenizer in the model's files, for reading what the model was given."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -98,6 +99,12 @@ class Tokenizer:
         if self._of_library is None:
             return self.encode(text)
         return list(self._of_library(text, add_special_tokens=False)["input_ids"])
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Returns what a reward is shown: the text without special tokens."""
+        if self._of_library is None:
+            return self.decode([token for token in ids if not self.is_special(token)])
+        return str(self._of_library.decode(list(ids), skip_special_tokens=True))
 
     def decode(self, ids: list[int]) -> str:
         known = [token for token in ids if 0 <= token < self._size]

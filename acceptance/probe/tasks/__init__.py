@@ -1,22 +1,44 @@
 """What a batch means, and its objective from logits. A module here may have a task, as `TASK`."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 
+from .. import wire
+from ..observers.history import Snapshot
 from ..replaying.passes import Passes
 from ..subject.batch import Batch
 from .weighting import USUAL, weightings
 
+SECOND_PASS_WITH_DROPOUT = (
+    "The model has dropout, and the loss takes log-probabilities from a second pass whose masks are not "
+    "known. Switch dropout off."
+)
+
 
 class Task(ABC):
     default_objective: str
+    variant: Any = None
+    """Which of `variants` it computes."""
 
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
 
     def prepare(self) -> None:  # noqa: B027
         """Runs before values are put into the model for its passes."""
+
+    def replayable(self) -> list[Snapshot]:
+        """Returns the kept steps whose loss it can compute, or raises NotUnderstoodError."""
+        return [snapshot for snapshot in self.passes.snapshots if snapshot.batches]
+
+    def variants(self, batches: list[Batch]) -> list[Any]:
+        """Returns the forms of a step's loss that are all right, the likeliest first."""
+        return [self.variant]
+
+    def margins(self, batches: list[Batch]) -> wire.Margins | None:
+        """For a loss whose terms cancel, or jump. It is called on every rank."""
+        return None
 
     def mistakes(self, batches: list[Batch]) -> dict[str, list[float]]:
         """Returns, for common mistakes, the sums that the last passes would have given."""

@@ -99,20 +99,16 @@ class Pairs(Sft):
         passes = self.passes
         if self._reference_logps or self.settings.loss in _WITHOUT_REFERENCE:
             return
-        modes = [(module, module.training) for module, _ in passes.training.modes]
         passes.put(passes.initial)
-        passes.set_mode(training=False)
         batches = [batch for snapshot in passes.snapshots for batch in snapshot.batches]
         if "evaluations" in passes.job.analyses:
             batches += [batch for evaluation in passes.training.evaluations for batch in evaluation.batches]
-        with torch.no_grad():
+        with torch.no_grad(), passes.in_mode(training=False):
             for batch in batches:
                 token_losses, _ = passes.head.by_token(
                     partial(passes.logits, batch), batch.targets, torch.sum
                 )
                 self._reference_logps[id(batch)] = -token_losses.sum(dim=1)
-        for module, training in modes:
-            module.training = training
 
     def units(self, batch: Batch) -> int:
         if len(batch.ids) % 2:

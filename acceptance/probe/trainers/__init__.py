@@ -49,6 +49,8 @@ class Statement:
     averages: tuple[str, ...] = ("batch-mean over full windows",)
     """The unusual ways of averaging a step's loss that it is known for. tasks/weighting.py has them."""
     labels_of: LabelSource | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """What it was last handed for a micro-batch."""
     output: Path | None = None
     """Where it puts checkpoints."""
     saved_to: Path | None = None

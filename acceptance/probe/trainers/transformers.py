@@ -11,7 +11,9 @@ import torch
 from .. import wire
 from ..blame import own_work
 from ..encoding import IGNORED
+from ..job import Job
 from ..patching import before, wrap
+from ..recipes.objective_arguments import OF_OBJECTIVES
 from ..recipes.preference_arguments import OF_PREFERENCE
 from ..subject.batch import Batch
 from . import Evaluation, Watch
@@ -33,7 +35,7 @@ _INPUTS_OF_THE_LOSS = ("completion_mask", "ref_")
 _AVERAGES = ("batch-sum", "batch-sum over ranks")
 
 
-def _arguments(trainer: Any, base_class: type) -> dict[str, Any]:
+def _arguments(trainer: Any, base_class: type, job: Job) -> dict[str, Any]:
     """Reads them before it trains. A subclass may make the optimizer or the schedule in a way of its own."""
 
     def inherits(*methods: str) -> bool:
@@ -41,6 +43,8 @@ def _arguments(trainer: Any, base_class: type) -> dict[str, Any]:
         return all(getattr(type(trainer), name, None) is getattr(base_class, name, None) for name in every)
 
     names = [*_JOB_FIELDS, *_OF_PACKING, *OF_PREFERENCE, *_OF_CHECKPOINTS]
+    if job.rewards or job.task == "kto":
+        names += sorted(OF_OBJECTIVES)
     given_optimizer = trainer.optimizer or getattr(trainer, "optimizer_cls_and_kwargs", None)
     if given_optimizer is None and inherits("create_optimizer", "get_decay_parameter_names"):
         names += [*_OF_OPTIMIZER, *_OF_ADAM]
@@ -75,7 +79,7 @@ def _labels_of_pairs(inputs: Mapping[str, Any], ids: torch.Tensor, mask: torch.T
 
 def _labels_among(inputs: Mapping[str, Any], batch: Batch) -> torch.Tensor | None:
     """A Trainer with a loss of its own never shows the model the labels."""
-    labels = inputs.get("labels")
+    labels = inputs.get("labels", inputs.get("completion_labels"))
     if isinstance(labels, torch.Tensor):
         return labels.to("cpu", copy=True)
     answers = inputs.get("completion_mask")
@@ -105,7 +109,7 @@ class Trainer(Watch):
     def _train(self, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         handlers: dict[str, Callable[..., None]] = {
             "on_train_begin": partial(
-                self._on_train_begin, own_work(_arguments)(trainer, self._module.Trainer)
+                self._on_train_begin, own_work(_arguments)(trainer, self._module.Trainer, self.job)
             ),
             "on_step_end": self._on_step_end,
             "on_log": self._on_log,
@@ -173,6 +177,7 @@ class Trainer(Watch):
         if not isinstance(inputs, Mapping):
             self.statement.labels_of = None
             return
+        self.statement.inputs = dict(inputs) if self.job.reference_loss else {}
         self.statement.labels_of = partial(_labels_among, dict(inputs))
         if self._running and "input_ids" in inputs:
             of_the_model = {

@@ -1,0 +1,63 @@
+"""Which completions were trained on, and whether the policy itself sampled them."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from .. import wire
+from ..recipes.objective_arguments import has_trls_conventions
+from ..recorder import names
+from ..tasks.policy import Policy
+from .registry import analysis
+from .replayer import Replayer
+
+
+def _model_has_a_penalty(folder: str) -> bool:
+    path = Path(folder, "generation_config.json")
+    return path.is_file() and json.loads(path.read_bytes()).get("repetition_penalty") not in (None, 1)
+
+
+def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
+    """Returns the median distance of the sampler's log-probabilities from the policy's, at the worst step.
+
+    Where top-k or the like has ruled tokens out, the others can only have become more likely.
+    """
+    if not task.table.saw_sampling or not task.known or task.sampler.is_altered:
+        return None
+    is_overridden = has_trls_conventions(replayer.training.statement.arguments)
+    if (_model_has_a_penalty(replayer.job.model) and not is_overridden) or replayer.training.dropout:
+        return None
+    task.prepare()
+    medians = []
+    for snapshot in task.known:
+        gaps = [torch.zeros(0)]
+        for batch in snapshot.batches:
+            for use in task.uses(batch):
+                sampled = torch.tensor(use.rollout.sampled_logps)[task.counted(use.rollout)]
+                gap = task.fixed_logps(batch, use).old - sampled
+                gaps.append(gap.abs() if use.rollout.had_every_token else gap.clamp(min=0))
+        if len(every := torch.cat(gaps)):
+            medians.append(float(every.median()))
+    return max(medians, default=None)
+
+
+@analysis("rollouts", tokens=True)
+def read_rollouts(replayer: Replayer) -> wire.Rollouts:
+    task = replayer.task
+    assert isinstance(task, Policy)
+    table = task.table
+    if has_trls_conventions(replayer.training.statement.arguments):
+        table.look_at_first_epoch()
+    lengths = {len(rollout.completion) for rollouts in table.rounds.values() for rollout in rollouts}
+    starts = [step for step, batches_before in table.rounds if not batches_before]
+    return wire.Rollouts(
+        completions=sum(map(len, table.rounds.values())),
+        groups=sum(map(len, table.groups.values())),
+        saw_sampling=table.saw_sampling,
+        steps_with_advantage=sum(task.teaches(step.number) for step in replayer.training.steps),
+        lengths=len(lengths),
+        round_starts=starts,
+        sampling_error=_sampling_error(replayer, task),
+        found={kind: names(table.findings[kind]) for kind in wire.ROLLOUT_FINDINGS},
+    )

@@ -1,0 +1,1 @@
+"""Modules that a user's script can import by their own names."""
