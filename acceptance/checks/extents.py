@@ -98,6 +98,11 @@ def _rollout_gaps(case: CaseFacts) -> Iterator[str]:
         yield "The sampling was not seen, so completions were taken as they reached the model."
     elif first.sampling_error is None:
         yield "With dropout or a penalty, the sampler's probabilities were not compared with the policy's."
+    if first.moved:
+        yield (
+            "Left padding moves this model's positions, and the trainer passes no position ids. Padded rows "
+            "were not compared with the sampler's."
+        )
     if not case.expected.given_data:
         yield "The script has prompts of its own."
 

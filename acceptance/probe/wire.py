@@ -409,7 +409,7 @@ class Rows(Fact):
 
 
 ROLLOUT_FINDINGS = (
-    *("not_sampled", "unrecognised", "misrendered", "wrong_groups", "wrong_lengths", "learnt_prompts"),
+    *("not_sampled", "unrecognised", "misrendered", "learnt_prompts", "wrong_groups", "wrong_lengths"),
     *("learnt_beyond_the_end", "learnt_truncated", "hidden_text", "attended_padding", "wrong_repeats"),
     "repeated_prompts",
 )
@@ -427,6 +427,8 @@ class Rollouts(Fact):
     """How many different ones the completions have."""
     round_starts: list[int]
     """The steps that begin with a round of sampling."""
+    moved: int
+    """How many of this rank's sequences left padding has put at other positions than they were sampled at."""
     sampling_error: Number | None = None
     """How far the sampler's log-probabilities are from the policy's, where the two can be compared."""
     found: dict[str, Names]

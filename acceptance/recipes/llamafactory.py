@@ -154,7 +154,8 @@ class LlamaFactory(OnTrainer):
         return objective_of(self.arguments(case)) in OBJECTIVES
 
     def objective(self, case: Training) -> Objective | None:
-        return objective_of(self.arguments(case)) or case.objective
+        args = self.arguments(case)
+        return case.objective if args.get("dataset") else objective_of(args) or case.objective
 
     def defaults(self, case: Training) -> Arguments:
         # Its "all" does not find GPT-2's Conv1D layers.

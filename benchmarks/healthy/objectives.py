@@ -59,6 +59,8 @@ def drawn(seed: int) -> dict[str, Any]:
     generator = random.Random(seed)
     objective = ("grpo", "rloo", "grpo", "kto")[seed % 4]
     args = {name: generator.choice(values) for name, values in (_SETTINGS[objective] | _OF_ANY).items()}
+    if args.get("mask_truncated_completions"):
+        args["top_k"] = 0  # A random model's end token may never be among its likeliest, and all be masked.
     model = generator.choice(["llama", "qwen2", "qwen3", "gpt2", "qwen3-moe", "llama+pad-is-end"])
     own = {"model": f"tiny:{model}", "ranks": generator.choice([1, 1, 2]), "args": args | {"seed": seed}}
     return (KTO if objective == "kto" else on_rollouts(objective)) | own | STANDARD

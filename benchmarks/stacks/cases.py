@@ -80,7 +80,7 @@ def with_own_policy(objective: str, *habits: str, **keys: Any) -> dict[str, Any]
 
 
 def with_optimizer(name: str, *words: str, **keys: Any) -> dict[str, Any]:
-    return _script("with_optimizer", name, *words) | {"depth": "standard"} | keys
+    return _script("with_optimizer", name, *words) | {"depth": "standard", "supervise": "last-answer"} | keys
 
 
 def distillation(**keys: Any) -> dict[str, Any]:

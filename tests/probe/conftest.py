@@ -17,6 +17,7 @@ PATCHED = [
     (torch.nn.Module, "__getstate__"),
     (torch.nn.functional, "cross_entropy"),
     (torch.nn.functional, "nll_loss"),
+    (torch.nn.functional, "embedding"),
     (torch.autograd, "backward"),
     (torch.autograd, "grad"),
     (torch, "multinomial"),

@@ -99,14 +99,25 @@ def make_job(model, scratch, **keys):
     )
 
 
-def train(model, folder, scratch, *, autocast=None, steps=1, shape=(2, 24), loss_of=None, **keys):
+def train(
+    model,
+    folder,
+    scratch,
+    *,
+    autocast=None,
+    steps=1,
+    shape=(2, 24),
+    loss_of=None,
+    make_optimizer=None,
+    **keys,
+):
     job, imports = make_job(folder, scratch, **keys), Imports()
     imports.undo()
     imports.after = lambda *_: None  # No Trainer is used.
     recorder, peers = Recorder(job), Peers(job)
     training = Training(job, recorder, peers, imports)
     try:
-        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+        optimizer = (make_optimizer or torch.optim.AdamW)([p for p in model.parameters() if p.requires_grad])
         for step in range(steps):
             ids = torch.randint(256, shape, generator=torch.Generator().manual_seed(step))
             labels = ids.masked_fill(torch.arange(shape[1]) < 5, -100)

@@ -11,6 +11,8 @@ from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.contracts.rank import RankEvidence
 from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.planning import builtin_data
+from acceptance.planning.cases import in_form_of
+from acceptance.planning.data_file import as_json_lines
 from acceptance.probe.observers import checkpoints
 from acceptance.probe.session import run_rank
 from acceptance.recipes import expect, stated
@@ -47,13 +49,15 @@ class Case:
             ("holdout", builtin_data.holdout_rows()),
         ):
             files[name] = str(folder / f"{name}.jsonl")
-            Path(files[name]).write_text("\n".join(map(json.dumps, rows)))
+            Path(files[name]).write_text(as_json_lines(in_form_of(given.settings, rows)))
         own = {
             "recipe": given.settings.recipe,
             "args": given.args,
             "lora": given.lora,
             "script": given.settings.script,
             "script_file": given.settings.script and given.settings.script[0],
+            "rewards": (given.settings.reward or ["built-in"]) * given.settings.trains_on_rollouts,
+            "reference_loss": given.settings.reference_loss,
             **asked_of_the_probe(expect(self.plan)),
         }
         if built:

@@ -8,6 +8,8 @@ import torch
 from .. import wire
 from ..recipes.objective_arguments import has_trls_conventions
 from ..recorder import names
+from ..rollouts.rollout import Use
+from ..subject.batch import Batch
 from ..tasks.policy import Policy
 from .registry import analysis
 from .replayer import Replayer
@@ -16,6 +18,12 @@ from .replayer import Replayer
 def _model_has_a_penalty(folder: str) -> bool:
     path = Path(folder, "generation_config.json")
     return path.is_file() and json.loads(path.read_bytes()).get("repetition_penalty") not in (None, 1)
+
+
+def _is_moved(replayer: Replayer, batch: Batch, use: Use) -> bool:
+    """Tells whether a completion is trained on at other positions than it was sampled at."""
+    is_padded = use.logits.start >= len(use.rollout.prompt)
+    return is_padded and replayer.architecture.is_moved_by_left_padding(batch)
 
 
 def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
@@ -34,6 +42,8 @@ def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
         gaps = [torch.zeros(0)]
         for batch in snapshot.batches:
             for use in task.uses(batch):
+                if _is_moved(replayer, batch, use):
+                    continue
                 sampled = torch.tensor(use.rollout.sampled_logps)[task.counted(use.rollout)]
                 gap = task.fixed_logps(batch, use).old - sampled
                 gaps.append(gap.abs() if use.rollout.had_every_token else gap.clamp(min=0))
@@ -58,6 +68,9 @@ def read_rollouts(replayer: Replayer) -> wire.Rollouts:
         steps_with_advantage=sum(task.teaches(step.number) for step in replayer.training.steps),
         lengths=len(lengths),
         round_starts=starts,
+        moved=sum(
+            _is_moved(replayer, batch, use) for batch in replayer.training.seen for use in task.uses(batch)
+        ),
         sampling_error=_sampling_error(replayer, task),
         found={kind: names(table.findings[kind]) for kind in wire.ROLLOUT_FINDINGS},
     )

@@ -70,8 +70,11 @@ def _dues(replayer: Replayer, name: str, group_number: int, formula: Formula) ->
         given = (step.masters.get(name, step.values[name]).float(), step.gradients[name].float())
         settings = formula.settings(step.settings[group_number])
         change = exact.change(*given, settings)
-        noise = norm([rounded.change(*given, settings) - change]) if rounded else 0.0
-        yield at, Due(change, (rounded or exact).slack, noise)
+        if rounded is None:
+            yield at, Due(change, exact.slack, 0.0)
+            continue
+        gap = (rounded.change(*given, settings) - change).abs()
+        yield at, Due(change, rounded.slack, norm([(gap - rounded.slack).clamp(min=0)]))
 
 
 def _results(replayer: Replayer) -> list[tuple[Tensors, Tensors]]:

@@ -14,6 +14,9 @@ import torch
 Store = Callable[[torch.Tensor], torch.Tensor]
 
 _BLOCK = 256
+_FAINT = 1e-3
+_COARSEST = 0.01
+"""Storing an element in 8 bits changes it by less than this share of its block's largest."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Rule(ABC):
         """Without `store` it is exact."""
         self.store = store or (lambda tensor: tensor)
         self.is_exact = store is None
+        self.has_8_bits = store is in_8_bits
         self.count = 0
         self.mean = torch.zeros_like(like)
         self.square = torch.zeros_like(like)
@@ -97,6 +101,10 @@ class Adam(Rule):
     def direction(self, gradient: torch.Tensor, settings: Settings) -> torch.Tensor:
         mean = self.mean.lerp(gradient, 1 - settings.beta1)
         square = self.square.lerp(gradient.square(), 1 - settings.beta2)
+        if self.has_8_bits:
+            # Kernels differ in what they store for an element that is small within its block.
+            is_faint = self.square < _FAINT * _largest_in_block(self.square)
+            self.slack = self.slack + torch.where(is_faint, math.inf, 0.0)
         self.mean = self.store(mean)
         self.square = self.store(square)
         if settings.amsgrad:
@@ -122,6 +130,8 @@ class Lion(Rule):
         self._unrounded = self._unrounded.lerp(gradient, 1 - settings.beta2)
         self.mean = self.store(self.mean.lerp(gradient, 1 - settings.beta2))
         self._drift = self._drift.maximum((self.mean - self._unrounded).abs())
+        if self.has_8_bits:
+            self._drift = self._drift + _COARSEST / 2 * _largest_in_block(self.mean)
         return blend.sign()
 
 
@@ -211,11 +221,15 @@ def _dynamic_levels(*, signed: bool) -> torch.Tensor:
     return torch.cat(levels).sort().values
 
 
+def _largest_in_block(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns for each element the largest magnitude in its block."""
+    flat = tensor.flatten().abs()
+    blocks = torch.nn.functional.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK)
+    return blocks.amax(dim=1).repeat_interleave(_BLOCK)[: len(flat)].view(tensor.shape)
+
+
 def in_8_bits(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the nearest level for each element, relative to the largest in its block."""
     levels = _dynamic_levels(signed=bool((tensor < 0).any()))
-    flat = tensor.flatten()
-    blocks = torch.nn.functional.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK)
-    largest = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-38)
-    nearest = levels[torch.bucketize(blocks / largest, (levels[:-1] + levels[1:]) / 2)]
-    return (nearest * largest).flatten()[: len(flat)].view_as(tensor)
+    largest = _largest_in_block(tensor).clamp(min=1e-38)
+    return levels[torch.bucketize(tensor / largest, (levels[:-1] + levels[1:]) / 2)] * largest

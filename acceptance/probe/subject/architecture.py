@@ -324,6 +324,11 @@ class Architecture:
             dict.fromkeys([self.embedding, *(table for table in tables if shape_of(table.weight) == shape)])
         )
 
+    def is_moved_by_left_padding(self, batch: Batch) -> bool:
+        """With a table of positions and no position ids, padding counts as text."""
+        tables = sum(isinstance(module, torch.nn.Embedding) for module in self.model.modules())
+        return batch.positions is None and tables > len(self.token_embeddings())
+
     def auxiliary_loss_weight(self, stated: float | None, batches: list[Batch]) -> float:
         """Returns the weight of the routers' loss in training on those batches."""
         return 0.0
