@@ -20,6 +20,8 @@ class Sampler:
     """How many micro-batches a rank makes of one round of sampling."""
     iterations: int | None = None
     """How often each completion is trained on."""
+    keeps_every_token: bool = False
+    """Whether top-k and its kin are stated to be off."""
     is_altered: bool = False
     """Whether a penalty or another option may change the probabilities, or where a completion stops."""
 

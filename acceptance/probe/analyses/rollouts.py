@@ -46,7 +46,8 @@ def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
                     continue
                 sampled = torch.tensor(use.rollout.sampled_logps)[task.counted(use.rollout)]
                 gap = task.fixed_logps(batch, use).old - sampled
-                gaps.append(gap.abs() if use.rollout.had_every_token else gap.clamp(min=0))
+                is_whole = use.rollout.had_every_token or task.sampler.keeps_every_token
+                gaps.append(gap.abs() if is_whole else gap.clamp(min=0))
         if len(every := torch.cat(gaps)):
             medians.append(float(every.median()))
     return max(medians, default=None)

@@ -20,6 +20,7 @@ OF_LOSS = {
 }
 """By objective: the settings that the recomputed loss follows."""
 _OF_ROUNDS = ("steps_per_generation", "max_prompt_length", "repetition_penalty", "generation_kwargs")
+_OF_TRUNCATION = ("top_k", "top_p", "min_p")
 _USUAL = {
     "sync_ref_model": False,
     "top_entropy_quantile": 1.0,
@@ -34,9 +35,7 @@ _USUAL = {
 }
 """With any other value, the loss has a term that is not recomputed."""
 _OF_VLLM = ("use_vllm", "vllm_importance_sampling_correction")
-OF_OBJECTIVES = tuple(
-    {*OF_SAMPLER, *_OF_ROUNDS, *_USUAL, *_OF_VLLM, *(name for names in OF_LOSS.values() for name in names)}
-)
+OF_OBJECTIVES = frozenset().union(OF_SAMPLER, _OF_ROUNDS, _OF_TRUNCATION, _USUAL, _OF_VLLM, *OF_LOSS.values())
 _SCALINGS = {True: "group", False: "none", None: "group"}
 
 
@@ -83,6 +82,7 @@ def sampler_from(args: Arguments) -> Sampler:
         temperature=_number(args, "temperature", 1.0) or 1.0,
         batches_per_round=_count(args, "steps_per_generation"),
         iterations=_count(args, "num_iterations"),
+        keeps_every_token=(args.get("top_k"), args.get("top_p")) == (0, 1) and not args.get("min_p"),
         is_altered=bool(args.get("generation_kwargs")) or _number(args, "repetition_penalty", 1.0) != 1,
     )
 

@@ -20,6 +20,11 @@ def _gloo_ranks_as_accelerators(state: Any) -> None:
     state.PartialState._prepare_backend = prepare
 
 
+def _with_bf16(arguments: Any) -> None:
+    """transformers asks a GPU whether it has that dtype."""
+    arguments.is_torch_bf16_gpu_available = lambda: True
+
+
 def _without_shared_memory(comm: Any) -> None:
     """That extension is for inference, and slow to compile."""
     comm.build_shm_op = lambda: None
@@ -40,4 +45,5 @@ def prepare_zero(job: Job, imports: Imports) -> None:
         imports.after("deepspeed.runtime.config", _partition_small_tensors)
     if job.zero_on_cpu:
         imports.after("accelerate.state", _gloo_ranks_as_accelerators)
+        imports.after("transformers.training_args", _with_bf16)
         imports.after("deepspeed.comm.torch", _without_shared_memory)
