@@ -170,8 +170,8 @@ def _unlike_its_formula(case: CaseFacts) -> CheckResult | None:
         ):
             if exceeds(update.error, UPDATE_ERROR):
                 message = (
-                    f"Step {update.step} did not change {update.name} as {update.rule or 'AdamW'} does with its "
-                    "group's learning rate and other settings."
+                    f"Step {update.step} did not change {update.name} as {update.rule or 'AdamW'} does "
+                    "with its group's learning rate and other settings."
                 )
                 return finding("failed", message, observed=update.error, limit=UPDATE_ERROR, ranks=[rank])
     return None

@@ -36,7 +36,7 @@ def ensure_advantage(case: CaseFacts) -> None:
         raise NotRunError(_NO_ADVANTAGE)
 
 
-@check("data.rollouts", "smoke", "rollouts", tolerance=(2e-2, 5e-2, 0.1), waivable=True, for_rollouts=True)
+@check("data.rollouts", "smoke", "rollouts", tolerance=(5e-3, 5e-2, 0.1), waivable=True, for_rollouts=True)
 def data_rollouts(case: CaseFacts) -> CheckResult:
     rollouts = rollouts_of(case)
     for kind, what in _FINDINGS.items():

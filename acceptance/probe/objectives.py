@@ -47,6 +47,8 @@ class PolicyLoss:
     masks_truncated: bool = False
     learns_padding_token: bool = True
     """Whether a padding token that happens to be sampled counts like any other."""
+    shows_special_tokens: bool = False
+    """Whether the reward's text has those that are sampled within a completion."""
 
 
 @dataclass(frozen=True)

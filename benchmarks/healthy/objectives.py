@@ -8,6 +8,7 @@ from benchmarks.stacks import wheels
 from benchmarks.stacks.cases import (
     FACTORY,
     distillation,
+    example,
     on_rollouts,
     with_optimizer,
     with_own_policy,
@@ -87,6 +88,9 @@ STACKS = {
                 "grpo", importance_sampling_level="sequence", num_iterations=3, epsilon=0.01, **SHORT
             )
             | STANDARD,
+            "no-formula": on_rollouts("grpo", loss_type="cispo", **SHORT)
+            | {"model": "tiny:qwen3-moe"}
+            | STANDARD,
             "smoke": on_rollouts("grpo", steps_per_generation=4) | {"depth": "smoke"},
         }
     ),
@@ -99,6 +103,9 @@ STACKS = {
             | {"ranks": 2, "args": {"stage": "kto", "pref_ftx": 0.2, "kto_rejected_weight": 1.5}},
             "muon": FACTORY | STANDARD | {"args": {"use_muon": True}},
         },
+    ),
+    "swift-grpo": Stack(
+        released(wheels.SWIFT), [wheels.TORCH, "msgspec"], {"grpo": example("ms-swift", "grpo")}
     ),
     "own-objectives": Stack(
         released(wheels.PEFT),

@@ -119,9 +119,9 @@ def with_sentence_transformers(**keys: Any) -> dict[str, Any]:
 def example(folder: str, name: str, **keys: Any) -> dict[str, Any]:
     """A case of one of the shipped configs."""
     case = yaml.safe_load((_ROOT / f"examples/{folder}/acceptance.yml").read_text())["cases"][name]
-    first, *words = case["script"].split()
-    first = str(_ROOT / "examples" / folder / first) if first.endswith(".py") else first
-    return case | {"script": [first, *words]} | keys | {"args": case.get("args", {}) | keys.get("args", {})}
+    words = case["script"].split()
+    script = [str(_ROOT / "examples" / folder / word) if word.endswith(".py") else word for word in words]
+    return case | {"script": script} | keys | {"args": case.get("args", {}) | keys.get("args", {})}
 
 
 def split(size: int, accumulation: int, ranks: int = 1, **args: Any) -> dict[str, Any]:
@@ -154,6 +154,12 @@ def write_config(
         if str(case.get("script", [""])[0]).endswith(".py"):
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
+        elif "script" in case:
+            is_file = [word.endswith(".py") and Path(word).is_absolute() for word in case["script"]]
+            pairs = zip(case["script"], is_file, strict=True)
+            case["script"] = [
+                Path(shutil.copy(word, folder)).name if copied else word for word, copied in pairs
+            ]
         if "reward" in case:
             case["reward"] = [f"{name}_script.py:{function}" for function in case["reward"]]
         if "reference-loss" in case:

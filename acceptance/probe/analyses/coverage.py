@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from .. import wire
+from ..blame import NotUnderstoodError
 from ..naming import matches
 from ..observers.history import Snapshot
 from ..recorder import joined, names
@@ -39,8 +40,10 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
     if replayer.job.task == "kto" and "rows" not in replayer.job.analyses:
         task = CrossEntropy(replayer)  # The rows' labels are not known, and each of their answers counts.
     else:
-        replayable = {snapshot.facts.number for snapshot in task.replayable()}
-        snapshots = [snapshot for snapshot in snapshots if snapshot.facts.number in replayable]
+        known = {snapshot.facts.number for snapshot in task.known}
+        if not known:
+            raise NotUnderstoodError("No step's loss is known, so idle experts cannot be judged.")
+        snapshots = [snapshot for snapshot in snapshots if snapshot.facts.number in known]
     weights = [task.weights(snapshot.batches)[task.default_objective] for snapshot in snapshots]
 
     def losses(*, disturbed: bool) -> Iterator[float]:

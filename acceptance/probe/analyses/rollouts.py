@@ -14,6 +14,8 @@ from ..tasks.policy import Policy
 from .registry import analysis
 from .replayer import Replayer
 
+_ENOUGH_TOKENS = 16
+
 
 def _model_has_a_penalty(folder: str) -> bool:
     path = Path(folder, "generation_config.json")
@@ -27,7 +29,9 @@ def _is_moved(replayer: Replayer, batch: Batch, use: Use) -> bool:
 
 
 def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
-    """Returns the median distance of the sampler's log-probabilities from the policy's, at the worst step.
+    """Returns the median distance of the sampler's log-probabilities from the policy's, at its worst.
+
+    It is taken over each step, and over each long completion.
 
     Where top-k or the like has ruled tokens out, the others can only have become more likely.
     """
@@ -42,12 +46,13 @@ def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
         gaps = [torch.zeros(0)]
         for batch in snapshot.batches:
             for use in task.uses(batch):
-                if _is_moved(replayer, batch, use):
+                if use.rollout.sampled_logps is None or _is_moved(replayer, batch, use):
                     continue
                 sampled = torch.tensor(use.rollout.sampled_logps)[task.counted(use.rollout)]
                 gap = task.fixed_logps(batch, use).old - sampled
                 is_whole = use.rollout.had_every_token or task.sampler.keeps_every_token
                 gaps.append(gap.abs() if is_whole else gap.clamp(min=0))
+        medians += [float(gap.median()) for gap in gaps if len(gap) >= _ENOUGH_TOKENS]
         if len(every := torch.cat(gaps)):
             medians.append(float(every.median()))
     return max(medians, default=None)

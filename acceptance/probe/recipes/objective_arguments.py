@@ -88,7 +88,10 @@ def sampler_from(args: Arguments) -> Sampler:
 
 
 def policy_loss_from(objective: str, args: Arguments) -> PolicyLoss:
-    """What `args` leaves out is as in the objective's paper, with no KL term."""
+    """What `args` leaves out is as in the objective's paper, with no KL term.
+
+    A loss that is not recomputed gets the nearest one, which still shows what the rollouts depend on.
+    """
     clip_low = _number(args, "epsilon", 0.2)
     shared = PolicyLoss(
         reward_weights=tuple(args.get("reward_weights") or ()),
@@ -106,7 +109,7 @@ def policy_loss_from(objective: str, args: Arguments) -> PolicyLoss:
         )
     return replace(
         shared,
-        loss_type=args.get("loss_type") or "grpo",
+        loss_type=args["loss_type"] if args.get("loss_type") in GRPO_LOSSES else "grpo",
         scale_rewards=_scaling(args),
         largest_ratio=_number(args, "delta", 0.0) or None,
         ratio_by_sequence=args.get("importance_sampling_level") == "sequence",
@@ -123,16 +126,24 @@ def policy_conventions(objective: str, reported: Arguments, stated: Arguments) -
     args = reported | stated
     loss = policy_loss_from(objective, args)
     kinds = [loss.loss_type, "dapo by step"] if loss.loss_type == "dapo" else [loss.loss_type]
-    if has_trls_conventions(reported):
-        return [replace(loss, loss_type=kind) for kind in kinds]
-    if objective == "grpo" and not args.get("loss_type"):
-        kinds = ["grpo", "bnpo", "dapo by step"]
-    spreads = [(1, 1e-4), (0, 1e-4), (1, 1e-8), (0, 1e-8)] if loss.scale_rewards != "none" else [(1, 1e-4)]
+    spreads = [(1, 1e-4)]
+    if not has_trls_conventions(reported):
+        if objective == "grpo" and not args.get("loss_type"):
+            kinds = ["grpo", "bnpo", "dapo by step"]
+        if loss.scale_rewards != "none":
+            spreads += [(0, 1e-4), (1, 1e-8), (0, 1e-8)]
     return [
         replace(
-            loss, loss_type=kind, std_correction=correction, std_epsilon=epsilon, learns_padding_token=padding
+            loss,
+            loss_type=kind,
+            std_correction=correction,
+            std_epsilon=epsilon,
+            learns_padding_token=learns_padding,
+            shows_special_tokens=shows,
         )
-        for padding, kind, (correction, epsilon) in product((True, False), kinds, spreads)
+        for shows, learns_padding, kind, (correction, epsilon) in product(
+            (False, True), (True, False), kinds, spreads
+        )
     ]
 
 

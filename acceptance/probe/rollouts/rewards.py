@@ -19,18 +19,20 @@ _OWN_REWARD = (
     "The script did not use the built-in reward, and the case names no other. Name the script's under "
     "'reward', as FILE:FUNCTION, or take `from train_acceptance import reward`."
 )
+_NO_REWARD = "A completion got no finite reward, and trainers differ there. Give it one."
 
 
 def _ignore(*_args: object, **_kwargs: object) -> None:
     """Stands for the functions through which a reward logs."""
 
 
-def _arguments(rollouts: list[Rollout], prompts: Prompts, *, as_messages: bool) -> dict[str, Any]:
+def _arguments(
+    rollouts: list[Rollout], texts: list[str], prompts: Prompts, *, as_messages: bool
+) -> dict[str, Any]:
     rows = []
     for rollout in rollouts:
         row = prompts.row_of(rollout.prompt)
         rows.append({"prompt": prompts.tokenizer.text(rollout.prompt)} if row is None else prompts.rows[row])
-    texts = [prompts.tokenizer.text(rollout.completion) for rollout in rollouts]
     columns = {key: [row.get(key) for row in rows] for row in rows for key in row if key != "prompt"}
     given = [messages_of(row) if as_messages else messages_of(row)[-1]["content"] for row in rows]
     return columns | {
@@ -56,11 +58,13 @@ def _scores(arguments: dict[str, Any], function: Callable[..., Any]) -> list[flo
     return [math.nan if score is None else float(score) for score in scores]
 
 
-def _scores_of(entry: str, passes: Passes, rollouts: list[Rollout], prompts: Prompts) -> torch.Tensor:
+def _scores_of(
+    entry: str, passes: Passes, rollouts: list[Rollout], texts: list[str], prompts: Prompts
+) -> torch.Tensor:
     """A script that applies the template itself has text, though its prompts look like a chat."""
 
     def call(as_messages: bool) -> torch.Tensor:
-        arguments = _arguments(rollouts, prompts, as_messages=as_messages)
+        arguments = _arguments(rollouts, texts, prompts, as_messages=as_messages)
         return torch.tensor(passes.training.functions.call(entry, partial(_scores, arguments)))
 
     as_messages = prompts.looks_like_a_chat(rollouts[0].prompt)
@@ -96,9 +100,22 @@ def add_rewards(
             f"There are {len(weights)} reward weights, and the case names {len(entries)} reward(s). "
             "List each under 'reward', in the script's order."
         )
-    scores = torch.stack([_scores_of(entry, passes, rollouts, prompts) for entry in entries]).double()
-    if scores.isnan().all(dim=0).any() or scores.isinf().any():
-        raise NotUnderstoodError("A completion got no finite reward, and trainers differ there. Give it one.")
-    totals = (scores * torch.tensor(weights or [1.0])[:, None]).nansum(dim=0)
-    for rollout, total in zip(rollouts, totals.tolist(), strict=True):
-        rollout.reward = total
+
+    def totals(texts: list[str]) -> list[float]:
+        scores = torch.stack([_scores_of(entry, passes, rollouts, texts, prompts) for entry in entries])
+        if scores.isnan().all(dim=0).any() or scores.isinf().any():
+            raise NotUnderstoodError(_NO_REWARD)
+        return list((scores.double() * torch.tensor(weights or [1.0])[:, None]).nansum(dim=0).tolist())
+
+    tokenizer = prompts.tokenizer
+    texts = [tokenizer.text(rollout.completion) for rollout in rollouts]
+    hidden = (tokenizer.eos, tokenizer.pad)
+    with_special_tokens = [
+        tokenizer.decode([token for token in rollout.completion if token not in hidden])
+        for rollout in rollouts
+    ]
+    usual = totals(texts)
+    other = usual if with_special_tokens == texts else totals(with_special_tokens)
+    for at, rollout in enumerate(rollouts):
+        rollout.reward = usual[at]
+        rollout.reward_with_special_tokens = other[at]

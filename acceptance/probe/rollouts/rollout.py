@@ -24,9 +24,13 @@ class Rollout:
     """Whether those are of the whole vocabulary."""
     generation: tuple[int, int] | None = None
     """The rank and the number of the sampler's run."""
+    padding_removed: int = 0
+    """How many sampled padding tokens the trainer took out of it."""
     trained_in: list[int] = field(default_factory=list)
     """A step for each time."""
     reward: float = 0.0
+    reward_with_special_tokens: float = 0.0
+    """If its text has them, all but padding and the end token."""
 
 
 class Sequence(NamedTuple):

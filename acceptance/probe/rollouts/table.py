@@ -117,12 +117,18 @@ class Table:
     def _rollouts_of(self, sequences: list[Sequence]) -> list[Rollout | None]:
         job = self._passes.job
         ends = _other_end_tokens(job.model)
+        stops = sampled.end_tokens(self._passes.training.generations, self.prompts.tokenizer, ends)
         own = [
             rollout
             for number, generation in enumerate(self._passes.training.generations)
-            for rollout in sampled.rollouts_of(generation, (job.rank, number), self.prompts, ends)
+            for rollout in sampled.rollouts_of(generation, (job.rank, number), self.prompts, stops)
         ]
         drawn = [rollout for some in self._passes.peers.gather(own) for rollout in some]
+        if sampled.has_several_turns(drawn):
+            raise NotUnderstoodError(
+                "The sampler went on from its own completions, as after a tool call, and only single turns "
+                "are followed. Set 'objective: custom'."
+            )
         found = [self._find(sequence, drawn) for sequence in sequences]
         # A job may also sample to evaluate, or to log, while its rollouts come from elsewhere.
         first_rows = {
@@ -140,9 +146,8 @@ class Table:
             self.rounds[rollout.round].append(rollout)
         return found
 
-    @staticmethod
-    def _find(sequence: Sequence, drawn: list[Rollout]) -> Rollout | None:
-        rollout = sampled.find(sequence, drawn)
+    def _find(self, sequence: Sequence, drawn: list[Rollout]) -> Rollout | None:
+        rollout = sampled.find(sequence, drawn, self.prompts.tokenizer.pad)
         if rollout:
             rollout.trained_in.append(sequence.moment[0])
         return rollout
@@ -209,8 +214,12 @@ class Table:
         if not limit or self._sampler.is_altered:
             return
         for rollout in itertools.chain(*self.rounds.values()):
-            length = len(rollout.completion)
-            if length > limit or (self.saw_sampling and length < limit and not rollout.has_ended):
+            length = len(rollout.completion) + rollout.padding_removed
+            # Nothing shows that the sampler's last row has stopped, but for a special token.
+            has_ended = rollout.has_ended or any(
+                map(self.prompts.tokenizer.is_special, rollout.completion[-1:])
+            )
+            if length > limit or (self.saw_sampling and length < limit and not has_ended):
                 self.note("wrong_lengths", f"{length} tokens at step {rollout.round[0]}, not {limit}")
 
     def _look_at_repeats(self) -> None:

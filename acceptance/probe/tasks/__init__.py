@@ -1,6 +1,7 @@
 """What a batch means, and its objective from logits. A module here may have a task, as `TASK`."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,9 +29,17 @@ class Task(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Runs before values are put into the model for its passes."""
 
-    def replayable(self) -> list[Snapshot]:
-        """Returns the kept steps whose loss it can compute, or raises NotUnderstoodError."""
+    @cached_property
+    def known(self) -> list[Snapshot]:
+        """The kept steps whose loss it can compute."""
+        return self._known_steps()
+
+    def _known_steps(self) -> list[Snapshot]:
         return [snapshot for snapshot in self.passes.snapshots if snapshot.batches]
+
+    def replayable(self) -> list[Snapshot]:
+        """Returns those at which the trainer can be held to it, or raises NotUnderstoodError."""
+        return self.known
 
     def variants(self, batches: list[Batch]) -> list[Any]:
         """Returns the forms of a step's loss that are all right, the likeliest first."""

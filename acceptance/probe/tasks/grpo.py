@@ -18,7 +18,7 @@ class Grpo(Policy):
     def advantages(self, groups: list[Group]) -> torch.Tensor:
         """A = (r - mean of the group) / (standard deviation + epsilon)."""
         settings = self.variant
-        rewards = torch.tensor([[one.reward for one in group] for group in groups], dtype=torch.float64)
+        rewards = self.rewards(groups)
         centred = rewards - rewards.mean(dim=1, keepdim=True)
         if settings.scale_rewards == "none":
             return centred

@@ -89,6 +89,10 @@ class Kto(Sft):
         return [row["kto_tag"] for row in read_rows(self.passes.job.data)]
 
     def _is_desirable(self, batch: Batch) -> torch.Tensor:
+        if not self.passes.job.given_data:
+            raise NotUnderstoodError(
+                "KTO's labels are read from the case's rows. Train on them, and offer 'data'."
+            )
         if len(batch.rows) != len(batch.ids) or min(batch.rows) < 0:
             raise NotUnderstoodError(_UNKNOWN_ROW)
         return torch.tensor([self._labels[row] for row in batch.rows])

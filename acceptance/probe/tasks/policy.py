@@ -122,6 +122,14 @@ class Policy(Sft):
                 targets[use.row, use.logits] = torch.tensor(use.rollout.completion)
         return targets
 
+    def rewards(self, groups: list[Group]) -> torch.Tensor:
+        """Returns (groups, completions in each)."""
+        shows = self.variant.shows_special_tokens
+        rewards = [
+            [one.reward_with_special_tokens if shows else one.reward for one in group] for group in groups
+        ]
+        return torch.tensor(rewards, dtype=torch.float64)
+
     def advantage(self, rollout: Rollout) -> float:
         known = self._advantages.setdefault(self.variant, {})
         if rollout not in known:
@@ -145,12 +153,8 @@ class Policy(Sft):
         made = (step.number for step in self.passes.training.steps if step.skipped_at_scale is None)
         return next((number for number in made if number >= rollout.round[0]), rollout.round[0])
 
-    @cached_property
-    def known(self) -> list[Snapshot]:
-        """The kept steps whose rollouts, and the weights that sampled them, are all known."""
-        return self._known_steps()
-
     def _known_steps(self) -> list[Snapshot]:
+        """Their rollouts, and the weights that sampled them, must all be known."""
         kept = set(self._step_of.values())
         return [
             snapshot
@@ -216,8 +220,16 @@ class Policy(Sft):
 
     def variants(self, batches: list[Batch]) -> list[Any]:
         pad = self.table.prompts.tokenizer.pad
-        has_padding = any(pad in one.completion for one in self.rollouts_in(self.step_of(batches[0])))
-        return [variant for variant in self._conventions if variant.learns_padding_token or has_padding]
+        rounds = {rollout.round for rollout in self.rollouts_in(self.step_of(batches[0]))}
+        rollouts = [rollout for moment in rounds for rollout in self.table.rounds[moment]]
+        has_padding = any(pad in rollout.completion for rollout in rollouts)
+        has_special_tokens = any(one.reward != one.reward_with_special_tokens for one in rollouts)
+        return [
+            variant
+            for variant in self._conventions
+            if variant.learns_padding_token or has_padding
+            if has_special_tokens or not variant.shows_special_tokens
+        ]
 
     # The loss.
 

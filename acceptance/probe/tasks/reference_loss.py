@@ -16,9 +16,10 @@ class MicroBatch(dict[str, Any]):
     """Its items can be read as attributes too."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the micro-batch has {', '.join(self)}, and no {name}")
         return self[name]
+
+    def __missing__(self, name: str) -> Any:
+        raise AttributeError(f"the micro-batch has {', '.join(self)}, and no {name}")
 
 
 def _evaluate(

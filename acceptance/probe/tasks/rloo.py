@@ -49,7 +49,7 @@ class Rloo(Policy):
     def advantages(self, groups: list[Group]) -> torch.Tensor:
         """A = R - mean of the other G - 1, where R = reward - beta * KL."""
         settings = self.variant
-        rewards = torch.tensor([[one.reward for one in group] for group in groups], dtype=torch.float64)
+        rewards = self.rewards(groups)
         if settings.reward_range:
             rewards = rewards.clamp(*settings.reward_range)
         if settings.beta:

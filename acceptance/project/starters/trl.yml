@@ -47,4 +47,4 @@ cases:
       --logging_steps 1 --report_to none {args}
     objective: grpo
     # Two iterations and a KL term, so that clipping and the reference policy are judged too.
-    args: {use_cpu: <on_cpu>, bf16: false, num_iterations: 2, beta: 0.04}
+    args: {use_cpu: <on_cpu>, bf16: false, num_iterations: 2, epsilon: 0.05, beta: 0.04}
