@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from .. import wire
-from ..recipes.objective_arguments import has_trls_conventions
+from ..recipes.objective_arguments import reports_its_sampling
 from ..recorder import names
 from ..rollouts.rollout import Use
 from ..subject.batch import Batch
@@ -37,7 +37,7 @@ def _sampling_error(replayer: Replayer, task: Policy) -> float | None:
     """
     if not task.table.saw_sampling or not task.known or task.sampler.is_altered:
         return None
-    is_overridden = has_trls_conventions(replayer.training.statement.arguments)
+    is_overridden = reports_its_sampling(replayer.training.statement.arguments)
     if (_model_has_a_penalty(replayer.job.model) and not is_overridden) or replayer.training.dropout:
         return None
     task.prepare()
@@ -63,7 +63,7 @@ def read_rollouts(replayer: Replayer) -> wire.Rollouts:
     task = replayer.task
     assert isinstance(task, Policy)
     table = task.table
-    if has_trls_conventions(replayer.training.statement.arguments):
+    if reports_its_sampling(replayer.training.statement.arguments):
         table.look_at_first_epoch()
     lengths = {len(rollout.completion) for rollouts in table.rounds.values() for rollout in rollouts}
     starts = [step for step, batches_before in table.rounds if not batches_before]

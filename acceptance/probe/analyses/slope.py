@@ -136,6 +136,8 @@ def _step(replayer: Replayer) -> Snapshot | None:
     The replay vouches for that too, unless tensors are external, so a costly model gets the smallest.
     """
     steps = {at: snapshot for at, snapshot in enumerate(replayer.replayed) if snapshot.gradients}
+    # Every ratio of a step may be clipped, and its gradient then has no slope to measure.
+    steps = {at: snapshot for at, snapshot in steps.items() if snapshot.facts.grad_norm} or steps
     replays = replayer.recorder.facts.replay or []
     doubtful = {at for at, one in enumerate(replays) if one.margins and one.margins.uncertainty > _DOUBTFUL}
     steps = {at: snapshot for at, snapshot in steps.items() if at not in doubtful} or steps

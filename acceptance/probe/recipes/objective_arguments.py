@@ -117,7 +117,8 @@ def policy_loss_from(objective: str, args: Arguments) -> PolicyLoss:
     )
 
 
-def has_trls_conventions(reported: Arguments) -> bool:
+def reports_its_sampling(reported: Arguments) -> bool:
+    """Such a trainer is built on TRL's, and is held to its conventions."""
     return "num_generations" in reported
 
 
@@ -127,7 +128,7 @@ def policy_conventions(objective: str, reported: Arguments, stated: Arguments) -
     loss = policy_loss_from(objective, args)
     kinds = [loss.loss_type, "dapo by step"] if loss.loss_type == "dapo" else [loss.loss_type]
     spreads = [(1, 1e-4)]
-    if not has_trls_conventions(reported):
+    if not reports_its_sampling(reported):
         if objective == "grpo" and not args.get("loss_type"):
             kinds = ["grpo", "bnpo", "dapo by step"]
         if loss.scale_rewards != "none":

@@ -16,7 +16,7 @@ from ..blame import NotUnderstoodError
 from ..encoding import IGNORED
 from ..objectives import PolicyLoss
 from ..observers.history import Snapshot
-from ..recipes.objective_arguments import has_trls_conventions, policy_conventions, sampler_from
+from ..recipes.objective_arguments import policy_conventions, reports_its_sampling, sampler_from
 from ..replaying.passes import Passes
 from ..rollouts.rollout import Rollout, Use
 from ..rollouts.table import Group, Table
@@ -332,7 +332,7 @@ class Policy(Sft):
 
     def _reinforce(self, batches: list[Batch], weights: list[float]) -> float | None:
         """Returns the loss with log policy in the place of the ratio. On policy, it has the same gradient."""
-        if has_trls_conventions(self.passes.training.statement.arguments):
+        if reports_its_sampling(self.passes.training.statement.arguments):
             return None
         self._as_reinforce = True
         sums = [float(self._loss(batch, self._last_losses[id(batch)])) for batch in batches]
