@@ -15,7 +15,7 @@ def named(folder, project):
 
 
 def first_of_the_pair(folder):
-    (name, first), (_, second) = load_config(folder / "acceptance.yml").config.cases.items()
+    (name, first), (_, second), *_ = load_config(folder / "acceptance.yml").config.cases.items()
     assert (second.same_as, second.recipe, second.device) == ([name], first.recipe, first.device)
     return first
 
@@ -159,3 +159,10 @@ def test_the_compiled_example_is_what_it_writes_and_lists_all_but_the_tested_whe
         names[0],
         "peft-1.0.tar.gz",
     ]
+
+
+def test_trl_gets_a_case_for_each_of_its_objectives(cli, tmp_path):
+    named(tmp_path, "trl")
+    assert cli("init", "--device", "cpu").code == 0
+    cases = load_config(tmp_path / "acceptance.yml").config.cases
+    assert {case.objective for case in cases.values()} == {None, "dpo", "kto", "grpo"}

@@ -1,6 +1,7 @@
 """Real optimizers against the probe's formulas."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import bitsandbytes
 import pytest
@@ -75,3 +76,28 @@ def test_only_the_formula_excuses_a_tensor_that_stands_still(tmp_path):
 
     frozen = coverage_under(leaving_one_out, tmp_path / "frozen")
     assert (frozen.rounded_away, frozen.unmoved.tensors.count) == (0, 1)
+
+
+def with_masters(parameters, *, rounds=False):
+    """Returns AdamW on fp32 copies, which it keeps in step with the model's tensors."""
+    masters = [parameter.detach().float().requires_grad_() for parameter in parameters]
+    adamw = torch.optim.AdamW(masters)
+
+    def step():
+        for parameter, master in zip(parameters, masters, strict=True):
+            master.grad = parameter.grad.float()
+        adamw.step()
+        for parameter, master in zip(parameters, masters, strict=True):
+            parameter.grad = None
+            parameter.detach().copy_(master)
+            if rounds:
+                master.detach().copy_(parameter)
+
+    return SimpleNamespace(step=step, zero_grad=adamw.zero_grad)
+
+
+def test_16_bit_tensors_are_judged_through_a_loops_own_masters(tmp_path):
+    healthy = coverage_under(with_masters, tmp_path / "healthy", torch.bfloat16)
+    assert (healthy.units, healthy.coarse, healthy.without_formula, worst(healthy)) == (28, 0, 0, 0)
+    faulty = coverage_under(partial(with_masters, rounds=True), tmp_path / "faulty", torch.bfloat16)
+    assert worst(faulty) > 5 * UPDATE_ERROR

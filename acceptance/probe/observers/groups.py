@@ -47,6 +47,7 @@ def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> wire.O
 def optimizer_groups(optimizers: list[torch.optim.Optimizer], subject: Subject) -> list[Group]:
     name_of = {id(entry.parameter): name for name, entry in subject.adapter.items()}
     name_of |= {id(parameter): name for name, parameter in subject.unsampled.items()}
+    name_of |= {id(master): name for name, master in subject.loops_masters.items()}
     groups: dict[str, Group] = {}
     for optimizer in optimizers:
         for at, group in enumerate(optimizer.param_groups):

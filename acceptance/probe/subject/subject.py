@@ -17,6 +17,7 @@ from .architecture import Architecture
 from .finding import adapters_of, library_model_in
 from .kernels import Kernels
 from .libraries import exported
+from .masters import find_masters
 from .model_files import ModelFiles
 from .names import canonical_name
 from .roles import has_role
@@ -100,6 +101,11 @@ class Subject:
         """Tensors of `base` that belong to an adapter which is not active."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         optimized = {id(parameter): parameter for group in groups for parameter in group["params"]}
+        self.loops_masters = find_masters(self.tensors, optimized)
+        """What the optimizer steps in the place of a 16-bit tensor, by that tensor's name."""
+        for name, master in self.loops_masters.items():
+            del optimized[id(master)]
+            optimized[id(self.tensors[name])] = self.tensors[name]
         for name, parameter in self.tensors.items():
             self._sort(name, parameter, optimized=id(parameter) in optimized)
         self.unsampled = self._set_unsampled_aside()
@@ -250,13 +256,16 @@ class Subject:
 
     def masters(self) -> Pairs:
         for name, entry in self.adapter.items():
-            master = self.layout.master(entry.parameter) if entry.parameter.element_size() < 4 else None
-            if master is not None:
-                yield name, master
+            if name in self.loops_masters:
+                yield name, self.layout.whole(self.loops_masters[name])
+            elif entry.parameter.element_size() < 4:
+                master = self.layout.master(entry.parameter)
+                if master is not None:
+                    yield name, master
 
     def gradients(self) -> Pairs:
         for name, entry in self.adapter.items():
-            gradient = self.layout.gradient(entry.parameter)
+            gradient = self.layout.gradient(self.loops_masters.get(name, entry.parameter))
             if gradient is not None:
                 yield name, gradient
 
