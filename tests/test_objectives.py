@@ -20,8 +20,8 @@ QUESTION = [{"role": "user", "content": "Why?"}]
 ANSWER = [{"role": "assistant", "content": "Because."}]
 
 
-def planned(folder, keys):
-    (folder / "train.py").write_text("def letters(completions, **others): ...\n")
+def planned(folder, keys, script="def letters(completions, **others): ..."):
+    (folder / "train.py").write_text(script)
     (folder / "acceptance.yml").write_text(f"cases:\n  a: {{model: 'tiny:llama', device: cpu, {keys}}}\n")
     config = load_config(folder / "acceptance.yml")
     return plan_case("a", config.config.cases["a"], config)
@@ -61,6 +61,12 @@ def test_a_change_to_the_function_changes_the_settings(tmp_path):
         return planned(tmp_path, "reference-loss: 'losses.py:focal'").settings
 
     assert settings("logits.mean()") == settings("logits.mean()") != settings("logits.sum()")
+
+
+def test_a_script_is_not_handed_a_default_that_it_sets_itself(tmp_path):
+    script = "Config(max_steps=4, num_generations=ARGS['num_generations'], **others)"
+    args = planned(tmp_path, GRPO, script).args
+    assert ("max_steps" in args, args["num_generations"], args["max_completion_length"]) == (False, 4, 96)
 
 
 def test_a_stage_is_all_that_llamafactorys_kto_needs(tmp_path):

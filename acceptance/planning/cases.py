@@ -31,6 +31,7 @@ from acceptance.planning.yaml_file import read_text
 from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in
+from acceptance.recipes._objectives import set_by_the_script
 from acceptance.recipes._recipe import Vocabulary
 from acceptance.redaction import for_the_record, without_credentials
 
@@ -252,6 +253,8 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     if case.objective not in ON_ROLLOUTS:
         rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
     command, named = command_of(case.script or [], config)
+    own = set_by_the_script(case, "\n".join(texts_with_modules(named.values())))
+    args = {key: value for key, value in args.items() if key not in own}
     functions = functions_of(name, case, config)
     named |= {f"function:{entry.rpartition(':')[0]}": path for entry, path in functions.items()}
     files |= {

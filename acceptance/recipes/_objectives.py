@@ -1,5 +1,6 @@
 """What follows from GRPO, RLOO, KTO, and a loss that the case supplies itself."""
 
+import re
 from dataclasses import replace
 
 from acceptance.contracts.config import Case, Objective
@@ -136,3 +137,16 @@ def with_reference_loss(settings: Settings, known: Expected) -> Expected:
         learnable=Unknown("The case's own loss need not fall."),
         may_evaluate=Unknown("An evaluation need not use the case's own loss."),
     )
+
+
+def set_by_the_script(case: Case, text: str) -> set[str]:
+    """Returns the defaults for rollouts that a script assigns, and does not look up among its arguments."""
+    if case.objective not in ON_ROLLOUTS:
+        return set()
+    names = ["num_generations", "max_completion_length"] + ["max_steps"] * (case.depth != "smoke")
+    return {
+        name
+        for name in names
+        if name not in case.args
+        if re.search(rf"\b{name}\s*=", text) and not re.search(rf"""["'.]{name}\b""", text)
+    }
