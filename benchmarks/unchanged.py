@@ -15,6 +15,7 @@ from typing import Any
 from acceptance.checks.judge import judge_run
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.storage import read_evidence
+from benchmarks.faults import in_objectives
 from benchmarks.faults.catalog import FAULTS
 from benchmarks.faults.fault import Fault
 from benchmarks.running import ensure_run, parse_options
@@ -60,6 +61,7 @@ CHANGING = {
     name: fault
     for name, fault in FAULTS.items()
     if fault.edits and isinstance(fault.wheel, str)
+    if fault not in in_objectives.FAULTS  # They are planted to need no release.
     if not fault.check.startswith(_OTHER_KINDS) and name not in _LEFT_OUT
 }
 

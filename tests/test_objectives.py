@@ -144,8 +144,9 @@ def test_a_healthy_grpo_is_judged_in_full_with_uneven_completions(grpo):
 def test_the_released_dapo_loss_has_half_the_gradient(recorded):
     broken = Case(recorded / "faults/trl-1.9.0").rank()
     mended = Case(recorded / "faults/trl-1.9.0/control").rank()
-    assert broken.replay[0].grad_norm == pytest.approx(mended.steps[0].reported_norm, rel=1e-4)
-    assert broken.replay[0].grad_norm == pytest.approx(2 * broken.steps[0].reported_norm, rel=1e-4)
+    right = mended.replay[0].grad_norm
+    assert mended.steps[0].reported_norm == pytest.approx(right, rel=1e-4)
+    assert broken.steps[0].reported_norm == pytest.approx(right / 2, rel=1e-4)
 
 
 def test_equal_rewards_blame_nobody(recorded):
