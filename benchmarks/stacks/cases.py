@@ -154,7 +154,7 @@ def write_config(
         if str(case.get("script", [""])[0]).endswith(".py"):
             source, *words = case["script"]
             case["script"] = [Path(shutil.copy(source, folder / f"{name}_script.py")).name, *words]
-        elif "script" in case:
+        elif isinstance(case.get("script"), list):
             is_file = [word.endswith(".py") and Path(word).is_absolute() for word in case["script"]]
             pairs = zip(case["script"], is_file, strict=True)
             case["script"] = [
