@@ -1,5 +1,6 @@
+# train-acceptance run --config examples/distillation/acceptance.yml --from-index peft==0.22.0
 environment:
-  requirements: [torch, transformers, accelerate, peft]
+  requirements: [torch==2.13.0, transformers==5.27.1, accelerate==1.16.0]
 cases:
   distil:
     recipe: script
