@@ -80,7 +80,7 @@ def _data_gaps(case: CaseFacts) -> Iterator[str]:
 
 
 def _policy_gaps(case: CaseFacts) -> Iterator[str]:
-    if not (case.plan.settings.trains_on_rollouts and was_judged("grad.replay", case)):
+    if not was_judged("grad.replay", case):
         return
     if rollouts_of(case)[0].lengths < 2:
         yield "All completions were equally long, so a wrong average would pass. Raise max_completion_length."
@@ -128,7 +128,7 @@ class Aspect:
 
 _ASPECTS = {
     "model": Aspect(("model.layers",), ("base.loaded", "model.causal", "model.reference"), _model_gaps),
-    "loss": Aspect(("loss.replay",), (), _policy_gaps),
+    "loss": Aspect(("loss.replay",)),
     "gradient": Aspect(("grad.replay",), ("grad.layers", "grad.slope"), _gradient_gaps),
     "update": Aspect(("adapter.moved",), (), _update_gaps),
     "data": Aspect(("data.labels", "data.coverage"), (), _data_gaps),
@@ -137,6 +137,7 @@ _ASPECTS = {
     "ranks": Aspect(("ranks.in-sync", "data.sharding", "grad.replay"), ("grad.layers",), _rank_gaps),
 }
 _ON_ROLLOUTS = _ASPECTS | {
+    "loss": Aspect(("loss.replay",), (), _policy_gaps),
     "data": Aspect(("data.rollouts",), (), _rollout_gaps),
     "ranks": Aspect(("ranks.in-sync", "data.rollouts", "grad.replay"), ("grad.layers",), _rank_gaps),
 }

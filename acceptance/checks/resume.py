@@ -64,10 +64,11 @@ def why_not_resumed(expected: Expected, first: RankEvidence) -> str | None:
 
 def _other_rollouts(case: CaseFacts, resumes: list[Resume]) -> CheckResult | None:
     """Says why a resumed run may rightly have sampled other completions, if it did."""
+    if not case.plan.settings.trains_on_rollouts:
+        return None
     resumed = [resume.resumed for resume in resumes]
     pairs = (pair for rank in case.ranks() for pair in _pairs(case, resumed, rank))
-    is_same = all(step.batches_digest == other.batches_digest for step, other in pairs if other)
-    if is_same or not case.plan.settings.trains_on_rollouts:
+    if all(step.batches_digest == other.batches_digest for step, other in pairs if other):
         return None
     rollouts = rollouts_of(case)[0]
     if any(resume.stop + 1 not in rollouts.round_starts for resume in resumes):

@@ -39,6 +39,7 @@ from acceptance.contracts.fields import (
     unknown_name,
 )
 from acceptance.contracts.performance import Baseline, Budgets, Perf
+from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.probe.wire import Sharding as Sharding
 
 _FOLDER = str(Path(__file__).parents[1] / "recipes")
@@ -233,6 +234,10 @@ class Training(Section):
     baseline: Annotated[Baseline | None, BeforeValidator(switch, Baseline | bool | None)] = None
     serve: Serve | None = None
     environment: Environment = Environment()
+
+    @property
+    def trains_on_rollouts(self) -> bool:
+        return self.objective in ON_ROLLOUTS
 
 
 class Needs(Section):

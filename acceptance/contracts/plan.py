@@ -6,7 +6,6 @@ from pydantic import JsonValue
 
 from acceptance.contracts.base import Record
 from acceptance.contracts.config import Policy, Training
-from acceptance.probe.objectives import ON_ROLLOUTS
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -42,10 +41,6 @@ class Settings(Training):
     @property
     def tiny(self) -> bool:
         return self.model.startswith("tiny:")
-
-    @property
-    def trains_on_rollouts(self) -> bool:
-        return self.objective in ON_ROLLOUTS
 
     @property
     def main_phase(self) -> str:

@@ -28,7 +28,6 @@ from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.row_forms import Row
 from acceptance.planning.twins import builtin_row_count, ensure_equivalent
 from acceptance.planning.yaml_file import read_text
-from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in
 from acceptance.recipes._objectives import set_by_the_script
@@ -48,10 +47,9 @@ def recorded(settings: Settings) -> Settings:
 
 def in_form_of(case: Case, rows: list[Row]) -> list[Row]:
     """Returns rows of the gate's own with what KTO or a trainer on rollouts reads."""
-    objective = recipe_named(case.recipe).objective(case)
-    if objective in ON_ROLLOUTS:
+    if case.trains_on_rollouts:
         return builtin_data.as_prompts(rows)
-    return builtin_data.as_feedback(rows) if objective == "kto" else rows
+    return builtin_data.as_feedback(rows) if recipe_named(case.recipe).objective(case) == "kto" else rows
 
 
 def _builtin_holdout(case: Case, training: list[Row]) -> list[Row]:
@@ -82,11 +80,8 @@ class PlannedCase:
 
     def as_json_lines(self, rows: list[Row]) -> str:
         """A user's prompts keep their own columns, which are the reward's."""
-        return as_json_lines(rows, as_they_are=self.settings.trains_on_rollouts and rows is self.own_rows)
-
-    @property
-    def own_rows(self) -> list[Row]:
-        return [] if self.case.data in _BUILTIN else self.rows
+        are_the_users = rows is self.rows and self.case.data not in _BUILTIN
+        return as_json_lines(rows, as_they_are=self.case.trains_on_rollouts and are_the_users)
 
     @property
     def optional_modules(self) -> list[str]:
@@ -185,7 +180,7 @@ def _own_rows(case: Case, path: Path) -> list[Row]:
     rows = read_rows(
         path, _TINY_ROW_BYTES if limited else None, recipe.takes_classes(case), recipe.objective(case)
     )
-    if case.objective in ON_ROLLOUTS:
+    if case.trains_on_rollouts:
         return rows
     if recipe.takes_pairs(case) is False and is_pair(rows[0]):
         problem = (
@@ -250,11 +245,12 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
                 f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there."
             )
         holdout = _builtin_holdout(case, rows)
-    if case.objective not in ON_ROLLOUTS:
+    if not case.trains_on_rollouts:
         rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
     command, named = command_of(case.script or [], config)
-    own = set_by_the_script(case, "\n".join(texts_with_modules(named.values())))
-    args = {key: value for key, value in args.items() if key not in own}
+    if case.trains_on_rollouts:
+        own = set_by_the_script(case, "\n".join(texts_with_modules(named.values())))
+        args = {key: value for key, value in args.items() if key not in own}
     functions = functions_of(name, case, config)
     named |= {f"function:{entry.rpartition(':')[0]}": path for entry, path in functions.items()}
     files |= {

@@ -7,7 +7,6 @@ from acceptance.contracts.catalog import RUN_CHECKS
 from acceptance.contracts.comparing import versions_of
 from acceptance.contracts.config import RECIPES, Case, Environment
 from acceptance.contracts.fields import unknown_name
-from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.recipes import recipe_named
 
 
@@ -38,7 +37,7 @@ def _requirement_problems(case: Case) -> Iterator[str]:
     for name in (name for name in case.require if name != "env.as-user"):
         if name in RUN_CHECKS:
             yield f"{name} judges every run as a whole. Remove it from 'require'."
-        elif DECLARED[name].for_rollouts and case.objective not in ON_ROLLOUTS:
+        elif DECLARED[name].for_rollouts and not case.trains_on_rollouts:
             yield f"{name} is required, but it needs 'objective: grpo' or rloo."
         elif not (DECLARED[name].opt_in or within_depth(name, case.depth)):
             yield f"{name} is required, but it needs 'depth: {DECLARED[name].depth}'."

@@ -9,7 +9,6 @@ from acceptance.contracts.config import Case, Overfit, Training
 from acceptance.contracts.expected import UNSTATED, Condition, Expected, Supervision, Unknown, unless
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
-from acceptance.probe.objectives import ON_ROLLOUTS
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes import _deepspeed, _methods, _objectives, _optimizer, _peft
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
@@ -157,7 +156,7 @@ class WithArguments(Recipe):
     def defaults(self, case: Training) -> Arguments:
         """No dropout or warm-up, which can hide a wrong gradient. The limit clips a tiny model's steps."""
         args = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
-        if case.objective in ON_ROLLOUTS:
+        if case.trains_on_rollouts:
             steps = {} if "num_train_epochs" in case.args else {"max_steps": _objectives.STEPS}
             args |= _objectives.FOR_ROLLOUTS | steps
         smoke = {"gradient_accumulation_steps": 1, "max_steps": 1} if case.depth == "smoke" else {}

@@ -18,14 +18,13 @@ from acceptance.probe.recipes.objective_arguments import (
 from acceptance.recipes._recipe import Stated
 
 FOR_ROLLOUTS = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 96}
-"""A tiny model ends about a third of its completions within that length, so their lengths are uneven."""
+"""A tiny model ends some of its completions within that length, so their lengths are uneven."""
 STEPS = 6
 OF_FACTORY_KTO = {
     "pref_beta": "beta",
     "kto_chosen_weight": "desirable_weight",
     "kto_rejected_weight": "undesirable_weight",
     "pref_ftx": "sft_weight",
-    "ref_model": "ref_model",
 }
 """LLaMA-Factory's names, each with the probe's."""
 _AVERAGES = ("token-mean", "rank-mean", "batch-mean")
@@ -141,8 +140,6 @@ def with_reference_loss(settings: Settings, known: Expected) -> Expected:
 
 def set_by_the_script(case: Case, text: str) -> set[str]:
     """Returns the defaults for rollouts that a script assigns, and does not look up among its arguments."""
-    if case.objective not in ON_ROLLOUTS:
-        return set()
     names = ["num_generations", "max_completion_length"] + ["max_steps"] * (case.depth != "smoke")
     return {
         name

@@ -1,5 +1,6 @@
 """What is known of a training run from its first optimizer step on. The analyses start from it."""
 
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -51,7 +52,6 @@ class Record:
         self.frozen = dict.fromkeys(job.freeze, 0)
         """How many tensors each pattern of the job froze."""
         self.modes = [(module, module.training) for module in subject.model.modules()]
-        self.dropout = subject.dropout()
         self.history = History(subject, job.rank_file("history"), largest_adapter, recorder.heartbeat)
         self.unsampled = Unsampled(subject.unsampled, subject.layout, self.history.stash)
         self.groups = optimizer_groups(optimizers, subject)
@@ -67,6 +67,10 @@ class Record:
                 } | subject.unsampled
                 weights = Base(trained, subject.layout, recorder.heartbeat)
                 self.loaded = weights.facts(subject, self.compute_dtype, initial={})
+
+    @cached_property
+    def dropout(self) -> set[str]:
+        return self.subject.dropout({module for module, was_training in self.modes if was_training})
 
     @property
     def compute_dtype(self) -> torch.dtype:

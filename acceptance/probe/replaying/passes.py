@@ -146,6 +146,14 @@ class Passes:
             )
         return logits
 
+    def token_logps(self, batch: Batch, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+        """Returns (B, U): each target's exact log-probability, or 0 for none, with no gradient."""
+        with torch.no_grad():
+            losses, _ = self.head.by_token(
+                partial(self.logits, batch), targets, torch.sum, temperature=temperature
+            )
+        return -losses
+
     def logits_at(self, batch: Batch, places: torch.Tensor) -> torch.Tensor:
         """Returns (N, C), for the N positions at which `places` (B, U) is true."""
         return self.head.logits_at(partial(self.logits, batch), places).cpu()

@@ -33,7 +33,8 @@ def _arguments(
     for rollout in rollouts:
         row = prompts.row_of(rollout.prompt)
         rows.append({"prompt": prompts.tokenizer.text(rollout.prompt)} if row is None else prompts.rows[row])
-    columns = {key: [row.get(key) for row in rows] for row in rows for key in row if key != "prompt"}
+    keys = dict.fromkeys(key for row in rows for key in row if key != "prompt")
+    columns = {key: [row.get(key) for row in rows] for key in keys}
     given = [messages_of(row) if as_messages else messages_of(row)[-1]["content"] for row in rows]
     return columns | {
         "prompts": given,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -326,8 +327,12 @@ class Architecture:
 
     def is_moved_by_left_padding(self, batch: Batch) -> bool:
         """With a table of positions and no position ids, padding counts as text."""
+        return batch.positions is None and self._has_position_table
+
+    @cached_property
+    def _has_position_table(self) -> bool:
         tables = sum(isinstance(module, torch.nn.Embedding) for module in self.model.modules())
-        return batch.positions is None and tables > len(self.token_embeddings())
+        return tables > len(self.token_embeddings())
 
     def auxiliary_loss_weight(self, stated: float | None, batches: list[Batch]) -> float:
         """Returns the weight of the routers' loss in training on those batches."""

@@ -221,13 +221,13 @@ class Subject:
                 "passes cannot be made again. Join them in the forward method of one module, and call that."
             )
 
-    def dropout(self) -> set[str]:
+    def dropout(self, in_training_mode: set[torch.nn.Module]) -> set[str]:
         """Returns which of `adapter` and `model` have any. Attention keeps its rate as a number."""
         places = set()
         for name, module in self.modules:
             rates = [value for key, value in vars(module).items() if key.endswith("dropout")]
             rates += [module.p] if isinstance(module, torch.nn.Dropout) else []
-            if module.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+            if module in in_training_mode and any(isinstance(rate, float) and rate > 0 for rate in rates):
                 places.add("adapter" if "lora_dropout" in name else "model")
         return places
 

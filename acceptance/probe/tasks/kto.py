@@ -98,11 +98,7 @@ class Kto(Sft):
         return torch.tensor([self._labels[row] for row in batch.rows])
 
     def _logps(self, batch: Batch) -> torch.Tensor:
-        with torch.no_grad():
-            losses, _ = self.passes.head.by_token(
-                partial(self.passes.logits, batch), batch.targets, torch.sum
-            )
-        return -losses.sum(dim=1)
+        return self.passes.token_logps(batch, batch.targets).sum(dim=1)
 
     def _mismatched(self, batch: Batch) -> Batch:
         """Returns the batch's prompts with other rows' answers: those that the trainer took, if it did."""

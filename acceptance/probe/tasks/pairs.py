@@ -103,12 +103,9 @@ class Pairs(Sft):
         batches = [batch for snapshot in passes.snapshots for batch in snapshot.batches]
         if "evaluations" in passes.job.analyses:
             batches += [batch for evaluation in passes.training.evaluations for batch in evaluation.batches]
-        with torch.no_grad(), passes.in_mode(training=False):
+        with passes.in_mode(training=False):
             for batch in batches:
-                token_losses, _ = passes.head.by_token(
-                    partial(passes.logits, batch), batch.targets, torch.sum
-                )
-                self._reference_logps[id(batch)] = -token_losses.sum(dim=1)
+                self._reference_logps[id(batch)] = passes.token_logps(batch, batch.targets).sum(dim=1)
 
     def units(self, batch: Batch) -> int:
         if len(batch.ids) % 2:

@@ -167,14 +167,6 @@ class Policy(Sft):
             )
         ]
 
-    def _token_logps(self, batch: Batch) -> torch.Tensor:
-        run = partial(self.passes.logits, batch)
-        with torch.no_grad():
-            losses, _ = self.passes.head.by_token(
-                run, self.targets(batch), torch.sum, temperature=self.sampler.temperature
-            )
-        return -losses
-
     def _put(self, step: int) -> None:
         values: dict[int, Tensors] = {one.facts.number: one.values for one in self.passes.snapshots}
         self.passes.put(values.get(step, self.passes.initial))
@@ -189,7 +181,9 @@ class Policy(Sft):
                 for step in sorted(steps | {0} if self.variant.beta else steps):
                     self._put(step)
                     for batch in snapshot.batches:
-                        self._logps[id(batch), step] = self._token_logps(batch)
+                        self._logps[id(batch), step] = self.passes.token_logps(
+                            batch, self.targets(batch), self.sampler.temperature
+                        )
 
     def fixed_logps(self, batch: Batch, use: Use) -> Logps:
         """Returns them for the tokens that count."""
