@@ -12,7 +12,7 @@ from acceptance.errors import UsageError
 from acceptance.planning.builtin_data import row_count, training_rows
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
-from acceptance.planning.data_file import as_json_lines, read_rows
+from acceptance.planning.data_file import Form, as_json_lines, read_data
 from benchmarks.stacks import cases
 from benchmarks.stacks.rows import SPECIAL_TEXT, TEXT, TOOLS, WEIGHTED
 
@@ -20,6 +20,10 @@ ALPACA = {"instruction": "Add", "input": "1 und 2 ü", "output": "3"}
 CHAT = {"messages": [{"role": "user", "content": "Add\n1 und 2 ü"}, {"role": "assistant", "content": "3"}]}
 SHAREGPT = {"conversations": [{"from": "human", "value": "Add\n1 und 2 ü"}, {"from": "gpt", "value": "3"}]}
 LINE = json.dumps(ALPACA, ensure_ascii=False)
+
+
+def read_rows(path):
+    return read_data(path, Form()).rows
 
 
 def rows_of(tmp_path, text):
@@ -120,7 +124,7 @@ def test_blank_lines_of_a_table_are_no_rows(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"instruction;output\na;b\n", "line 2: a row needs.*'instruction;output'"),
+        ("a.csv", b"src,tgt\na,b\n", "line 2: a row needs.*'src', 'tgt'"),
         ("a.csv", b"instruction,output\na,b\na,b,c\n", "line 3: it has more cells"),
         ("a.csv", b'instruction,output\n"a,b\n', "unexpected end of data"),
         ("a.csv", "instruction,output\nü,b\n".encode("cp1252"), "line 2: this is not UTF-8"),
@@ -162,7 +166,7 @@ def test_the_answers_within_a_prompt_are_not_learnt(tmp_path):
 @pytest.mark.parametrize(
     ("row", "key"),
     [
-        (ALPACA | {"images": ["a.png"]}, "images"),
+        (ALPACA | {"videos": ["a.mp4"]}, "videos"),
         (ALPACA | {"weight": 2}, "weight"),
         ({"prompt": "a", "completion": "b", "label": False}, "label"),
         ({"text": "a", "system": "b"}, "system"),

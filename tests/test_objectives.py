@@ -10,7 +10,7 @@ from acceptance.checks.judge import judge_run
 from acceptance.errors import UsageError
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
-from acceptance.planning.data_file import read_rows
+from acceptance.planning.data_file import Form, read_data
 from acceptance.probe.for_scripts.train_acceptance import reward
 from acceptance.recipes import expect
 from tests.test_judge import Case
@@ -29,7 +29,7 @@ def planned(folder, keys, script="def letters(completions, **others): ..."):
 
 def rows_of(folder, name, text, objective):
     (folder / name).write_bytes(text.encode())
-    return read_rows(folder / name, objective=objective)
+    return read_data(folder / name, Form(objective=objective)).rows
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_a_pair_gives_two_rows_for_kto(tmp_path):
         ("kto", "prompt,completion,label\nWhy?,So.,good", "'good' is not true or false"),
         ("kto", "prompt,completion,label\nWhy?,So.,1\nWhy?,So.,0", "line 3: an earlier row"),
         ("grpo", "prompt,answer\nWhy?,1\nWhy?,2", "line 3: an earlier row"),
-        ("grpo", "question,answer\nWhy?,1", "This one has 'question', 'answer'"),
-        ("grpo", "prompt,image\nWhy?,a.png", "only text is supported"),
+        ("grpo", "task,answer\nWhy?,1", "This one has 'task', 'answer'"),
+        ("grpo", "prompt,image\nWhy?,a.png", "images go only with a dialogue"),
     ],
 )
 def test_a_row_that_cannot_be_used_is_named(tmp_path, objective, text, says):

@@ -32,15 +32,16 @@ def carry_out_plan(
 ) -> tuple[str, str]:
     """The matrix and, if there are wheels, the lock, each as one line of JSON."""
     from acceptance.pipeline.locking import make_lock
-    from acceptance.planning.cases import plan_case
+    from acceptance.planning.cases import notes_of, plan_case
     from acceptance.planning.config_file import choose_config
     from acceptance.project.matrix import job_matrix
 
     loaded = choose_config(config)
     redact.learn(loaded.config.model_dump(mode="json"))
     cases = loaded.with_needed(case)
-    for name, chosen in cases.items():
-        plan_case(name, chosen, loaded)  # A bad case is found here, before it has waited for a runner.
+    # A bad case is found here, before it has waited for a runner.
+    for note in notes_of(plan_case(name, chosen, loaded) for name, chosen in cases.items()):
+        click.echo(inert(redact(note)), err=True)
     matrix = json.dumps(job_matrix(loaded, case, gpu_wait))
     return matrix, make_lock(loaded, cases, wheels, redact).model_dump_json() if wheels else ""
 

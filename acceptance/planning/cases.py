@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from acceptance.errors import UsageError
 from acceptance.planning import builtin_data
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.data_file import MAX_BYTES, as_json_lines, read_rows
+from acceptance.planning.data_file import MAX_BYTES, Data, Form, as_json_lines
 from acceptance.planning.labelled_forms import is_labelled, numbered
 from acceptance.planning.named_files import (
     command_of,
@@ -77,6 +78,8 @@ class PlannedCase:
     named_files: list[Path] = field(default_factory=list)
     functions: dict[str, str] = field(default_factory=dict)
     """Each FILE:NAME of the case, with the file's full path."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know of how the case was read."""
 
     def as_json_lines(self, rows: list[Row]) -> str:
         """A user's prompts keep their own columns, which are the reward's."""
@@ -174,12 +177,25 @@ class PlannedCase:
         )
 
 
-def _own_rows(case: Case, path: Path) -> list[Row]:
+def _own_data(case: Case, name: str, config: ConfigFile) -> Data:
     recipe = recipe_named(case.recipe)
     limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
-    rows = read_rows(
-        path, _TINY_ROW_BYTES if limited else None, recipe.takes_classes(case), recipe.objective(case)
-    )
+    form = Form(_TINY_ROW_BYTES if limited else None, recipe.takes_classes(case), recipe.objective(case))
+    return config.read_data(name, form)
+
+
+def _unused_columns(case: Case, config: ConfigFile) -> list[str]:
+    files = [None if case.data in _BUILTIN else case.data, case.holdout and case.holdout.data]
+    return [
+        f"{file}: training never sees the column(s) {', '.join(map(repr, columns))}."
+        for file in files
+        if file and (columns := _own_data(case, file, config).left_out)
+    ]
+
+
+def _own_rows(case: Case, name: str, config: ConfigFile) -> list[Row]:
+    recipe, path = recipe_named(case.recipe), config.locate(name)
+    rows = _own_data(case, name, config).rows
     if case.trains_on_rollouts:
         return rows
     if recipe.takes_pairs(case) is False and is_pair(rows[0]):
@@ -220,7 +236,7 @@ def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, An
         )
     if case.data.startswith("builtin:"):
         raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
-    return _own_rows(case, config.locate(case.data))
+    return _own_rows(case, case.data, config)
 
 
 def _digest(planned: PlannedCase) -> str:
@@ -237,7 +253,7 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     files = {} if case.data in _BUILTIN else {"data": digest_of(rows)}
     holdout: list[Row] = []
     if case.holdout and case.holdout.data:
-        holdout = _own_rows(case, config.locate(case.holdout.data))
+        holdout = _own_rows(case, case.holdout.data, config)
         files["holdout"] = digest_of(holdout)
     elif case.holdout:
         if case.data not in _BUILTIN:
@@ -280,9 +296,14 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         command,
         list(dict.fromkeys(named.values())),
         {entry: f"{path}:{entry.rpartition(':')[2]}" for entry, path in functions.items()},
+        _unused_columns(case, config),
     )
 
 
 def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     planned = _planned(name, case, config)
     return replace(planned, settings=recorded(planned.settings))
+
+
+def notes_of(cases: Iterable[PlannedCase]) -> list[str]:
+    return list(dict.fromkeys(note for planned in cases for note in planned.notes))

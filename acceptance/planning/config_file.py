@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from acceptance.contracts.config import Case, Config, Environment, Holdout, Over
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.performance import Baseline, Budgets, Perf
 from acceptance.errors import UsageError
+from acceptance.planning.data_file import Data, Form, read_data
 from acceptance.planning.matrix import expanded
 from acceptance.planning.validation import environment_problems, problems
 from acceptance.planning.yaml_file import read_yaml
@@ -30,10 +31,18 @@ class ConfigFile:
     """The options that stand in for a file."""
     added_case: str | None = None
     """The case that was made for a model which the file does not list."""
+    data_files: dict[tuple[Path, Form], Data] = field(default_factory=dict, compare=False)
+    """Those that have been read, for all cases."""
 
     def locate(self, name: str) -> Path:
         """Paths in a config are relative to the config."""
         return self.path.absolute().parent / os.path.expanduser(name)  # noqa: PTH111 - leaves an unknown ~name as it is
+
+    def read_data(self, name: str, form: Form) -> Data:
+        path = self.locate(name)
+        if (path, form) not in self.data_files:
+            self.data_files[path, form] = read_data(path, form)
+        return self.data_files[path, form]
 
     def select(self, names: tuple[str, ...] = ()) -> dict[str, Case]:
         for name in names:

@@ -1,33 +1,52 @@
 """Reads a case's own data, and writes rows in the one form that jobs read."""
 
-import csv
 import gzip
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from acceptance.errors import UsageError
+from acceptance.planning.columns import left_out, with_usual_names
 from acceptance.planning.feedback_forms import as_feedback, with_trls_keys
 from acceptance.planning.labelled_forms import as_labelled
 from acceptance.planning.pair_forms import as_pair, is_pair
+from acceptance.planning.pictures import with_images_read
 from acceptance.planning.prompt_forms import as_prompt, prompt_texts
 from acceptance.planning.row_forms import Row, as_row, texts_of
+from acceptance.planning.table_file import table_rows
 from acceptance.planning.yaml_file import read_text
 from acceptance.probe.objectives import ON_ROLLOUTS
 
 MAX_BYTES = 32 * 2**20
 MAX_ROWS = 10_000
+MAX_IMAGE_BYTES = 64 * 2**20
 
 Placed = Iterator[tuple[str, Any]]
 """Each row, with where it stands."""
 _FIX = "Correct or remove that row."
 
 
+@dataclass(frozen=True)
+class Data:
+    rows: list[Row]
+    left_out: tuple[str, ...] = ()
+    """The columns that training never sees."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"two keys are named {next(key for key in keys if keys.count(key) > 1)!r}")
+    return value
+
+
 def _decoded(path: Path, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg}).",
@@ -48,26 +67,19 @@ def _json_lines(path: Path, text: str) -> Placed:
             yield f"line {number}", _decoded(path, line.strip(), first_line=number)
 
 
-def _table(path: Path, text: str, dialect: str) -> Placed:
-    csv.field_size_limit(MAX_BYTES)
-    reader = csv.DictReader(io.StringIO(text, newline=None), dialect=dialect, strict=True)
-    try:
-        for cells in reader:
-            if None in cells:
-                raise csv.Error(f"it has more cells than the header, which names {reader.fieldnames}")
-            if any(cell and cell.strip() for cell in cells.values()):
-                yield f"line {reader.line_num}", {key.strip(): cell for key, cell in cells.items() if cell}
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {reader.reader.line_num}: {error}.", "Save it as CSV with commas, or as TSV."
-        ) from None
-
-
 def _without_nulls(value: Any) -> Any:
     """Parquet gives each object the keys of all the others in its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _cells(column: Any) -> list[Any]:
+    """Python has no value for some of Arrow's, such as nanoseconds. Their type stands in, and is no text."""
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        return [column.type] * len(column)
 
 
 def _parquet(path: Path) -> Placed:
@@ -78,22 +90,36 @@ def _parquet(path: Path) -> Placed:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256):
             if (size := size + batch.nbytes) > MAX_BYTES:
                 raise UsageError(f"{path} holds more than {MAX_BYTES >> 20} MiB.", "Use a sample of it.")
-            for value in batch.to_pylist():
+            for cells in zip(*map(_cells, batch.columns), strict=True):
                 number += 1
-                yield f"row {number}", _without_nulls(value)
-    except (OSError, pyarrow.ArrowException) as error:
+                yield (
+                    f"row {number}",
+                    _without_nulls(_object(list(zip(batch.schema.names, cells, strict=True)))),
+                )
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}", "Check the path and the file.") from None
 
 
-def _placed(path: Path) -> Placed:
+def _lines(text: str) -> Placed:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        yield f"line {number}", {"text": line.removesuffix("\n")}
+
+
+def values_in(path: Path) -> Placed:
     name = path.name.lower()
     if name.endswith(".parquet"):
         return _parquet(path)
     text = read_text(path, "data file", MAX_BYTES, gzip.open if name.endswith(".gz") else open)
-    dialect = {".csv": "excel", ".tsv": "excel-tab"}.get(Path(name.removesuffix(".gz")).suffix)
-    if dialect:
-        return _table(path, text, dialect)
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        return table_rows(path, text, "," if suffix == ".csv" else "\t")
+    if suffix == ".txt" and not text.lstrip().startswith(("[", "{")):
+        return _lines(text)
     return _json_array(path, text) if text.lstrip().startswith("[") else _json_lines(path, text)
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, dict) and all(item is None or not str(item).strip() for item in value.values())
 
 
 def _rows_in(value: Any, classifier: str | None, objective: str | None) -> list[Row]:
@@ -116,30 +142,56 @@ def _ensure_unambiguous(row: Row, earlier: dict[str, Row], objective: str | None
         raise ValueError("an earlier row has the same text and the other label")
 
 
-def read_rows(
-    path: Path, row_bytes: int | None = None, classifier: str | None = None, objective: str | None = None
-) -> list[Row]:
-    """`classifier` is the head, if the rows are to have classes."""
+@dataclass(frozen=True)
+class Form:
+    """What a case needs its rows to be."""
+
+    row_bytes: int | None = None
+    classifier: str | None = None
+    """The head, if the rows are to have classes."""
+    objective: str | None = None
+
+
+def _ensure_fit(row: Row, first: Row, form: Form) -> None:
+    if is_pair(row) != is_pair(first):
+        raise ValueError("pairs and rows with one answer cannot stand in the same file")
+    json.dumps(row)  # Parquet has kinds of values that a job could not be handed.
+    texts = prompt_texts(row) if form.objective in ON_ROLLOUTS else texts_of(row)
+    if form.row_bytes and sum(len(text.encode()) for text in texts) > form.row_bytes:
+        raise ValueError(f"the row is too long for a tiny model, which takes {form.row_bytes:,} bytes")
+
+
+def data_from(path: Path, values: Placed, form: Form, image_folder: Path) -> Data:
     rows: list[Row] = []
     by_text: dict[str, Row] = {}
-    texts = prompt_texts if objective in ON_ROLLOUTS else texts_of
-    for place, value in _placed(path):
+    unused: dict[str, None] = {}
+    image_bytes = 0
+    for_rewards = form.objective in ON_ROLLOUTS
+    for place, given in (entry for entry in values if not _is_blank(entry[1])):
         try:
-            for row in _rows_in(value, classifier, objective):
-                rows.append(row)
-                if is_pair(row) != is_pair(rows[0]):
-                    raise ValueError("pairs and rows with one answer cannot stand in the same file")
-                json.dumps(row)  # Parquet has kinds of values that a job could not be handed.
-                _ensure_unambiguous(row, by_text, objective)
-                if row_bytes and sum(len(text.encode()) for text in texts(row)) > row_bytes:
-                    raise ValueError(f"the row is too long for a tiny model, which takes {row_bytes:,} bytes")
+            value = with_usual_names(given, for_rewards=for_rewards)
+            found = _rows_in(value, form.classifier, form.objective)
+            unused |= dict.fromkeys(() if for_rewards else left_out(value, found))
+            for row in found:
+                rows.append(with_images_read(row, image_folder))
+                image_bytes += sum(map(len, rows[-1].get("images") or ()))
+                _ensure_fit(rows[-1], rows[0], form)
+                _ensure_unambiguous(row, by_text, form.objective)
         except (ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"{path}, {place}: {error}.", _FIX) from None
         if len(rows) > MAX_ROWS:
             raise UsageError(f"{path} has more than {MAX_ROWS:,} rows.", "Use a sample of it.")
+        if image_bytes > MAX_IMAGE_BYTES * 4 / 3:  # They are in base64.
+            raise UsageError(
+                f"{path} has more than {MAX_IMAGE_BYTES >> 20} MiB of images.", "Use a sample of it."
+            )
     if not rows:
         raise UsageError(f"The data file {path} has no rows.", "Add some, or use the built-in data.")
-    return rows
+    return Data(rows, tuple(unused))
+
+
+def read_data(path: Path, form: Form) -> Data:
+    return data_from(path, values_in(path), form, path.parent)
 
 
 def _alpaca(row: Row) -> Row | None:

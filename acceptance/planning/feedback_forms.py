@@ -3,7 +3,7 @@
 from typing import Any
 
 from acceptance.planning.pair_forms import as_pair, is_pair
-from acceptance.planning.row_forms import Row, as_row
+from acceptance.planning.row_forms import Row, as_row, refuse_media
 
 _LABELS = ("label", "kto_tag")
 _WORDS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -25,6 +25,7 @@ def as_feedback(value: Any) -> list[Row]:
     """A pair gives two rows. Raises ValueError."""
     if not isinstance(value, dict):
         raise ValueError("a row must be a JSON object")
+    refuse_media(value)
     if is_pair(value):
         pair = as_pair(value)
         tools = {"tools": pair["tools"]} if "tools" in pair else {}
@@ -36,6 +37,7 @@ def as_feedback(value: Any) -> list[Row]:
         raise ValueError("a row for KTO needs a prompt and an answer, and this one has 'text'")
     if "weight" in row["messages"][-1]:
         raise ValueError("the answer that is labelled cannot have 'weight' 0")
+    refuse_media(row)
     messages = [{key: item for key, item in turn.items() if key != "weight"} for turn in row["messages"]]
     return [row | {"messages": messages, "kto_tag": label}]
 

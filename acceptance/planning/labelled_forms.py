@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acceptance.planning.row_forms import Row, parsed
+from acceptance.planning.row_forms import Row, parsed, refuse_media
 
 _TEXTS = ("text", "sentence")
 _TAGS = ("labels", "ner_tags", "tags")
@@ -41,6 +41,7 @@ def as_labelled(value: Any, head: str) -> Row:
     """Raises ValueError."""
     if not isinstance(value, dict):
         raise ValueError("a row must be a JSON object")
+    refuse_media(value)
     row = _with_class(value) if head == "sequence-classification" else _with_tags(value)
     for one in classes_of(row):
         if isinstance(one, int) and not 0 <= one < _MOST_CLASSES:

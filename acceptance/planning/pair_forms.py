@@ -16,7 +16,7 @@ def is_pair(value: Any) -> bool:
 
 
 def _turns(value: Any, key: str) -> list[Row]:
-    if isinstance(value, str) and re.match(r'\s*\{\s*"(role|content|from|value)"', value):
+    if isinstance(value, str) and re.match(r"""\s*\{\s*["'](role|content|from|value)["']""", value):
         value = parsed(value, key)
     if isinstance(value, dict) or is_chat(value):
         return messages_in([value] if isinstance(value, dict) else value, key)
@@ -37,6 +37,14 @@ def _prompt(value: Row) -> list[Row]:
     return [{"role": "user", "content": "\n".join(parts)}]
 
 
+def _ensure_no_other_prompt(value: Row) -> None:
+    for key, item in value.items():
+        if key not in (*SIDES, "system") and isinstance(item, str) and len(item.split()) > 2:
+            raise ValueError(
+                f"the pair has no prompt, and {key!r} may be one. Name it 'prompt', or remove it"
+            )
+
+
 def _dialogues(value: Row) -> list[list[Row]]:
     prompt = _prompt(value)
     if value.get("rejected_response"):
@@ -45,6 +53,7 @@ def _dialogues(value: Row) -> list[list[Row]]:
     if all(len(turns) > 1 and turns[0]["role"] != "assistant" for turns in sides):
         return sides  # Each repeats the prompt.
     if not prompt:  # It is what the two texts begin with.
+        _ensure_no_other_prompt(value)
         texts = [turns[-1]["content"] if turns else "" for turns in sides]
         shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts))  # noqa: RUF071
         prompt = [{"role": "user", "content": shared}]
@@ -57,7 +66,13 @@ def as_pair(value: Row) -> Row:
     if value.get("margin"):
         raise ValueError("'margin' bears on training, and cannot be used")
     rest = {key: item for key, item in value.items() if key not in (*_OF_PAIRS, *_PROMPTS, "input")}
-    chosen, rejected = (as_row(rest | {"messages": turns}) for turns in _dialogues(value))
+    dialogues = _dialogues(value)
+    if images := [image for turn in dialogues[0] for image in turn.get("images", ())]:
+        rest["images"] = images
+    bare = [
+        [{key: item for key, item in turn.items() if key != "images"} for turn in one] for one in dialogues
+    ]
+    chosen, rejected = (as_row(rest | {"messages": turns}) for turns in bare)
     *prompt, answer = chosen["messages"]
     if prompt != rejected["messages"][:-1]:
         raise ValueError("'chosen' and 'rejected' may differ only in their last answer")
@@ -67,4 +82,4 @@ def as_pair(value: Row) -> Row:
         raise ValueError("an answer of a pair cannot have 'weight' 0")
     prompt = [{key: item for key, item in turn.items() if key != "weight"} for turn in prompt]
     pair = {"prompt": prompt, "chosen": [answer], "rejected": rejected["messages"][-1:]}
-    return pair | ({"tools": chosen["tools"]} if "tools" in chosen else {})
+    return pair | {key: chosen[key] for key in ("tools", "images") if key in chosen}

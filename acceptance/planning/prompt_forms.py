@@ -32,6 +32,8 @@ def as_prompt(value: Any) -> Row:
         raise ValueError("a row must be a JSON object")
     refuse_media(value)
     prompt = _prompt({key: item for key, item in value.items() if item is not None})
+    for turn in prompt if isinstance(prompt, list) else ():
+        refuse_media(turn)
     last = prompt if isinstance(prompt, str) else prompt[-1]["content"] if prompt else ""
     if not last.strip():
         raise ValueError("the prompt is empty")
