@@ -2,6 +2,7 @@
 
 import errno
 import signal
+from collections.abc import Iterable
 from pathlib import Path
 
 EXIT_CODES = {"passed": 0, "rejected": 1, "inconclusive": 3}
@@ -21,6 +22,8 @@ class UsageError(AcceptanceError):
     """The command line, the config or a file that they name is wrong."""
 
     exit_code = 2
+    parts: "tuple[UsageError, ...]" = ()
+    """Set if it stands for several."""
 
 
 class RunnerError(AcceptanceError):
@@ -51,3 +54,14 @@ def describe_os_error(error: OSError) -> str:
             "The disk is full. Free some space, or move --output or TRAIN_ACCEPTANCE_CACHE, then run again."
         )
     return f"The machine refused an operation: {error}. Correct that, then run again."
+
+
+def all_of(errors: Iterable[UsageError]) -> UsageError:
+    """Returns one error that has each of them, on a line of its own."""
+    each = (one for error in errors for one in error.parts or [error])
+    distinct = list({str(error): error for error in each}.values())
+    if len(distinct) == 1:
+        return distinct[0]
+    joined = UsageError("\n- ".join([f"There are {len(distinct)} problems:", *map(str, distinct)]))
+    joined.parts = tuple(distinct)
+    return joined

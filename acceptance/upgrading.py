@@ -26,6 +26,7 @@ _FIRST_FORMAT_OF_FACT = {
     "trainer.arguments": 3,
     "updates of every AdamW group": 3,
     "field_count": 4,
+    "rows.documents": 5,
     "trace": 5,
 }
 _FIRST_FORMAT_OF_CHECK = {"eval.replay": 3, "grad.layers": 3, "model.layers": 3}

@@ -12,7 +12,7 @@ from acceptance.errors import UsageError
 from acceptance.planning.builtin_data import row_count, training_rows
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
-from acceptance.planning.data_file import Form, as_json_lines, read_data
+from acceptance.planning.data_file import DataFiles, Form, as_json_lines
 from benchmarks.stacks import cases
 from benchmarks.stacks.rows import SPECIAL_TEXT, TEXT, TOOLS, WEIGHTED
 
@@ -23,7 +23,7 @@ LINE = json.dumps(ALPACA, ensure_ascii=False)
 
 
 def read_rows(path):
-    return read_data(path, Form()).rows
+    return DataFiles().read(path, Form()).rows
 
 
 def rows_of(tmp_path, text):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from acceptance.errors import UsageError
-from acceptance.planning.data_file import Form, read_data
+from acceptance.planning.data_file import DataFiles, Form
 from acceptance.planning.pictures import as_url
 
 
@@ -19,7 +19,7 @@ def exchange(prompt, answer):
 def data_of(folder, name, content):
     text = content if isinstance(content, str) else json.dumps(content)
     (folder / name).write_text(text)
-    return read_data(folder / name, Form())
+    return DataFiles().read(folder / name, Form())
 
 
 CLEAN = [exchange("Translate\nGood day", "Guten Tag"), exchange("Name a fruit", "Figs, I think")]
@@ -130,13 +130,13 @@ def test_a_column_that_python_cannot_hold_matters_only_if_it_is_used(tmp_path):
     moment = pyarrow.array([1], pyarrow.timestamp("ns"))
     table = pyarrow.table({"prompt": ["Hi"], "completion": ["Hello"], "seen": moment})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    data = read_data(tmp_path / "a.parquet", Form())
+    data = DataFiles().read(tmp_path / "a.parquet", Form())
     assert (data.rows, data.left_out) == ([exchange("Hi", "Hello")], ("seen",))
     pyarrow.parquet.write_table(
         table.rename_columns(["prompt", "seen", "completion"]), tmp_path / "a.parquet"
     )
     with pytest.raises(UsageError, match="row 1: 'completion' must be text"):
-        read_data(tmp_path / "a.parquet", Form())
+        DataFiles().read(tmp_path / "a.parquet", Form())
 
 
 def test_plan_names_each_column_that_training_never_sees(cli, tmp_path):
@@ -182,7 +182,7 @@ def test_each_way_to_name_images_gives_the_same_row(tmp_path, row):
 def test_images_within_a_parquet_file_are_read(tmp_path):
     row = exchange("Which?", "Both") | {"images": [{"bytes": one, "path": None} for one in (RED, BLUE)]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
-    assert read_data(tmp_path / "a.parquet", Form()).rows == [WITH_IMAGES]
+    assert DataFiles().read(tmp_path / "a.parquet", Form()).rows == [WITH_IMAGES]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ MAY_NAME_THEM = (
     "probe/tiny/",
     "probe/reference/formulas.py",
     "probe/reference/models.py",
+    "probe/reference/pixels.py",
     "probe/reference/quantised.py",
 )
 LIBRARIES = "transformers|peft|trl|llamafactory|deepspeed|lightning|litgpt|bitsandbytes|torchao|kt_kernel"

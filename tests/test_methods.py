@@ -8,7 +8,7 @@ from acceptance.checks.judge import judge_run
 from acceptance.errors import UsageError
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
-from acceptance.planning.data_file import Form, read_data
+from acceptance.planning.data_file import DataFiles, Form
 from acceptance.recipes import expect
 from benchmarks.stacks import cases
 from benchmarks.stacks.cases import FACTORY, zero
@@ -49,14 +49,14 @@ PAIR = {"prompt": [ASKED], "chosen": [YES], "rejected": [NO]}
 )
 def test_each_form_of_a_pair_gives_the_same_row(tmp_path, row):
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    assert read_data(tmp_path / "rows.jsonl", Form()).rows == [PAIR]
+    assert DataFiles().read(tmp_path / "rows.jsonl", Form()).rows == [PAIR]
 
 
 def test_two_texts_are_split_where_they_part(tmp_path):
     (tmp_path / "rows.jsonl").write_text(
         json.dumps({"chosen": "The sky is blue.", "rejected": "The sky is big."})
     )
-    (row,) = read_data(tmp_path / "rows.jsonl", Form()).rows
+    (row,) = DataFiles().read(tmp_path / "rows.jsonl", Form()).rows
     assert [row[key][0]["content"] for key in PAIR] == ["The sky is", " blue.", " big."]
 
 
@@ -73,7 +73,10 @@ _OFFLOADED = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvm
         (FACTORY | {"objective": "dpo", "data": [PAIR | {"rejected": [YES]}]}, "are the same"),
         (FACTORY | {"objective": "dpo", "data": [PAIR | {"rejected": None}]}, "needs 'rejected'"),
         (FACTORY | {"objective": "dpo", "data": [PAIR | {"margin": 1}]}, "'margin' bears on training"),
-        (FACTORY | {"objective": "dpo", "data": [PAIR | {"videos": ["a.png"]}]}, "audio and video are not supported"),
+        (
+            FACTORY | {"objective": "dpo", "data": [PAIR | {"videos": ["a.png"]}]},
+            "audio and video are not supported",
+        ),
         (FACTORY | {"objective": "dpo", "holdout": True}, "the trainer's own evaluation"),
         (FACTORY | {"objective": "dpo", "args": {"stage": "rm"}}, "'objective' contradicts"),
         (FACTORY | {"args": {"stage": "ppo"}}, "no rows for stage ppo"),

@@ -10,7 +10,7 @@ from acceptance.checks.judge import judge_run
 from acceptance.errors import UsageError
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
-from acceptance.planning.data_file import Form, read_data
+from acceptance.planning.data_file import DataFiles, Form
 from acceptance.probe.for_scripts.train_acceptance import reward
 from acceptance.recipes import expect
 from tests.test_judge import Case
@@ -29,7 +29,7 @@ def planned(folder, keys, script="def letters(completions, **others): ..."):
 
 def rows_of(folder, name, text, objective):
     (folder / name).write_bytes(text.encode())
-    return read_data(folder / name, Form(objective=objective)).rows
+    return DataFiles().read(folder / name, Form(objective=objective)).rows
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_prompts_other_columns_reach_the_job_as_they_are(tmp_path):
     row = {"messages": QUESTION + ANSWER, "output": 7, "label": "x", "chosen": [1]}
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     case = planned(tmp_path, f"{GRPO}, data: rows.jsonl")
-    assert json.loads(case.as_json_lines(case.rows)) == row | {"prompt": QUESTION}
+    assert json.loads(case.as_json_lines(case.rows, is_training=True)) == row | {"prompt": QUESTION}
 
 
 def test_the_built_in_reward_takes_text_and_messages():

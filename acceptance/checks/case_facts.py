@@ -63,7 +63,7 @@ class CaseFacts:
         return self.format.expect(plan, arguments) if arguments else self.expected
 
     def roles(self, setup: Setup) -> Roles:
-        return Roles(setup, self.expected.unreached)
+        return Roles(setup, self.expected.unreached, self.expected.image_parts)
 
     def applies(self, check: str) -> bool:
         return DECLARED[check].applies_to(self.plan.settings, self.expected)

@@ -4,7 +4,8 @@ from itertools import pairwise
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
-from acceptance.checks.epochs import UNKNOWN, Epoch, Stream
+from acceptance.checks.documents import documents_covered, documents_sharded
+from acceptance.checks.epochs import UNKNOWN, Epoch, Stream, planned_epochs
 from acceptance.checks.findings import NotRunError, finding
 from acceptance.checks.labels import unless_packed_in_an_unknown_way
 from acceptance.checks.launches import LOST_CURE
@@ -14,7 +15,7 @@ from acceptance.contracts.verdict import CheckResult
 # With fewer sequences than this, two honest shuffles may well come out the same.
 _FEWEST_TO_SHUFFLE = 8
 _READS = ("rows", "rows.reading")
-_SPLIT = "Rows are split over sequences, so they do not add up to epochs."
+_SPLIT = "Rows are split over sequences, and the release that made this evidence did not follow tokens."
 
 
 def _splits(case: CaseFacts) -> bool:
@@ -41,14 +42,6 @@ def _ends_unplanned(case: CaseFacts, epochs: list[Epoch]) -> bool:
     return not (epochs[-1].complete or is_planned or len(first.steps) == expected.given_steps)
 
 
-def _planned_epochs(case: CaseFacts) -> int | None:
-    """None where training may rightly stop within an epoch."""
-    expected, trainer = case.expected, case.ranks()[0].trainer
-    if expected.ends_with_epochs:
-        return int(expected.epochs) if expected.epochs.is_integer() else None
-    return int(trainer.epochs) if trainer and trainer.whole_epochs else None
-
-
 def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
     epochs, ranks = stream.epochs(total), case.ranks()
     if not stream.seen:
@@ -63,7 +56,7 @@ def _coverage(case: CaseFacts, stream: Stream, total: int) -> CheckResult:
                 f"such as row {min(repeats) + 1}; {epoch.covered} of {total} rows were seen."
             )
             return finding("failed", message, observed=len(repeats), limit=0, ranks=ranks)
-    complete, planned = [epoch for epoch in epochs if epoch.complete], _planned_epochs(case)
+    complete, planned = [epoch for epoch in epochs if epoch.complete], planned_epochs(case)
     if planned is not None and (len(complete) != planned or len(epochs) != planned):
         rest = "" if epochs[-1].complete else f" and {epochs[-1].covered} of {total} rows of another"
         message = f"{planned} epoch(s) were planned, and the data was seen {len(complete)} time(s){rest}."
@@ -105,6 +98,8 @@ def _likeliest(case: CaseFacts, stream: Stream) -> tuple[int, CheckResult]:
 @check("data.sharding", "standard", *_READS, applies="several_ranks supervision every_row")
 @unless_packed_in_an_unknown_way
 def data_sharding(case: CaseFacts) -> CheckResult:
+    if _splits(case) and case.format.records("rows.documents"):
+        return documents_sharded(case)
     stream, size = Stream(case), case.plan.settings.sequence_parallel
     for rank, facts in (rows := stream.rows).items():
         if facts.batches != rows[leader := rank - rank % size].batches:
@@ -142,4 +137,6 @@ def data_sharding(case: CaseFacts) -> CheckResult:
 @check("data.coverage", "standard", *_READS, applies="supervision every_row")
 @unless_packed_in_an_unknown_way
 def data_coverage(case: CaseFacts) -> CheckResult:
+    if _splits(case) and case.format.records("rows.documents"):
+        return documents_covered(case)
     return finding("not-applicable", _SPLIT) if _splits(case) else _likeliest(case, Stream(case))[1]

@@ -22,6 +22,19 @@ class Epoch:
     """How many rows of the data those are."""
 
 
+def planned_epochs(case: CaseFacts) -> int | None:
+    """None where training may rightly stop within an epoch."""
+    expected, trainer = case.expected, case.ranks()[0].trainer
+    if expected.ends_with_epochs:
+        return int(expected.epochs) if expected.epochs.is_integer() else None
+    return int(trainer.epochs) if trainer and trainer.whole_epochs else None
+
+
+def drops_last(case: CaseFacts) -> bool:
+    drops, trainer = case.expected.drops_last, case.ranks()[0].trainer
+    return bool(trainer and trainer.drop_last) if isinstance(drops, Unknown) else drops
+
+
 class Stream:
     def __init__(self, case: CaseFacts) -> None:
         self._case, self.rows = case, case.each("rows", lambda facts: facts.rows)
@@ -59,12 +72,11 @@ class Stream:
 
     def epochs(self, size: int) -> list[Epoch]:
         """One ends where every row has been seen, or where a full last batch no longer fits."""
-        case, trainer = self._case, self._case.ranks()[0].trainer
+        case = self._case
         leaders = [
             self.rows[rank].batches for rank in range(0, len(self.rows), case.plan.settings.sequence_parallel)
         ]
-        drops = case.expected.drops_last
-        drops = bool(trainer and trainer.drop_last) if isinstance(drops, Unknown) else drops
+        drops = drops_last(case)
         rounds = list(zip_longest(*leaders, fillvalue=list[int]()))
         fullest = max((sum(map(len, batches)) for batches in rounds), default=0)
         epochs: list[Epoch] = []

@@ -13,6 +13,7 @@ from acceptance.checks.outcomes import counts, outcome, was_judged
 from acceptance.checks.rollouts import rollouts_of
 from acceptance.checks.sameness import release_pair, twin_pair
 from acceptance.checks.specification import DECLARED
+from acceptance.contracts.expected import Supervision
 from acceptance.contracts.verdict import Extent, Judged, Scope
 
 Gaps = Callable[[CaseFacts], Iterator[str]]
@@ -61,9 +62,26 @@ def _update_gaps(case: CaseFacts) -> Iterator[str]:
         yield "One step shows nothing of the optimizer's state or the schedule. Use 'depth: standard'."
 
 
+def _image_gaps(case: CaseFacts) -> Iterator[str]:
+    if not case.plan.settings.has_images:
+        if case.plan.model and case.plan.model.has_processor:
+            yield "The model takes images, and the rows have none. Use 'data: builtin:images'."
+    elif not was_judged("data.images", case):
+        yield f"The images were not judged. {_why_lacking('data.images', case)}"
+    else:
+        images = case.each("images", lambda facts: facts.images).values()
+        if not all(facts.has_formula for facts in images):
+            yield "The reference for pixels is the model's own processor, so a fault in that would pass."
+        if any(facts.unknown for facts in images):
+            yield "The images of rows that could not be told from others were not compared."
+
+
 def _data_gaps(case: CaseFacts) -> Iterator[str]:
     if not was_judged("data.labels", case):
         return
+    yield from _image_gaps(case)
+    if was_judged("data.coverage", case) and (case.with_reported.supervision or Supervision()).splits:
+        return  # Each token was accounted for.
     rows = list(case.each("rows", lambda facts: facts.rows).values())
     if case.expected.classifies and not case.plan.data.labelled:
         yield "The script makes up its own classes. It can state 'head', and offer 'labels'."

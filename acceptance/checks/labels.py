@@ -24,6 +24,7 @@ _FINDINGS = {
     "unsupervised_last_answers": "Answers are not supervised in full",
     "unsupervised_answers": "Answers are not supervised in full",
     "unsupervised_prompts": "Prompts are not supervised, though all is to be",
+    "unsupervised_text": "Some of the text is not supervised",
     "unsupervised_endings": "The token that ends an answer is not supervised",
     "hidden_text": "The attention mask hides text",
     "attended_padding": "The attention mask does not hide the padding from the text",
@@ -58,6 +59,8 @@ def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bo
 def _found(facts: Rows, kind: str) -> Names:
     if kind in ("unpaired", "mislabelled"):
         return getattr(facts.reading, kind, None) or Names()
+    if kind == "unsupervised_text":
+        return facts.unsupervised_text or Names()
     own: Names | None = getattr(facts, kind, None)
     return own or (facts.reading.found[kind] if facts.reading else Names())
 

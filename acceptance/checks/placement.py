@@ -84,9 +84,8 @@ def some(names: list[str]) -> str:
 
 def _may_be_left_out(name: str, roles: Roles) -> bool:
     """Tells whether a linear layer may have no adapter, though all of them are to."""
-    return (
-        roles.has(name, "optional-target") or roles.has(name, "read-directly") or roles.is_idle_for_text(name)
-    )
+    is_optional = roles.has(name, "optional-target") and not roles.is_trained_for_images(name)
+    return is_optional or roles.has(name, "read-directly") or roles.is_idle(name)
 
 
 def _places(planned: Adapter, found: Placement, roles: Roles) -> Iterator[Mismatch]:
@@ -97,6 +96,7 @@ def _places(planned: Adapter, found: Placement, roles: Roles) -> Iterator[Mismat
         name
         for name in bare
         if _is_asked(planned, name, ends)
+        and not roles.is_frozen(name)
         and not any(name.startswith(f"{copy}.") for copy in unfold(found.copies))
     ]
     absent += [one for one in planned.parameters if not any(_named(name, [one]) for name in adapted)]
@@ -110,6 +110,7 @@ def _places(planned: Adapter, found: Placement, roles: Roles) -> Iterator[Mismat
         if not (_named(name, planned.parameters) or (planned.ties and name in ends))
         and not any(_is_asked(planned, alias, ends) for alias in (_aliases(name, found) if fused else [name]))
     ]
+    unasked += [name for name in adapted if roles.is_frozen(name)]
     if unasked:
         yield "the adapter", f"on {some(unasked)}", "on the target modules alone"
 

@@ -28,6 +28,9 @@ class Check:
     for_rollouts: bool = False
     """Whether only a case that trains on rollouts lists it."""
 
+    for_images: bool = False
+    """Whether only a case whose rows have images lists it."""
+
     def within(self, depth: Depth) -> bool:
         return self.depth in DEPTHS[: DEPTHS.index(depth) + 1]
 
@@ -35,6 +38,8 @@ class Check:
         if settings.serve:
             return self.for_servers
         if self.for_rollouts and not settings.trains_on_rollouts:
+            return False
+        if self.for_images and not settings.has_images:
             return False
         return getattr(settings, self.opt_in) is not None if self.opt_in else self.within(settings.depth)
 

@@ -43,13 +43,17 @@ def weight_mismatches(planned: Weights, setup: Setup, roles: Roles) -> Iterator[
     if not (found := setup.weights):
         return
     trained, frozen = (
-        [name for name in unfold(names) if not roles.is_idle_for_text(name)]
-        for names in (found.trained, found.frozen)
+        [name for name in unfold(names) if not roles.is_idle(name)] for names in (found.trained, found.frozen)
     )
-    depth = 1 + max((int(place[1]) for name in trained + frozen if (place := _LAYER.search(name))), default=0)
-    if wrong := [name for name in frozen if _is_planned(planned, name, depth)]:
+    of_text = (name for name in trained + frozen if roles.is_trained_for_images(name) is None)
+    depth = 1 + max((int(place[1]) for name in of_text if (place := _LAYER.search(name))), default=0)
+
+    def is_planned(name: str) -> bool:
+        return _is_planned(planned, name, depth) and not roles.is_frozen(name)
+
+    if wrong := [name for name in frozen if is_planned(name)]:
         yield some(wrong), "frozen", "trained"
-    if wrong := [n for n in trained if not (_is_planned(planned, n, depth) or roles.has(n, "new-head"))]:
+    if wrong := [n for n in trained if not (is_planned(n) or roles.has(n, "new-head"))]:
         yield some(wrong), "trained", "frozen"
     for pattern in planned.patterns if not planned.layers else ():
         if not any(matches(name, pattern) for name in trained + frozen):

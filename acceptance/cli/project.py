@@ -8,7 +8,7 @@ import click
 
 from acceptance.cli import options
 from acceptance.cli.options import PATH, ManyValues
-from acceptance.errors import UsageError
+from acceptance.errors import UsageError, all_of
 from acceptance.redaction import Redactor
 from acceptance.reporting.text import inert
 
@@ -32,16 +32,26 @@ def carry_out_plan(
 ) -> tuple[str, str]:
     """The matrix and, if there are wheels, the lock, each as one line of JSON."""
     from acceptance.pipeline.locking import make_lock
-    from acceptance.planning.cases import notes_of, plan_case
-    from acceptance.planning.config_file import choose_config
+    from acceptance.planning.cases import plan_cases
+    from acceptance.planning.config_file import ConfigError, choose_config
+    from acceptance.project.forecast import forecast
     from acceptance.project.matrix import job_matrix
 
-    loaded = choose_config(config)
+    try:
+        loaded = choose_config(config)
+    except ConfigError as error:
+        try:
+            if error.rest:
+                plan_cases(error.rest.config.cases, error.rest)
+        except UsageError as more:
+            raise all_of([error, more]) from None
+        raise
     redact.learn(loaded.config.model_dump(mode="json"))
     cases = loaded.with_needed(case)
-    # A bad case is found here, before it has waited for a runner.
-    for note in notes_of(plan_case(name, chosen, loaded) for name, chosen in cases.items()):
-        click.echo(inert(redact(note)), err=True)
+    planned = plan_cases(cases, loaded).values()  # A bad case is found before it has waited for a runner.
+    lines = [line for one in planned for line in (*one.notes, *forecast(one))]
+    for line in dict.fromkeys([*lines, *loaded.refusals]):
+        click.echo(inert(redact(line)), err=True)
     matrix = json.dumps(job_matrix(loaded, case, gpu_wait))
     return matrix, make_lock(loaded, cases, wheels, redact).model_dump_json() if wheels else ""
 

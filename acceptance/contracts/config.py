@@ -51,13 +51,17 @@ else:
 Objective = Literal[
     "token-mean", "rank-mean", "batch-mean", "custom", "dpo", "orpo", "simpo", "reward", "kto", "grpo", "rloo"
 ]
-Offer = Literal["model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks", "labels"]
+Offer = Literal[
+    "model", "data", "peft", "shuffle", "resume", "length", "chat", "template", "ranks", "labels", "images"
+]
 Head = Literal["causal", "seq2seq", "sequence-classification", "token-classification", "other"]
 Supervise = Literal["answers", "last-answer", "all"]
 _FOR_TRAINING = {
     "args",
     "accelerate",
+    "args_from",
     "data",
+    "rows",
     "head",
     "objective",
     "reward",
@@ -215,6 +219,7 @@ class Training(Section):
     lora: dict[str, JsonValue] = {}
     accelerate: Name | dict[str, JsonValue] | None = None
     data: Name = "builtin"
+    rows: int | None = Field(None, ge=1, le=100_000, strict=True)
     head: Head | None = None
     objective: Objective | None = None
     reward: Functions = []
@@ -258,6 +263,7 @@ class RunnerGroup(Section):
 class Case(Training, Policy):
     """One model, trained one way."""
 
+    args_from: Name | None = None
     timeout: Duration = 1800
     stall: Duration = 600
     runs_on: RunnerGroup | Names = []

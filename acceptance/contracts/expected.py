@@ -38,6 +38,14 @@ class Supervision:
     """At a length that may not be known."""
     splits: bool = False
     """Whether a row may go on in another sequence."""
+    may_split: bool = False
+    """Whether the case leaves that to its script, which names a way to."""
+    remainders: int = 0
+    """How many times an epoch may drop the text that does not fill a last sequence."""
+    overwrites_starts: bool = False
+    """Whether a start token takes the place of each packed sequence's first token."""
+    end_text: str = ""
+    """What ends a document, where that is not the tokenizer's end token."""
     unknown_packing: str = ""
     """A packing strategy that may split rows, for all that the case says."""
     isolates: bool = False
@@ -158,6 +166,8 @@ class Expected:
     given_model: Condition = True
     unreached: list[str] = field(default_factory=list)
     """Patterns of the modules that the loss gives no gradient."""
+    image_parts: dict[str, bool] = field(default_factory=dict)
+    """Where images flow: whether the tower and the projector, by their roles, are trained as the rest is."""
     may_train_everything: bool = False
     """Whether the case says nothing of an adapter, on a model of the script's own."""
     unquantised: Condition = True
@@ -186,6 +196,8 @@ class Expected:
     # The data.
     given_data: Condition = True
     supervision: Supervision | Unknown = UNSTATED
+    image_pixels: tuple[int, int] | None = None
+    """The trainer scales each image to an area between these, before the processor gets it."""
     prompt_template: bool = False
     """Whether the prompts of rollouts must be in the model's template."""
     every_row: Condition = True

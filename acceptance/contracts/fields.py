@@ -14,7 +14,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     StringConstraints,
+    ValidationError,
     model_validator,
 )
 
@@ -92,12 +94,20 @@ class Section(BaseModel):
         extra="forbid", alias_generator=lambda name: name.replace("_", "-"), serialize_by_alias=True
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            keys = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in data:
-                if key not in keys:
-                    raise ValueError(unknown_name("key", str(key), keys))
-        return data
+    def _known_keys(cls, data: Any, validate: ModelWrapValidatorHandler[Any]) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        unknown = [key for key in data if key not in keys] if isinstance(data, dict) else []
+        if not unknown:
+            return validate(data)
+        problems = [ValueError(unknown_name("key", str(key), keys)) for key in unknown]
+        errors: list[Any] = [
+            {"type": "value_error", "input": data, "ctx": {"error": one}} for one in problems
+        ]
+        try:
+            validate({key: value for key, value in data.items() if key in keys})
+        except ValidationError as others:
+            # A key that is missing may be the misspelt one.
+            errors += [one for one in others.errors() if one["loc"] and one["type"] != "missing"]
+        raise ValidationError.from_exception_data(cls.__name__, errors)

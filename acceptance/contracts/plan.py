@@ -29,6 +29,8 @@ class Settings(Training):
 
     files: dict[str, str] = {}
     """The SHA-256 of each file and each other case that the case names, by its key."""
+    has_images: bool = False
+    """Whether some of its rows have any."""
 
     @property
     def data_parallel(self) -> int:
@@ -85,6 +87,10 @@ class ModelFacts(Record):
     classifies: bool = False
     """Whether its files are of a classifier."""
     has_dropout: bool = False
+    has_processor: bool = False
+    """Whether its files have one for images or sound."""
+    unreached_by_images: list[str] = []
+    """Patterns of the tower's modules whose output the model does not use."""
 
 
 class DataFacts(Record):
@@ -97,6 +103,8 @@ class DataFacts(Record):
     """Whether every row is plain text."""
     labelled: bool = False
     """Whether the rows have classes."""
+    own_dataset: bool = False
+    """Whether they are those of the trainer's own dataset, which it reads by itself."""
 
 
 class FileAudit(Record):

@@ -53,9 +53,13 @@ class _Described(GenerateJsonSchema):
         described = super().model_schema(schema)
         for name, text in _field_docstrings(schema["cls"]):
             described["properties"][name]["description"] = text
-        if schema["cls"] is Case:  # It is expanded before the cases are read, and may supply the model.
+        if (
+            schema["cls"] is Case
+        ):  # These two are expanded before the cases are read, and may supply the model.
             described["properties"]["matrix"] = {"type": "object", "title": "Matrix"}
-            described["anyOf"] = [{"required": described.pop("required")}, {"required": ["matrix"]}]
+            described["anyOf"] = [
+                {"required": keys} for keys in (described.pop("required"), ["matrix"], ["args-from"])
+            ]
         return described
 
 

@@ -35,6 +35,7 @@ class Preparation:
     record: EnvironmentRecord
     redact: Callable[[str], str]
     recipes: list[Recipe] = field(default_factory=list)
+    images: bool = False
     import_timeout: float = 0
     mounts: list[Mount] = field(default_factory=list)
     links: dict[Path, Path] = field(default_factory=dict)
@@ -64,6 +65,7 @@ class Preparation:
             self.recipes,
             self.shared_pins,
             self.soft_pins,
+            images=self.images,
         )
 
     @property
@@ -162,7 +164,10 @@ class Preparation:
     def _undeclared(self, lease: Lease) -> ImportResult | None:
         home = self.runtime.new_home()
         python = partial(self.runtime.python, home, lease, self.import_timeout)
-        lines = [*self.environment.requirements, *recipe_needs(self.recipes, self.environment, self.wheels)]
+        lines = [
+            *self.environment.requirements,
+            *recipe_needs(self.recipes, self.environment, self.wheels, images=self.images),
+        ]
         asked_for = {canonicalize_name(Requirement(line).name) for line in lines}
         lock = self.record.installation.lock if self.record.installation else []
         platform = {package.name for package in lock if package.inherited} - asked_for

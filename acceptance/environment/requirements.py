@@ -19,17 +19,16 @@ def config_lines(environment: Environment, wheels: Iterable[Sealed]) -> list[str
     return [*environment.requirements, *others]
 
 
-def recipe_needs(recipes: Iterable[Recipe], environment: Environment, wheels: Iterable[Sealed]) -> list[str]:
+def recipe_needs(
+    recipes: Iterable[Recipe], environment: Environment, wheels: Iterable[Sealed], *, images: bool
+) -> list[str]:
     """Those that neither a candidate nor a declared fork brings."""
     brought = {
         *map(canonicalize_name, environment.replaces),
         *(m for w in wheels for m in w.candidate.modules),
     }
-    return list(
-        dict.fromkeys(
-            name for recipe in recipes for name in recipe_named(recipe).needs if name not in brought
-        )
-    )
+    needs = [*(name for recipe in recipes for name in recipe_named(recipe).needs), *["pillow"] * images]
+    return list(dict.fromkeys(name for name in needs if name not in brought))
 
 
 def unknown_extra(wheels: Iterable[Sealed], extras: Mapping[str, Collection[str]]) -> str | None:

@@ -29,6 +29,8 @@ class Resolver:
     bounds: Sequence[str] = ()
     preferred: Mapping[str, str] = field(default_factory=dict)
     """Versions that are taken wherever they will do."""
+    images: bool = False
+    """Whether some case has any."""
 
     @property
     def last(self) -> LastResolution:
@@ -38,6 +40,7 @@ class Resolver:
             self.installer.python,
             sorted(set(self.recipes)),
             extras,
+            self.images,
         ]
         return LastResolution(self.installer.root, self.wheels, settings)
 
@@ -72,7 +75,9 @@ class Resolver:
         locked = self.resolve([])
         names = [entry.package.name for entry in locked]
         lacking = [
-            need for need in recipe_needs(self.recipes, self.environment, self.wheels) if need not in names
+            need
+            for need in recipe_needs(self.recipes, self.environment, self.wheels, images=self.images)
+            if need not in names
         ]
         # llamafactory-kt installs the module llamafactory.
         doubtful = [need for need in lacking if any(need in name.split("-") for name in names)]

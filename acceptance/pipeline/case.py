@@ -23,7 +23,7 @@ from acceptance.contracts.plan import (
 )
 from acceptance.pipeline.jobs import Jobs
 from acceptance.planning.builtin_data import as_pairs
-from acceptance.planning.cases import in_form_of
+from acceptance.planning.case_rows import in_form_of
 from acceptance.planning.row_forms import Row, texts_of
 
 _TRACE = "trace"

@@ -25,6 +25,7 @@ from acceptance.pipeline.journal import Journal
 from acceptance.pipeline.launching import Site, launch
 from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
+from acceptance.planning.pictures import with_images_written
 from acceptance.planning.row_forms import Row
 from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
 from acceptance.recipes import expect
@@ -150,7 +151,9 @@ class Jobs:
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
-        path.write_text(self.planned.as_json_lines(rows), encoding="utf-8")
+        written = [with_images_written(row, self.folder / "images") for row in rows]
+        text = self.planned.as_json_lines(written, is_training=rows is self.planned.rows)
+        path.write_text(text, encoding="utf-8")
         return str(path)
 
     def _job(self, phase: str) -> Job:
@@ -176,6 +179,7 @@ class Jobs:
             analyses=wanted(self.plan, phase),
             trained_ranks=settings.ranks,
             **asked_of_the_probe(self.expected),
+            has_images=settings.has_images,
             sequence_parallel=settings.sequence_parallel,
             unused=settings.unused,
             zero_on_cpu=self.expected.uses_zero and settings.device == "cpu" and phase not in _ALONE,

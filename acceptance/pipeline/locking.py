@@ -20,6 +20,7 @@ from acceptance.errors import UsageError
 from acceptance.pipeline.request import Request
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import workspace
+from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import ConfigFile
 from acceptance.redaction import without_credentials
 
@@ -82,9 +83,13 @@ def resolvers(
             for file in (entry.candidate for entry in sealer.sealed if entry.candidate.problems):
                 raise UsageError(f"{file.filename} is broken: {file.problems[0]}.", "Build it again.")
             chosen, recipes = choose_wheels(name, environment, sealer.sealed), [case.recipe for case in cases]
-            return Resolver(
-                environment, installer(environment), chosen, extras_of(environment, pins), recipes
+            images = any(
+                plan_case(name, case, config).settings.has_images
+                for name, case in config.config.cases.items()
+                if case in cases
             )
+            extras = extras_of(environment, pins)
+            return Resolver(environment, installer(environment), chosen, extras, recipes, images=images)
 
         yield resolver
 

@@ -46,7 +46,7 @@ from acceptance.pipeline.request import Request
 from acceptance.pipeline.resuming import resumption
 from acceptance.pipeline.sealing import Sealer
 from acceptance.pipeline.workspace import probe_digest, remove_dead_containers, workspace
-from acceptance.planning.cases import notes_of, plan_case
+from acceptance.planning.cases import notes_of, plan_cases
 from acceptance.planning.models import ensure_trainable, model_source, order_model, provide_model
 from acceptance.planning.workflow import current_origin, current_tag
 from acceptance.redaction import Redactor
@@ -72,7 +72,7 @@ class Run:
         cases = config.with_needed(
             (*request.cases, *(name for name in passed if name in config.config.cases))
         )
-        self._planned = {name: plan_case(name, case, config) for name, case in cases.items()}
+        self._planned = plan_cases(cases, config)
         self._sources = {
             name: model_source(name, case.model, config, request.host.models) for name, case in cases.items()
         }
@@ -90,7 +90,7 @@ class Run:
             partial=len(cases) < len(config.config.cases),
             publish=config.config.publish,
             cases=[self._plan(name) for name in cases],
-            notes=list(map(redact, notes_of(self._planned.values()))),
+            notes=list(map(redact, notes_of(self._planned.values(), config))),
         )
         self._mounts = {key: config_mounts(entry, config) for key, entry in self._environments.items()}
         self._shared_pins = {

@@ -1,5 +1,6 @@
 """The built-in rows. Their lengths are very uneven on purpose: tidy data hides a wrong average."""
 
+import itertools
 from typing import Any
 
 _THINGS = ("lanterns", "ferries", "orchards", "kettles", "glaciers", "violins", "beehives")
@@ -10,9 +11,13 @@ _VERDICTS = ("fine", "broken", "missing")
 _CLASSES = (0, 1, 0, 0, 2, 0, 0)
 _HOLDOUT_ROWS = 7  # Divides evenly over no small number of ranks.
 _HOLDOUT_START = 90_000
+_DOCUMENT_LENGTHS = (0.3, 0.02, 2.3, 0.11, 0.7, 0.05, 1.1)
+"""In sequences."""
+_UNSPLIT_LENGTH = 100
+_CHARACTERS_PER_TOKEN = 5
 
 
-def _row(index: int) -> dict[str, Any]:
+def plain_row(index: int) -> dict[str, Any]:
     thing = _THINGS[index % len(_THINGS)]
     words = [_WORDS[(index + at) % len(_WORDS)] for at in range(_ANSWER_WORDS[index % len(_ANSWER_WORDS)])]
     answer = " ".join([f"Just {index * 7 % 90 + 10}", *words]) + "."
@@ -26,7 +31,7 @@ def _row(index: int) -> dict[str, Any]:
 
 def _chat(index: int) -> dict[str, Any]:
     """Of any five in a row: one with a system prompt, one with two exchanges, and two that are not ASCII."""
-    prompt, answer = messages = _row(index)["messages"]
+    prompt, answer = messages = plain_row(index)["messages"]
     if index % 5 == 0:
         messages.insert(0, {"role": "system", "content": f"You are clerk {index}.\nBe brief."})
     elif index % 5 == 2:
@@ -43,15 +48,53 @@ def row_count(global_batch: int, accumulation: int) -> int:
 
 
 def training_rows(count: int, *, unmasked: bool = False, chat: bool = False) -> list[dict[str, Any]]:
-    rows = [(_chat if chat else _row)(index) for index in range(count)]
+    rows = [(_chat if chat else plain_row)(index) for index in range(count)]
     if unmasked:
         for index, row in enumerate(rows):
             row["train_on_prompt"] = index % 2 == 0
     return rows
 
 
+def _document(index: int, characters: float) -> str:
+    """Every line has the document's number and its own, so that any piece of it tells where it is from."""
+    text = f"Log {index}."
+    for line in itertools.count():
+        if len(text) >= characters:
+            break
+        thing, verdict = _THINGS[(index + line) % len(_THINGS)], _VERDICTS[line * line % len(_VERDICTS)]
+        aside = f", {_SCRIPTS[index % len(_SCRIPTS)]}" if (index + line) % 5 == 4 else ""
+        text += f"{' ' if line % 3 else chr(10)}The {thing} {index}-{line} were {verdict}{aside}."
+    return text
+
+
+def is_bytewise(model: str) -> bool:
+    """Tells whether the model's tokenizer has a token for each byte."""
+    return model.startswith("tiny:") and "/" not in model
+
+
+def characters_in(tokens: int, bytewise: bool) -> int:
+    """Returns enough text for that many tokens of any usual tokenizer."""
+    return tokens * (1 if bytewise else _CHARACTERS_PER_TOKEN)
+
+
+def documents(count: int, length: int | None, bytewise: bool, start: int = 0) -> list[dict[str, Any]]:
+    """Returns `count` rows of text, or with a packed sequence's `length`, enough for so many of those."""
+    size = characters_in(length or _UNSPLIT_LENGTH, bytewise)
+    texts: list[str] = []
+    characters = 0
+    while characters < size * count if length else len(texts) < count:
+        share = _DOCUMENT_LENGTHS[len(texts) % len(_DOCUMENT_LENGTHS)]
+        texts.append(_document(start + len(texts), share * size))
+        characters += len(texts[-1])
+    return [{"text": text} for text in texts]
+
+
+def held_out_documents(length: int | None, bytewise: bool) -> list[dict[str, Any]]:
+    return documents(_HOLDOUT_ROWS, length, bytewise, _HOLDOUT_START)
+
+
 def holdout_rows() -> list[dict[str, Any]]:
-    return [_row(_HOLDOUT_START + index) for index in range(_HOLDOUT_ROWS)]
+    return [plain_row(_HOLDOUT_START + index) for index in range(_HOLDOUT_ROWS)]
 
 
 def _labelled(index: int, head: str) -> dict[str, Any]:
@@ -77,6 +120,7 @@ def as_pairs(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             "prompt": row["messages"][:-1],
             "chosen": row["messages"][-1:],
             "rejected": [{"role": "assistant", "content": f"No idea{', sorry' * (at * 5 % 7)} ({at})."}],
+            **({"images": row["images"]} if "images" in row else {}),
         }
         for at, row in enumerate(rows)
     ]

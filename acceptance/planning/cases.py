@@ -3,20 +3,26 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from acceptance.contracts.base import digest_of
 from acceptance.contracts.config import Case, Overfit, Policy, Training
-from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.plan import CasePlan, DataFacts, Settings
-from acceptance.errors import UsageError
-from acceptance.planning import builtin_data
+from acceptance.errors import UsageError, all_of
 from acceptance.planning.arguments import lora_arguments, trainer_arguments
+from acceptance.planning.case_rows import (
+    BUILTIN,
+    Rows,
+    builtin_holdout,
+    row_count,
+    rows_of_file,
+    training_rows,
+)
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.data_file import MAX_BYTES, Data, Form, as_json_lines
+from acceptance.planning.data_file import MAX_BYTES, as_json_lines
 from acceptance.planning.labelled_forms import is_labelled, numbered
 from acceptance.planning.named_files import (
     command_of,
@@ -27,7 +33,7 @@ from acceptance.planning.named_files import (
 )
 from acceptance.planning.pair_forms import is_pair
 from acceptance.planning.row_forms import Row
-from acceptance.planning.twins import builtin_row_count, ensure_equivalent
+from acceptance.planning.twins import ensure_equivalent
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
 from acceptance.recipes._mentions import mentions_in
@@ -35,29 +41,13 @@ from acceptance.recipes._objectives import set_by_the_script
 from acceptance.recipes._recipe import Vocabulary
 from acceptance.redaction import for_the_record, without_credentials
 
-_BUILTIN = ("builtin", "builtin:unmasked")
-# A tiny model has a token for each byte, and 2,048 positions. The rest is for the template.
-_TINY_ROW_BYTES = 1800
-_MOST_ROWS_IN_A_STEP = 10_000
+MOST_ROWS = 1_000_000
+"""Of all the cases that are planned together."""
 
 
 def recorded(settings: Settings) -> Settings:
     """As today's evidence holds them. That of earlier releases had more values in the clear."""
     return Settings.model_validate(for_the_record(settings.model_dump(mode="json")))
-
-
-def in_form_of(case: Case, rows: list[Row]) -> list[Row]:
-    """Returns rows of the gate's own with what KTO or a trainer on rollouts reads."""
-    if case.trains_on_rollouts:
-        return builtin_data.as_prompts(rows)
-    return builtin_data.as_feedback(rows) if recipe_named(case.recipe).objective(case) == "kto" else rows
-
-
-def _builtin_holdout(case: Case, training: list[Row]) -> list[Row]:
-    rows = builtin_data.holdout_rows()
-    if classifier := recipe_named(case.recipe).takes_classes(case):
-        return builtin_data.with_classes(len(rows), classifier, held_out=True)
-    return builtin_data.as_pairs(rows) if training and is_pair(training[0]) else in_form_of(case, rows)
 
 
 @dataclass(frozen=True)
@@ -80,10 +70,12 @@ class PlannedCase:
     """Each FILE:NAME of the case, with the file's full path."""
     notes: list[str] = field(default_factory=list)
     """What the user should know of how the case was read."""
+    has_own_dataset: bool = False
+    """Whether `rows` are those that the trainer reads from its own dataset."""
 
-    def as_json_lines(self, rows: list[Row]) -> str:
+    def as_json_lines(self, rows: list[Row], *, is_training: bool) -> str:
         """A user's prompts keep their own columns, which are the reward's."""
-        are_the_users = rows is self.rows and self.case.data not in _BUILTIN
+        are_the_users = is_training and self.case.data not in BUILTIN
         return as_json_lines(rows, as_they_are=self.case.trains_on_rollouts and are_the_users)
 
     @property
@@ -100,7 +92,7 @@ class PlannedCase:
 
     @property
     def evaluation_rows(self) -> list[Row]:
-        return self.holdout or _builtin_holdout(self.case, self.rows)
+        return self.holdout or builtin_holdout(self.case, self.rows)
 
     @property
     def policy(self) -> Policy:
@@ -168,79 +160,29 @@ class PlannedCase:
         copies = Counter(first.setdefault(json.dumps(row), at) for at, row in enumerate(self.rows))
         forms = [] if self.settings.trains_on_rollouts else self.rows
         return DataFacts(
-            sha256=hashlib.sha256(self.as_json_lines(self.rows).encode()).hexdigest(),
+            sha256=hashlib.sha256(self.as_json_lines(self.rows, is_training=True).encode()).hexdigest(),
             rows=len(self.rows),
             copies={index: count for index, count in copies.items() if count > 1},
             holdout_rows=len(self.holdout),
             text=bool(forms) and all("text" in row for row in forms),
             labelled=any(map(is_labelled, forms)),
+            own_dataset=self.has_own_dataset,
         )
-
-
-def _own_data(case: Case, name: str, config: ConfigFile) -> Data:
-    recipe = recipe_named(case.recipe)
-    limited = case.model.startswith("tiny:") and not recipe.cuts_rows(case)
-    form = Form(_TINY_ROW_BYTES if limited else None, recipe.takes_classes(case), recipe.objective(case))
-    return config.read_data(name, form)
-
-
-def _unused_columns(case: Case, config: ConfigFile) -> list[str]:
-    files = [None if case.data in _BUILTIN else case.data, case.holdout and case.holdout.data]
-    return [
-        f"{file}: training never sees the column(s) {', '.join(map(repr, columns))}."
-        for file in files
-        if file and (columns := _own_data(case, file, config).left_out)
-    ]
-
-
-def _own_rows(case: Case, name: str, config: ConfigFile) -> list[Row]:
-    recipe, path = recipe_named(case.recipe), config.locate(name)
-    rows = _own_data(case, name, config).rows
-    if case.trains_on_rollouts:
-        return rows
-    if recipe.takes_pairs(case) is False and is_pair(rows[0]):
-        problem = (
-            f"{path} holds pairs of 'chosen' and 'rejected', and the case does not train on preferences."
-        )
-        raise UsageError(problem, "Set 'objective' to dpo, orpo, simpo or reward.")
-    if recipe.takes_pairs(case) and not is_pair(rows[0]):
-        raise UsageError(
-            f"{path} holds no pairs, and the case trains on preferences.",
-            "Give each row 'chosen' and 'rejected'.",
-        )
-    for number, row in enumerate(rows, 1):
-        if refusal := recipe.refuses(case, row):
-            raise UsageError(f"{path}, row {number}: {refusal[0]}", refusal[1])
-    return rows
-
-
-def _training_rows(name: str, case: Case, config: ConfigFile, args: dict[str, Any]) -> list[Row]:
-    if case.serve:
-        return []
-    size, accumulation = recipe_named(case.recipe).batch(args)
-    batch = size * (case.ranks // case.sequence_parallel)
-    if batch * accumulation > _MOST_ROWS_IN_A_STEP:
-        raise UsageError(
-            f"cases.{name}.args: one step would take more than {_MOST_ROWS_IN_A_STEP:,} rows.",
-            "Lower per_device_train_batch_size or gradient_accumulation_steps.",
-        )
-    if case.data in _BUILTIN:
-        unmasked, chat = case.data == "builtin:unmasked", recipe_named(case.recipe).takes_chats(case)
-        rows = builtin_data.training_rows(builtin_row_count(name, config), unmasked=unmasked, chat=chat)
-        if classifier := recipe_named(case.recipe).takes_classes(case):
-            return builtin_data.with_classes(len(rows), classifier)
-        return (
-            builtin_data.as_pairs(rows)
-            if recipe_named(case.recipe).takes_pairs(case)
-            else in_form_of(case, rows)
-        )
-    if case.data.startswith("builtin:"):
-        raise UsageError(f"cases.{name}.data: {unknown_name('data', case.data, _BUILTIN)}")
-    return _own_rows(case, case.data, config)
 
 
 def _digest(planned: PlannedCase) -> str:
     return digest_of(planned.settings.model_dump(mode="json", exclude_defaults=True))
+
+
+def _holdout(name: str, case: Case, config: ConfigFile, rows: list[Row]) -> Rows:
+    if case.holdout and case.holdout.data:
+        own = rows_of_file(case, case.holdout.data, config)
+        if any("images" in row for row in own.rows):
+            raise UsageError(f"cases.{name}.holdout: held-out rows cannot have images.", "Use rows of text.")
+        return own
+    if case.holdout and case.data not in BUILTIN:
+        raise UsageError(f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there.")
+    return Rows(builtin_holdout(case, rows) if case.holdout else [])
 
 
 def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
@@ -249,18 +191,12 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         trainer_arguments(name, case),
         case.accelerate if isinstance(case.accelerate, dict) else None,
     )
-    rows = _training_rows(name, case, config, args)
-    files = {} if case.data in _BUILTIN else {"data": digest_of(rows)}
-    holdout: list[Row] = []
+    training = training_rows(name, case, config, args)
+    held_out = _holdout(name, case, config, training.rows)
+    rows, holdout = training.rows, held_out.rows
+    files = {} if case.data in BUILTIN else {"data": digest_of(rows)}
     if case.holdout and case.holdout.data:
-        holdout = _own_rows(case, case.holdout.data, config)
         files["holdout"] = digest_of(holdout)
-    elif case.holdout:
-        if case.data not in _BUILTIN:
-            raise UsageError(
-                f"cases.{name}.holdout: own data needs its own held-out rows.", "Set 'data' there."
-            )
-        holdout = _builtin_holdout(case, rows)
     if not case.trains_on_rollouts:
         rows, holdout = numbered(rows, rows + holdout), numbered(holdout, rows + holdout)
     command, named = command_of(case.script or [], config)
@@ -279,7 +215,8 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         ensure_equivalent(name, twin, config, rows, other.rows)
         files[f"same-as {twin}"] = _digest(other)
     stated = case.model_dump(mode="json", include=set(Training.model_fields))
-    settings = Settings.model_validate(without_credentials(stated) | {"files": files})
+    derived = {"files": files, "has-images": any(row.get("images") for row in rows)}
+    settings = Settings.model_validate(without_credentials(stated) | derived)
     trained = set(map(json.dumps, rows)) if holdout and expect(settings).evaluates_holdout else set()
     for number in (number for number, row in enumerate(holdout, 1) if json.dumps(row) in trained):
         raise UsageError(f"cases.{name}.holdout: row {number} is also a training row.", "Remove it from one.")
@@ -296,7 +233,8 @@ def _planned(name: str, case: Case, config: ConfigFile) -> PlannedCase:
         command,
         list(dict.fromkeys(named.values())),
         {entry: f"{path}:{entry.rpartition(':')[2]}" for entry, path in functions.items()},
-        _unused_columns(case, config),
+        [*config.changes.get(name, ()), *training.notes, *held_out.notes],
+        training.is_trainers_own,
     )
 
 
@@ -305,5 +243,33 @@ def plan_case(name: str, case: Case, config: ConfigFile) -> PlannedCase:
     return replace(planned, settings=recorded(planned.settings))
 
 
-def notes_of(cases: Iterable[PlannedCase]) -> list[str]:
-    return list(dict.fromkeys(note for planned in cases for note in planned.notes))
+def _ensure_few_rows(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise UsageError(
+            f"The cases have more than {MOST_ROWS:,} rows together.",
+            "Set 'rows' in them, or choose some with --case.",
+        )
+
+
+def plan_cases(cases: Mapping[str, Case], config: ConfigFile) -> dict[str, PlannedCase]:
+    """Raises one UsageError for all that is wrong with them. Their rows are counted before any is made."""
+    errors, counts = {}, {}
+    for name, case in cases.items():
+        try:
+            counts[name] = row_count(name, with_files_read(name, case, config), config)
+        except UsageError as error:
+            errors[name] = error
+        _ensure_few_rows(sum(counts.values()))
+    planned = {}
+    for name in counts:
+        try:
+            planned[name] = plan_case(name, cases[name], config)
+        except UsageError as error:
+            errors[name] = error
+    if errors:
+        raise all_of(errors[name] for name in cases if name in errors)
+    return planned
+
+
+def notes_of(cases: Iterable[PlannedCase], config: ConfigFile) -> list[str]:
+    return list(dict.fromkeys([*config.refusals, *(note for planned in cases for note in planned.notes)]))

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from acceptance.checks.catalog import DECLARED
 from acceptance.contracts.config import Case, Config, Environment, Holdout, Overfit
 from acceptance.contracts.fields import unknown_name
 from acceptance.contracts.performance import Baseline, Budgets, Perf
-from acceptance.errors import UsageError
-from acceptance.planning.data_file import Data, Form, read_data
+from acceptance.errors import UsageError, all_of
+from acceptance.planning.args_from import Importer
+from acceptance.planning.data_file import DataFiles
 from acceptance.planning.matrix import expanded
-from acceptance.planning.validation import environment_problems, problems
+from acceptance.planning.validation import describe_all, environment_problems, problems
 from acceptance.planning.yaml_file import read_yaml
 
 DEFAULT_PATH = Path("acceptance.yml")
+MOST_CASES = 1000
 _OPT_INS: dict[str, Any] = {"overfit": Overfit, "holdout": Holdout, "baseline": Baseline, "perf": Perf}
 
 
@@ -31,18 +34,15 @@ class ConfigFile:
     """The options that stand in for a file."""
     added_case: str | None = None
     """The case that was made for a model which the file does not list."""
-    data_files: dict[tuple[Path, Form], Data] = field(default_factory=dict, compare=False)
-    """Those that have been read, for all cases."""
+    files: DataFiles = field(default_factory=DataFiles, compare=False)
+    changes: dict[str, list[str]] = field(default_factory=dict)
+    """For each case that has `args-from`: how it differs from its file."""
+    refusals: list[str] = field(default_factory=list)
+    """For each file that a glob finds and that gets no case: why."""
 
     def locate(self, name: str) -> Path:
         """Paths in a config are relative to the config."""
         return self.path.absolute().parent / os.path.expanduser(name)  # noqa: PTH111 - leaves an unknown ~name as it is
-
-    def read_data(self, name: str, form: Form) -> Data:
-        path = self.locate(name)
-        if (path, form) not in self.data_files:
-            self.data_files[path, form] = read_data(path, form)
-        return self.data_files[path, form]
 
     def select(self, names: tuple[str, ...] = ()) -> dict[str, Case]:
         for name in names:
@@ -68,19 +68,17 @@ class ConfigFile:
         raise UsageError(f"{self.path}: {unknown_name('model', model, known)}")
 
 
-def describe_invalid(error: ValidationError) -> str:
-    first = error.errors()[0]
-    place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
-    if first["type"] == "value_error":
-        problem = str(first["ctx"]["error"])
-    elif first["type"] == "missing":
-        problem = "this key is required. Add it."
-    elif first["type"] in ("model_type", "dict_type"):
-        problem = "a mapping of keys to values is expected here."
-    else:
-        shown = "" if isinstance(first["input"], dict | list) else f", not {first['input']!r}"
-        problem = f"{first['msg']}{shown}."
-    return f"{place}: {problem}" if place else problem
+class ConfigError(UsageError):
+    """All that is wrong with a config. `rest` has the cases that are not concerned, if those can be told."""
+
+    def __init__(self, errors: list[UsageError], rest: ConfigFile | None) -> None:
+        super().__init__(str(all_of(errors)))
+        self.parts = tuple(errors)
+        self.rest = rest
+
+
+class _TooLargeError(UsageError):
+    pass
 
 
 def _completed(case: Case, shared: Environment) -> Case:
@@ -100,25 +98,69 @@ def _completed(case: Case, shared: Environment) -> Case:
     return case.model_copy(update=update)
 
 
-def _validated(data: Any, source: object) -> Config:
+def _written_out(data: Any, importer: Importer, errors: list[str]) -> dict[str, Any]:
+    """Returns the cases, with one for each combination of a matrix, and for each file of a glob."""
+    cases: dict[str, Any] = {}
+    for name, case in data["cases"].items():
+        try:
+            for full_name, keys in (one for pair in expanded(name, case) for one in importer.cases(*pair)):
+                if full_name in cases:
+                    raise ValueError(f"cases.{name}: two cases are named {full_name}. Rename or remove one.")
+                if len(cases) == MOST_CASES:
+                    raise _TooLargeError(f"The config has more than {MOST_CASES:,} cases.", "Split it.")
+                cases[full_name] = keys
+        except _TooLargeError:
+            raise
+        except (ValueError, UsageError) as error:
+            errors.append(str(error))
+    return cases
+
+
+def _case_errors(config: Config) -> Iterator[tuple[str, str]]:
+    for name, case in config.cases.items():
+        environment = _completed(case, config.environment).environment
+        for problem in (*problems(case), *environment_problems(environment)):
+            yield name, f"cases.{name}: {problem}"
+
+
+def _sound_part(data: Any, errors: list[str]) -> Config | None:
+    """Returns the config without the cases that have errors, which are added to `errors`."""
     try:
-        config = Config.model_validate(expanded(data))
+        config = Config.model_validate(data)
     except ValidationError as error:
-        raise UsageError(f"{source}: {describe_invalid(error)}") from None
-    except ValueError as error:
-        raise UsageError(f"{source}: {error}") from None
-    for name, case in config.cases.items():
-        for problem in problems(case):
-            raise UsageError(f"{source}: cases.{name}: {problem}")
-    config.cases = {name: _completed(case, config.environment) for name, case in config.cases.items()}
-    for name, case in config.cases.items():
-        for problem in environment_problems(case.environment):
-            raise UsageError(f"{source}: cases.{name}: {problem}")
+        errors += describe_all(error)
+        places = [one["loc"] for one in error.errors()]
+        if not all(len(place) > 1 and place[0] == "cases" for place in places):
+            return None
+        unsound = {place[1] for place in places}
+        rest = {name: case for name, case in data["cases"].items() if name not in unsound}
+        # What is wrong only since a case is gone would mislead.
+        names_none = all("same-as" not in case and "serve" not in case for case in rest.values())
+        return _sound_part(data | {"cases": rest}, errors) if rest and names_none else None
+    found = list(_case_errors(config))
+    errors += [problem for _, problem in found]
+    if found and any(case.twins or case.serve for case in config.cases.values()):
+        return None
+    sound = (item for item in config.cases.items() if item[0] not in dict(found))
+    config.cases = {name: _completed(case, config.environment) for name, case in sound}
     return config
 
 
+def _validated(data: Any, path: Path, source: object) -> ConfigFile:
+    errors: list[str] = []
+    importer = Importer(path.absolute().parent, data.get("environment"))
+    if isinstance(data.get("cases"), dict):
+        data = data | {"cases": _written_out(data, importer, errors)}
+    config = _sound_part(data, errors) if data.get("cases") or not errors else None
+    imported = (importer.files, importer.changes, importer.refusals)
+    file = ConfigFile(path, config, (), None, *imported) if config else None
+    if errors or file is None:
+        raise ConfigError([UsageError(f"{source}: {error}") for error in errors], file)
+    return file
+
+
 def load_config(path: Path) -> ConfigFile:
-    return ConfigFile(path, _validated(read_yaml(path, "config"), path))
+    return _validated(read_yaml(path, "config"), path, path)
 
 
 def _case_name(model: str) -> str:
@@ -163,4 +205,4 @@ def choose_config(path: Path | None, model: str | None = None, **keys: str | int
     name = _case_name(model)
     case = {"model": model} | given
     words = tuple(word for key, value in case.items() for word in (f"--{key}", str(value)))
-    return ConfigFile(DEFAULT_PATH, _validated({"cases": {name: case}}, "the quick start"), words)
+    return replace(_validated({"cases": {name: case}}, DEFAULT_PATH, "the quick start"), quick_start=words)

@@ -3,8 +3,9 @@
 import gzip
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,7 @@ def _lines(text: str) -> Placed:
         yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
-def values_in(path: Path) -> Placed:
+def _values_in(path: Path) -> Placed:
     name = path.name.lower()
     if name.endswith(".parquet"):
         return _parquet(path)
@@ -150,6 +151,8 @@ class Form:
     classifier: str | None = None
     """The head, if the rows are to have classes."""
     objective: str | None = None
+    first: int | None = None
+    """Set if only so many of the file's rows are taken."""
 
 
 def _ensure_fit(row: Row, first: Row, form: Form) -> None:
@@ -161,13 +164,13 @@ def _ensure_fit(row: Row, first: Row, form: Form) -> None:
         raise ValueError(f"the row is too long for a tiny model, which takes {form.row_bytes:,} bytes")
 
 
-def data_from(path: Path, values: Placed, form: Form, image_folder: Path) -> Data:
+def data_from(path: Path, values: Iterable[tuple[str, Any]], form: Form, image_folder: Path) -> Data:
     rows: list[Row] = []
     by_text: dict[str, Row] = {}
     unused: dict[str, None] = {}
     image_bytes = 0
     for_rewards = form.objective in ON_ROLLOUTS
-    for place, given in (entry for entry in values if not _is_blank(entry[1])):
+    for place, given in values:
         try:
             value = with_usual_names(given, for_rewards=for_rewards)
             found = _rows_in(value, form.classifier, form.objective)
@@ -190,8 +193,30 @@ def data_from(path: Path, values: Placed, form: Form, image_folder: Path) -> Dat
     return Data(rows, tuple(unused))
 
 
-def read_data(path: Path, form: Form) -> Data:
-    return data_from(path, values_in(path), form, path.parent)
+class DataFiles:
+    """Reads each file once, for all the cases of a config."""
+
+    def __init__(self) -> None:
+        self._values: dict[Path, list[tuple[str, Any]] | UsageError] = {}
+        self._data: dict[tuple[Path, Form], Data] = {}
+
+    def values(self, path: Path) -> list[tuple[str, Any]]:
+        """Returns the rows as the file has them, each with its place, up to one more than the limit."""
+        if path not in self._values:
+            try:
+                filled = (entry for entry in _values_in(path) if not _is_blank(entry[1]))
+                self._values[path] = list(islice(filled, MAX_ROWS + 1))
+            except UsageError as error:
+                self._values[path] = error
+        found = self._values[path]
+        if isinstance(found, UsageError):
+            raise found
+        return found
+
+    def read(self, path: Path, form: Form) -> Data:
+        if (path, form) not in self._data:
+            self._data[path, form] = data_from(path, self.values(path)[: form.first], form, path.parent)
+        return self._data[path, form]
 
 
 def _alpaca(row: Row) -> Row | None:

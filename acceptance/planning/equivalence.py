@@ -58,7 +58,7 @@ def _expectation(settings: Settings) -> Expected:
 def _normal_form(settings: Settings, python: str | None) -> dict[str, Any]:
     """`python` stands in where the case states none."""
     recipe = recipe_named(settings.recipe)
-    form = _with_sets_sorted(settings.model_dump(mode="json"), _SETS)
+    form = _with_sets_sorted(settings.model_dump(mode="json", exclude={"has_images"}), _SETS)
     form["environment"] = _environment(form["environment"], python)
     form["lora"] = _with_sets_sorted(recipe.lora(settings), _SETS_OF_PEFT)
     # A script may ignore what it is handed, and is held to an argument only where its case states it.

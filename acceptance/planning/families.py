@@ -118,6 +118,18 @@ def unreached(config: Config, *, one_step: bool = False) -> list[str]:
     return sorted([*patterns, *(f"layers.{number}" for number in for_images)])
 
 
+def unreached_by_images(config: Config) -> list[str]:
+    """SigLIP's pooling head is not used, nor what follows the layer whose hidden states LLaVA takes."""
+    vision = config.get("vision_config") or {}
+    patterns = ["vision_*.head"] if "siglip" in str(vision.get("model_type")) else []
+    taken = config.get("vision_feature_layer", config.get("vision_feature_layers"))
+    depth = vision.get("num_hidden_layers")
+    if taken is None or not isinstance(depth, int):
+        return patterns
+    last = max(number % (depth + 1) for number in (taken if isinstance(taken, list) else [taken]))
+    return [*patterns, *(f"encoder.layers.{number}" for number in range(last, depth)), "post_layernorm"]
+
+
 def has_dropout(config: Config) -> bool:
     settings = config | _text_config(config)
     rates = (value for key, value in settings.items() if "drop" in key or "jitter" in key)

@@ -25,7 +25,7 @@ def load_host() -> "Host":
     from pydantic import ValidationError
 
     from acceptance.contracts.host import Host
-    from acceptance.planning.config_file import describe_invalid
+    from acceptance.planning.validation import describe_all
     from acceptance.planning.yaml_file import read_yaml
 
     if (path := _host_file()) is None:
@@ -33,7 +33,7 @@ def load_host() -> "Host":
     try:
         host = Host.model_validate(read_yaml(path, "host settings"))
     except ValidationError as error:
-        raise UsageError(f"{path}: {describe_invalid(error)}") from None
+        raise UsageError(f"{path}: {' '.join(describe_all(error))}") from None
 
     def located(folder: str) -> str:
         return str(path.parent / os.path.expanduser(os.path.expandvars(folder)))  # noqa: PTH111

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from acceptance.contracts.fields import unknown_name
@@ -52,6 +53,25 @@ def _exclusions(given: Any, axes: dict[str, list[Choice]]) -> list[dict[str, str
     return [{axis: str(value) for axis, value in entry.items()} for entry in given]
 
 
+def _settings(keys: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(keys, dict):
+        yield path, keys
+    for key, value in keys.items() if isinstance(keys, dict) else ():
+        yield from _settings(value, f"{path}{key}.")
+
+
+def _ensure_apart(choices: dict[str, Choice]) -> None:
+    """The case would have the name of a choice that it does not follow."""
+    stated = [(axis, *setting) for axis, choice in choices.items() for setting in _settings(choice[2])]
+    for (axis, path, value), (other, its_path, its_value) in itertools.combinations(stated, 2):
+        overlaps = path.startswith(its_path) or its_path.startswith(path)
+        if axis != other and overlaps and (path, value) != (its_path, its_value):
+            raise ValueError(
+                f"{axis} {str(choices[axis][1])!r} and {other} {str(choices[other][1])!r} both set "
+                f"{min(path, its_path).rstrip('.')}. Set it on one axis, or exclude that combination."
+            )
+
+
 def _combinations(name: str, case: dict[str, Any]) -> list[tuple[str, Any]]:
     matrix, shared = case["matrix"], {key: value for key, value in case.items() if key != "matrix"}
     if not isinstance(matrix, dict) or not matrix.keys() - {"exclude"}:
@@ -63,6 +83,7 @@ def _combinations(name: str, case: dict[str, Any]) -> list[tuple[str, Any]]:
     for choices in itertools.product(*axes.values()):
         values = {axis: str(choice[1]) for axis, choice in zip(axes, choices, strict=True)}
         if not any(entry.items() <= values.items() for entry in excluded):
+            _ensure_apart(dict(zip(axes, choices, strict=True)))
             keys = shared
             for choice in choices:
                 keys = _merged(keys, choice[2])
@@ -72,18 +93,11 @@ def _combinations(name: str, case: dict[str, Any]) -> list[tuple[str, Any]]:
     return cases
 
 
-def expanded(config: Any) -> Any:
+def expanded(name: str, case: Any) -> list[tuple[str, Any]]:
     """Raises ValueError. A name follows from the case's own choices, so adding a choice renames nothing."""
-    if not (isinstance(config, dict) and isinstance(config.get("cases"), dict)):
-        return config
-    cases: dict[str, Any] = {}
-    for name, case in config["cases"].items():
-        try:
-            own = _combinations(name, case) if isinstance(case, dict) and "matrix" in case else [(name, case)]
-        except ValueError as error:
-            raise ValueError(f"cases.{name}.matrix: {error}") from None
-        for full_name, keys in own:
-            if full_name in cases:
-                raise ValueError(f"cases.{name}: two cases are named {full_name}. Rename or remove one.")
-            cases[full_name] = keys
-    return config | {"cases": cases}
+    if not (isinstance(case, dict) and "matrix" in case):
+        return [(name, case)]
+    try:
+        return _combinations(name, case)
+    except ValueError as error:
+        raise ValueError(f"cases.{name}.matrix: {error}") from None

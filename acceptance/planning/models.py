@@ -150,11 +150,18 @@ def facts_of(folder: Path, settings: Settings, revision: str | None = None) -> M
         shape=families.shape_of(config),
         classifies=families.classifies(config),
         has_dropout=families.has_dropout(config),
+        has_processor=any(folder.glob("*processor_config.json")),
+        unreached_by_images=families.unreached_by_images(config),
     )
 
 
 def ensure_trainable(plan: CasePlan) -> None:
     settings = plan.settings
+    if settings.has_images and plan.model and not plan.model.has_processor:
+        raise RunnerError(
+            f"The rows have images, and {settings.model} has no processor for them.",
+            "Name an image-text model, or use rows of text.",
+        )
     if refusal := recipe_named(settings.recipe).why_untrainable(stated(plan)):
         reason, fix = refusal
         raise RunnerError(f"The {settings.recipe} recipe cannot train {settings.model}: {reason}.", fix)
@@ -183,6 +190,7 @@ def order_model(
         "half": recipe.stores_half(settings),
         "remote": recipe.trusts_model_code(settings),
         "shape": wanted_shape(settings, plan.mentions),
+        "images": settings.has_images,
     }
     if source.original is None:
         kind, *variants = source.name.split("+")

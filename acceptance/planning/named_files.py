@@ -1,6 +1,5 @@
 """The files of settings and the scripts that a case names."""
 
-import json
 import os
 import re
 import symtable
@@ -11,7 +10,7 @@ from typing import Any
 from acceptance.contracts.config import Case
 from acceptance.errors import UsageError
 from acceptance.planning.config_file import ConfigFile
-from acceptance.planning.yaml_file import MAX_BYTES, read_text, read_yaml
+from acceptance.planning.yaml_file import MAX_BYTES, read_json, read_text, read_yaml
 from acceptance.recipes import recipe_named
 from acceptance.recipes._deepspeed import FILE_KEY
 from acceptance.recipes._hugging_face import with_full_state
@@ -23,13 +22,7 @@ _IMPORT = re.compile(r"(?m)^\s*(?:from\s+(\w+)\s+import|import\s+([\w, ]+))")
 
 def _json(place: str, given: Any, config: ConfigFile) -> dict[str, Any]:
     if isinstance(given, str):
-        place = str(path := config.locate(given))
-        try:
-            given = json.loads(read_text(path, "JSON file", MAX_BYTES))
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"{path}, line {error.lineno}: {error.msg}.", "Correct the JSON there."
-            ) from None
+        return read_json(config.locate(given), "JSON file")
     if not isinstance(given, dict):
         raise UsageError(f"{place} holds no keys.", "Give a mapping, or the name of a JSON file with one.")
     return given

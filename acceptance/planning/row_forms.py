@@ -187,7 +187,7 @@ def _validate(dialogue: list[Row]) -> None:
 
 
 def _named_images(value: Row) -> list[Any]:
-    given = next((value[key] for key in _IMAGES if value.get(key)), [])
+    given: Any = next((value[key] for key in _IMAGES if value.get(key)), [])
     given = parsed(given, "images") if isinstance(given, str) and given.lstrip().startswith("[") else given
     return given if isinstance(given, list) else [given]
 

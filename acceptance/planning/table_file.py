@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from acceptance.errors import UsageError
 from acceptance.planning.columns import is_known
@@ -21,7 +21,7 @@ class _Record(NamedTuple):
     cells: list[str]
 
 
-def _reader(text: str, separator: str, *, spaced: bool, strict: bool) -> "csv._reader":
+def _reader(text: str, separator: str, *, spaced: bool, strict: bool) -> Any:
     return csv.reader(
         io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=spaced, strict=strict
     )

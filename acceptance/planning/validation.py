@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
 from acceptance.checks.catalog import ADJUSTABLE, DECLARED, WAIVABLE, within_depth
 from acceptance.contracts.catalog import RUN_CHECKS
 from acceptance.contracts.comparing import versions_of
@@ -10,12 +13,34 @@ from acceptance.contracts.fields import unknown_name
 from acceptance.recipes import recipe_named
 
 
+def _problem(error: ErrorDetails) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    if error["type"] in ("model_type", "dict_type"):
+        return "a mapping of keys to values is expected here."
+    shown = "" if isinstance(error["input"], dict | list) else f", not {error['input']!r}"
+    return f"{error['msg']}{shown}."
+
+
+def describe_all(invalid: ValidationError) -> list[str]:
+    """A value that fits no member of a union has an error for each member, and the first is enough."""
+    described: dict[tuple[str, str], str] = {}
+    for error in invalid.errors():
+        place = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+        own = _problem(error) if error["type"] == "value_error" else ""
+        described.setdefault((place, own), f"{place}: {_problem(error)}" if place else _problem(error))
+    return list(described.values())
+
+
 def _recipe_problems(case: Case) -> Iterator[str]:
     if (own := recipe_named(case.recipe)).lacking and not getattr(case, own.keys[0]):
         yield own.lacking
     stated = {key for key in case.model_fields_set if getattr(case, key) not in (None, {})}
     for name in (name for name in reversed(RECIPES) if name != case.recipe):
         for key in sorted(stated & set(recipe_named(name).keys) - set(own.keys)):
+            stated.remove(key)
             yield f"{key!r} belongs to the {name} recipe. Add 'recipe: {name}', or remove it."
 
 
@@ -23,9 +48,9 @@ def _policy_problems(case: Case) -> Iterator[str]:
     every = [*DECLARED, *RUN_CHECKS]
     for name in (name for name in (*case.require, *case.tolerances, *case.waive) if name not in every):
         yield unknown_name("check", name, every)
-    for name in (name for name in case.tolerances if name not in ADJUSTABLE):
+    for name in (name for name in case.tolerances if name in every and name not in ADJUSTABLE):
         yield f"{name} has no tolerance. These do: {', '.join(ADJUSTABLE)}."
-    for name in case.waive:
+    for name in (name for name in case.waive if name in every):
         if name not in WAIVABLE:
             early = ", ".join(name for name in WAIVABLE if within_depth(name, "smoke"))
             yield f"{name} cannot be waived; only standard and full checks can, and {early}."
@@ -34,7 +59,7 @@ def _policy_problems(case: Case) -> Iterator[str]:
 
 
 def _requirement_problems(case: Case) -> Iterator[str]:
-    for name in (name for name in case.require if name != "env.as-user"):
+    for name in (name for name in case.require if name in (*DECLARED, *RUN_CHECKS) and name != "env.as-user"):
         if name in RUN_CHECKS:
             yield f"{name} judges every run as a whole. Remove it from 'require'."
         elif DECLARED[name].for_rollouts and not case.trains_on_rollouts:

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import json
 import re
 import zlib
 from collections.abc import Callable
@@ -121,6 +122,14 @@ def _copy_children(node: yaml.Node) -> None:
         node.value = [(copy.copy(key), copy.copy(value)) for key, value in node.value]
 
 
+def _ruling_key(parent: str, key: str) -> str:
+    """Returns the key whose rules hold for a value. An axis of a matrix is the path to one."""
+    if parent in ("matrix", "exclude"):
+        *above, last = key.split(".")
+        return "env" if above[-1:] == ["env"] else last
+    return "" if parent == "cases" else key
+
+
 def _retag(root: yaml.Node, path: Path) -> None:
     """Corrects YAML 1.1's guesses, and refuses duplicate keys."""
     pending: list[tuple[yaml.Node, str]] = [(root, "")]
@@ -142,7 +151,7 @@ def _retag(root: yaml.Node, path: Path) -> None:
             _refuse_duplicate_keys(node, path)
             for key, value in node.value:
                 inherits = name == "env" or key.tag == _TAG + "merge"
-                pending.append((value, name if inherits else "" if name == "cases" else str(key.value)))
+                pending.append((value, name if inherits else _ruling_key(name, str(key.value))))
 
 
 def read_yaml(path: Path, what: str) -> dict[str, Any]:
@@ -161,4 +170,14 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(data, dict):
         raise UsageError(f"The {what} {path} holds no keys.", "It must be a YAML mapping.")
+    return data
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, what, MAX_BYTES))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}.", "Correct the JSON there.") from None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path} holds no keys.", "It must be a JSON object.")
     return data

@@ -67,6 +67,13 @@ class Job:
     supervise: str = "answers"
     template: str | None = None
     """Whose rendering rows are compared with; see Supervision."""
+    splits: bool = False
+    """Whether packing may split a row over sequences. The next two are as in Supervision."""
+    overwrites_starts: bool = False
+    end_text: str = ""
+    has_images: bool = False
+    image_pixels: list[int] | None = None
+    """The least and the greatest area to which the trainer scales an image."""
     optimizer: str | None = None
     """The formula that its updates are to follow, whatever its class."""
     evaluates: bool = False

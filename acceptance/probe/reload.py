@@ -13,10 +13,11 @@ from .blame import as_own, candidates_in, lacks_memory
 from .job import Job
 from .recorder import Recorder, describe
 from .reference import models
-from .reference.kept import KeptLogits, at_text, logits_file
+from .reference.kept import AFTER_AN_IMAGE, KeptLogits, at_text, logits_file
 from .reference.recording import CannotRebuildError
 from .reference.streaming import Streamed
 from .reference.weights import Files
+from .subject.architecture import Reference
 from .subject.batch import Batch, Call
 from .subject.finding import adapters_of, architecture_of
 from .tensors import norm, ratio, relative_error
@@ -86,9 +87,12 @@ class _Reloading:
             raise CannotRebuildError("only a causal model can be read a layer at a time")
         copied = models.modules_that_an_adapter_copies(kept.folder)
         torch.cuda.is_available = lambda: False  # Or a model's code would choose kernels for the GPU.
-        remote = models.trusts_model_code(self._job)
+        with_tower = models.class_with_tower(kept.reference)
+        reference = Reference(with_tower, remote=models.trusts_model_code(self._job) and not with_tower)
         with _declining():
-            self._streamed = Streamed(files, kept.dtype, copied, self._recorder.heartbeat, remote=remote)
+            self._streamed = Streamed(
+                files, kept.dtype, copied, self._recorder.heartbeat, reference=reference
+            )
         self._model = self._streamed.model
 
     def _logits(self, choices: routing.Choices) -> torch.Tensor:
@@ -106,11 +110,19 @@ class _Reloading:
             for sample in samples:
                 call = sample.call.changed(lambda tensor: tensor.to(device))
                 logits.append(architecture.run(call, sample).logits.float().cpu())
+            if kept.with_image and not self._streamed:  # A streamed model has no tower.
+                call = kept.with_image.changed(lambda tensor: tensor.to(device))
+                logits.append(
+                    architecture.run(call, architecture.read_call(call))
+                    .logits[0, -AFTER_AN_IMAGE:]
+                    .float()
+                    .cpu()
+                )
         return at_text(logits, samples, kept.positions)
 
     def _trainers(self, logits: torch.Tensor) -> torch.Tensor:
         """A trainer may pad the vocabulary."""
-        return logits[:, : self._reference_logits.shape[1]]
+        return logits[: len(self._reference_logits), : self._reference_logits.shape[1]]
 
     def _effect_and_error(self) -> tuple[float, float]:
         """Returns how far the loaded files move the logits, and how far that is from what training did."""

@@ -25,10 +25,12 @@ Sharding = Literal["replicated", "fsdp2", "zero1", "zero2", "zero3"]
 RecordedRole = Literal[
     "bias-or-norm",
     "idle-for-text",
+    "image-tower",
     "lora-a",
     "matrix",
     "new-head",
     "optional-target",
+    "projector",
     "read-directly",
     "two-projections",
 ]
@@ -379,6 +381,33 @@ READINGS = (
 )
 
 
+class Rounds(Fact):
+    """A round is one micro-batch on each data-parallel group."""
+
+    most_tokens: int
+    shared: int
+    """How many sequences stood on several groups in the same round."""
+
+
+class Documents(Fact):
+    """Where packing splits rows: what became of the data's tokens, over all ranks and the whole run."""
+
+    times: dict[int, int]
+    """How many tokens were seen that many times."""
+    limit: int
+    """The length of a sequence."""
+    rounds: Rounds
+    unseen: list[int]
+    """The length of each document of which nothing was seen, the longest first."""
+    cut: Names
+    """Documents of which only some tokens were seen."""
+    gaps: Names
+    """Those that lack tokens between two seen ones, and not whole sequences of them."""
+    unterminated: Names
+    unexplained: Names
+    """These two are micro-batches with a sequence that is not made of pieces of documents."""
+
+
 class Rows(Fact):
     """The data rows behind this rank's batches, and how they were labelled."""
 
@@ -406,6 +435,34 @@ class Rows(Fact):
     misnumbered: Names = Names()
     """Micro-batches whose position ids do not count up through an answer."""
     reading: Reading | None = None
+    unsupervised_text: Names | None = None
+    """Where packing splits plain text: micro-batches in which some of it is not supervised."""
+    documents: Documents | None = None
+
+
+IMAGE_FINDINGS = ("misprocessed", "other_pixels", "miscounted", "supervised", "mistyped", "misplaced")
+
+
+class Images(Fact):
+    """The images in this rank's batches, of the steps that are kept."""
+
+    rows: int
+    """How many rows with images were compared with the processor's pixels."""
+    unknown: int
+    """How many micro-batches were not, since some row in them could not be told from others."""
+    has_formula: bool
+    """Whether the processor itself was compared with a formula."""
+    found: dict[str, Names]
+    """Each finding of the kinds in IMAGE_FINDINGS."""
+
+
+class ImageReach(Fact):
+    """How far logits move when one of two rows gets another image."""
+
+    own: Number
+    """Those after it, in its row."""
+    other: Number
+    """Those before it, and those of the other row."""
 
 
 ROLLOUT_FINDINGS = (
@@ -638,6 +695,8 @@ class RankEvidence(Fact):
     """The relative distance of the B matrices from those of the uninterrupted run."""
     rows: Rows | None = None
     rollouts: Rollouts | None = None
+    images: Images | None = None
+    image_reach: ImageReach | None = None
     coverage: Coverage | None = None
     replay: list[Replay] | None = None
     slope: list[Slope] | None = None

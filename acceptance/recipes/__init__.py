@@ -24,7 +24,13 @@ def stated(case: Any) -> Stated:
         required = tuple(case.policy.require)
         given = Stated(case.settings, dict(case.args), dict(case.lora), case.model, case.data.text, required)
         mentions = None if case.mentions is None else tuple(case.mentions)
-        return replace(given, rows=case.data.rows, has_labels=case.data.labelled, mentions=mentions)
+        return replace(
+            given,
+            rows=case.data.rows,
+            has_labels=case.data.labelled,
+            has_own_dataset=case.data.own_dataset,
+            mentions=mentions,
+        )
     recipe = recipe_named(case.recipe)
     return Stated(case, recipe.arguments(case), recipe.lora(case), None)
 
@@ -54,7 +60,8 @@ def expect(case: CasePlan | Settings, reported: Arguments | None = None) -> Expe
     no_baseline = case.no_baseline if isinstance(case, CasePlan) else None
     has_no_twins = isinstance(case, CasePlan) and not case.policy.twins
     own = under_deepspeed(settings, recipe_named(settings.recipe).expect(given))
-    own = with_head(given, replace(own, unreached=given.model.unreached if given.model else []))
+    unreached = [*given.model.unreached, *given.model.unreached_by_images] if given.model else []
+    own = with_head(given, replace(own, unreached=unreached))
     own = with_reference_loss(settings, own)
     quantised = own.quantised_on_loading or (given.model and given.model.quantised)
     sliced = "Under sequence parallelism, ranks cannot each run rows of their own."

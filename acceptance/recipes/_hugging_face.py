@@ -10,7 +10,7 @@ from acceptance.contracts.expected import UNSTATED, Condition, Expected, Supervi
 from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
 from acceptance.probe.preference import OBJECTIVES
-from acceptance.recipes import _deepspeed, _methods, _objectives, _optimizer, _peft
+from acceptance.recipes import _deepspeed, _images, _methods, _objectives, _optimizer, _peft
 from acceptance.recipes._recipe import Arguments, Recipe, Stated
 
 CUSTOM = Unknown("The case's objective is custom, so it cannot be recomputed from logits.")
@@ -234,6 +234,7 @@ class WithArguments(Recipe):
             sharding="fsdp2" if sharded else settings.sharding or UNSTATED,
             checkpointing=stated.any_of("gradient_checkpointing"),
             supervision=usual and _supervision(stated),
+            image_parts=_images.trained_parts(args, by_default=True) if settings.has_images else {},
             shuffles=not ordered,
             seeds=(args.get("seed"), args.get("data_seed")),
             packs=stated.any_of("packing", "neat_packing"),

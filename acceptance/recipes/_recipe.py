@@ -6,6 +6,8 @@ from typing import Any
 from acceptance.contracts.config import Case, Objective, Overfit, Training
 from acceptance.contracts.expected import Condition, Expected, Unknown
 from acceptance.contracts.plan import ModelFacts, Settings
+from acceptance.probe.objectives import ON_ROLLOUTS
+from acceptance.probe.preference import OBJECTIVES
 
 Arguments = dict[str, Any]
 
@@ -24,6 +26,8 @@ class Stated:
     """What a Trainer said that it was given, once it has run. It never decides which checks apply."""
     rows: int = 0
     has_labels: bool = False
+    has_own_dataset: bool = False
+    """Whether the rows are those of the trainer's own dataset."""
     mentions: tuple[str, ...] | None = None
     """What the case's own script names. None if that is not known, as in evidence before format 4."""
 
@@ -63,6 +67,8 @@ class Recipe:
     lacking = ""
     files: tuple[str, ...] = ()
     """Arguments that may name a JSON file. Planning puts its content in their place."""
+    on_answers = (*OBJECTIVES, *ON_ROLLOUTS, "kto")
+    """The objectives that plain text will not do for."""
 
     def validate(self, name: str, case: Case) -> None:
         """Raises UsageError for arguments that the trainer or the probe cannot take."""
@@ -106,6 +112,28 @@ class Recipe:
     def takes_chats(self, case: Training) -> bool:
         """Whether built-in rows may have several turns, system prompts and any script."""
         return True
+
+    def takes_documents(self, case: Training) -> bool:
+        """Whether built-in rows are plain text."""
+        return False
+
+    def split_length(self, case: Training) -> int | None:
+        """Returns the length of a sequence, if the case states a packing that splits rows."""
+        return None
+
+    def takes_images(self, case: Training) -> bool:
+        """Whether built-in rows have images, though the case does not ask for them."""
+        return False
+
+    def refuses_images(self, case: Training) -> tuple[str, str] | None:
+        """Returns why the case cannot train on images, and the fix."""
+        if self.objective(case) in (*ON_ROLLOUTS, "kto") or case.head not in (None, "causal"):
+            return "they go only with SFT or a preference loss.", "Use rows of text."
+        return None
+
+    def has_dataset(self, case: Training) -> bool:
+        """Whether its arguments name a dataset of the trainer's own, in the place of the case's rows."""
+        return False
 
     def refuses(self, case: Training, row: dict[str, Any]) -> tuple[str, str] | None:
         """What in a row the trainer would ignore, and the fix."""

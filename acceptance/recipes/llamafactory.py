@@ -1,5 +1,7 @@
 """LLaMA-Factory, and KTransformers through it."""
 
+import math
+import re
 from dataclasses import replace
 
 from acceptance.contracts.config import Case, Objective, Training
@@ -8,6 +10,7 @@ from acceptance.contracts.plan import Settings
 from acceptance.errors import UsageError
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.recipes._hugging_face import CUSTOM, OnTrainer, asked_dtype
+from acceptance.recipes._images import factory_templates, tiny_family, trained_parts
 from acceptance.recipes._methods import OF_PREFERENCE, names_in, objective_of, on_pairs, preference_of
 from acceptance.recipes._objectives import on_labelled_answers
 from acceptance.recipes._peft import STARTED, adapter_of
@@ -33,6 +36,8 @@ _STAGES = {
     "kto": {"stage": "kto"},
 }
 _CUTOFF, _EMBEDDING_RATE = 2048, 1e-6
+_ROWS_PACKED_AT_ONCE = 1000
+_LEAST_PIXELS, _MOST_PIXELS = 32 * 32, 768 * 768
 
 
 def _adapter(stated: Stated) -> Adapter | Unknown:
@@ -65,10 +70,31 @@ def _optimizer(stated: Stated, known: Optimizer) -> Optimizer:
     return replace(known, rates=rates, optional_rates=True, usual_groups=False)
 
 
+def _remainders(stated: Stated) -> int:
+    """Each worker packs its share of the rows in batches, and drops what is left of each."""
+    workers = max(int(stated.number("preprocessing_num_workers")), 1)
+    at_once = stated.number("preprocessing_batch_size") or _ROWS_PACKED_AT_ONCE
+    return workers * math.ceil(stated.rows / workers / at_once)
+
+
+def _with_images(stated: Stated, known: Expected) -> Expected:
+    """With a processor, it tells the Trainer to average each micro-batch by itself."""
+    if stated.model and stated.model.has_processor and known.objective == "token-mean":
+        known = replace(known, objective=stated.settings.objective or "batch-mean")
+    if not stated.settings.has_images:
+        return known
+    parts = trained_parts(stated.args, by_default=False)
+    if not known.weights and parts["projector"]:
+        del parts["projector"]  # Its "all" leaves the projector out, and a name may take it in.
+    least, most = (int(stated.number(f"image_{end}_pixels")) for end in ("min", "max"))
+    return replace(known, image_parts=parts, image_pixels=(least or _LEAST_PIXELS, most or _MOST_PIXELS))
+
+
 def _with_data(stated: Stated, known: Expected) -> Expected:
     stage, usual = stated.args.get("stage", "sft"), stated.args.get("template", "default") == "default"
     pairs = objective_of(stated.args)
-    if pairs == "kto" and stated.any_of("dataset", "tokenized_path"):
+    given = stated.has_own_dataset or stated.without("dataset tokenized_path", "replaces the case's data")
+    if pairs == "kto" and not given:
         pairs = None  # Its labels are in rows that the probe does not read.
     other, reads_text = stage not in ("sft", "pt") and not pairs, stage == "pt" and stated.text
     supervision = known.supervision and replace(
@@ -76,6 +102,9 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
         own_template=not usual,
         own_lead_in=not usual,
         splits=reads_text and stated.args.get("packing") is not False,
+        remainders=_remainders(stated),
+        overwrites_starts=True,
+        end_text="<|end_of_text|>" if stated.args.get("template") == "llama3" else "",
         isolates=stated.any_of("neat_packing"),
         template="exported" if usual else "maybe-exported",
         template_name=str(stated.args.get("template", "default")),
@@ -90,11 +119,11 @@ def _with_data(stated: Stated, known: Expected) -> Expected:
             stage != "sft" and not (reads_text or pairs),
             f"Stage {stage} does not train on prompts and answers.",
         )
-        and stated.without("dataset tokenized_path", "replaces the case's data")
+        and given
         and supervision,
         every_row=stated.without("streaming", "changes which rows make an epoch"),
         limit=int(stated.number("cutoff_len")) or _CUTOFF,
-        rows_used=int(stated.number("max_samples")),
+        rows_used=0 if stated.has_own_dataset else int(stated.number("max_samples")),
         held_out=stated.number("val_size"),
         evaluates_holdout=known.evaluates_holdout
         and not (reads_text or stated.any_of("val_size", "dataset_dir", "eval_dataset", "max_samples")),
@@ -132,6 +161,13 @@ class LlamaFactory(OnTrainer):
             )
         if case.head not in (None, "causal"):
             raise UsageError(f"{place}.head: LLaMA-Factory trains causal models.", "Remove the key.")
+        pins = ["".join(line.split()) for line in case.environment.requirements]
+        if re.match(r"qwen.*_vl", tiny_family(case.model) or "") and any(
+            re.match(r"torch==2\.9\b", pin) for pin in pins
+        ):
+            raise UsageError(
+                f"{place}: LLaMA-Factory refuses {case.model} on torch 2.9.", "Pin another torch."
+            )
         if isinstance(case.trains, list):
             raise UsageError(
                 f"{place}.trains: LLaMA-Factory takes no patterns.", "Use 'finetuning_type: freeze'."
@@ -162,6 +198,8 @@ class LlamaFactory(OnTrainer):
         targets = "c_attn,c_proj,c_fc" if case.model.startswith("tiny:gpt2") else "all"
         lora = {"lora_target": targets, "lora_rank": 8, "lora_alpha": 24, "lora_dropout": 0.0}
         own = {"stage": "sft", "do_train": True, "finetuning_type": "lora", "template": "default"}
+        if factory_templates(case):
+            own["template"] = factory_templates(case)[0]
         supervise = case.supervise or ("all" if case.data == "builtin:unmasked" else "")
         masks = {"all": {"train_on_prompt": True}, "last-answer": {"mask_history": True}}.get(supervise, {})
         own |= _STAGES.get(case.objective or "", {}) | (
@@ -172,6 +210,29 @@ class LlamaFactory(OnTrainer):
 
     def takes_chats(self, case: Training) -> bool:
         return case.args.get("stage") != "pt"
+
+    def takes_documents(self, case: Training) -> bool:
+        return case.args.get("stage") == "pt"
+
+    def split_length(self, case: Training) -> int | None:
+        length = case.args.get("cutoff_len", _CUTOFF)
+        splits = self.takes_documents(case) and case.args.get("packing") is not False
+        return length if splits and type(length) is int and length > 0 else None
+
+    def takes_images(self, case: Training) -> bool:
+        return self.arguments(case)["template"] in factory_templates(case) and not self.has_dataset(case)
+
+    def refuses_images(self, case: Training) -> tuple[str, str] | None:
+        args, templates = self.arguments(case), factory_templates(case)
+        if args["stage"] not in ("sft", "dpo", "rm"):
+            return f"stage {args['stage']} is judged on text alone.", "Use rows of text."
+        if args["template"] == "default" or (templates and args["template"] not in templates):
+            fix = f"Set args.template to {templates[0] if templates else 'that of the model'}."
+            return f"the template {args['template']} is not for this model's.", fix
+        return super().refuses_images(case)
+
+    def has_dataset(self, case: Training) -> bool:
+        return bool(case.args.get("dataset") and case.args.get("dataset_dir"))
 
     def refuses(self, case: Training, row: Arguments) -> tuple[str, str] | None:
         answers = [message for message in row.get("messages", ()) if message["role"] == "assistant"]
@@ -225,7 +286,7 @@ class LlamaFactory(OnTrainer):
         adam = known.adam and not stated.any_of(*_OTHER_OPTIMIZERS)
         one_rate = adam and not stated.any_of("loraplus_lr_ratio")
         return replace(
-            _with_data(stated, known),
+            _with_images(stated, _with_data(stated, known)),
             dtypes=("bf16",) if stated.any_of("pure_bf16") else known.dtypes or ("fp32", *stored),
             kt=kt,
             resumes=known.resumes

@@ -1,5 +1,6 @@
 """The user's own script. It is held only to what its case states, and to what it offers."""
 
+import math
 from dataclasses import replace
 
 from acceptance.contracts.config import Case, Training
@@ -27,6 +28,7 @@ from acceptance.recipes._recipe import Arguments, Stated
 
 _LIMITS = ("max_length", "max_seq_length", "cutoff_len")
 _SPLITTING = ("wrapped", "bfd_split", "bfd-requeue")
+_ROWS_PACKED_AT_ONCE = 1000  # By the datasets library.
 _KEEPING_ROWS_WHOLE = (None, "bfd", "ffd")
 
 
@@ -51,6 +53,8 @@ def _supervision(stated: Stated, known: Supervision) -> Supervision:
         own_template=True,
         own_lead_in=not has_template,
         splits=splits,
+        may_split=any(map(stated.may_name, _SPLITTING)),
+        remainders=math.ceil(stated.rows / _ROWS_PACKED_AT_ONCE) if strategy == "wrapped" else 0,
         unknown_packing="" if splits or strategy in _KEEPING_ROWS_WHOLE else str(strategy),
         isolates=bool(args.get("padding_free") or args.get("neat_packing"))
         or strategy not in (None, "wrapped"),
@@ -66,6 +70,13 @@ def _own_starts(stated: Stated) -> frozenset[str] | Unknown:
 
 def _own_methods(stated: Stated) -> frozenset[str]:
     return frozenset(word.removeprefix(CONFIG) for word in stated.mentions or () if word.startswith(CONFIG))
+
+
+def _other_averages(case: Training) -> tuple[str, ...]:
+    if case.objective == "batch-mean":
+        return ("batch-mean over full windows",)
+    # By design, some image-text models have transformers' Trainer average each micro-batch by itself.
+    return ("batch-mean",) if "images" in case.offers and case.objective is None else ()
 
 
 def _under_objective(known: Expected, own: Stated) -> Expected:
@@ -93,6 +104,19 @@ class Script(WithArguments):
 
     def takes_chats(self, case: Training) -> bool:
         return "chat" in case.offers
+
+    def split_length(self, case: Training) -> int | None:
+        limits = [limit for name in _LIMITS if type(limit := case.args.get(name)) is int]
+        splits = case.args.get("packing") and case.args.get("packing_strategy") in _SPLITTING
+        return max(limits) if splits and limits else None
+
+    def takes_images(self, case: Training) -> bool:
+        return "images" in case.offers
+
+    def refuses_images(self, case: Training) -> tuple[str, str] | None:
+        if "images" not in case.offers:
+            return "the script does not offer to take any.", "Add 'images' to 'offers'."
+        return super().refuses_images(case)
 
     def takes_classes(self, case: Training) -> str | None:
         """Built-in rows have classes only on request, since scripts may read `instruction` and `output`."""
@@ -142,7 +166,7 @@ class Script(WithArguments):
             if own.args.get("loss_type") == "dft" and not settings.objective
             else known.objective,
             auxiliary_loss_weight=router[0] if router else UNSTATED,
-            other_averages=("batch-mean over full windows",) if settings.objective == "batch-mean" else (),
+            other_averages=_other_averages(settings),
             may_sum_over_ranks=True,
             may_train_everything=not (
                 {"model", "peft"} & set(settings.offers)

@@ -16,7 +16,7 @@ from acceptance.contracts.verdict import CaseVerdict, CheckResult, SealedFile, V
 from acceptance.environment.archives import refusals_of
 from acceptance.environment.candidates import wanted_extras
 from acceptance.errors import RunnerError
-from acceptance.planning.cases import plan_case
+from acceptance.planning.cases import plan_cases
 from acceptance.planning.config_file import ConfigFile
 from acceptance.release.attempts import EarlierAttempts
 from acceptance.release.collecting import Collection, collect
@@ -154,7 +154,7 @@ def gate(
     only: tuple[str, ...] = (),
 ) -> Decision:
     """`only` is for a rehearsal, which may leave cases out."""
-    planned = {name: plan_case(name, case, config) for name, case in config.with_needed(only).items()}
+    planned = plan_cases(config.with_needed(only), config)
     left_out = {name: case for name, case in config.select().items() if name not in planned}
     limits = config.config.publish
     dist = read_dist(dist_folder, origin, limits)
@@ -181,7 +181,7 @@ def gate(
     verdict = conclude(deciding, subjects, checks, cases)
     verdict.untested = [SealedFile(filename=file.filename, sha256=file.sha256) for file in shipment.untested]
     verdict.dropped = dropped_cases(planned, found.runs, dist, config)
-    verdict.notes = [*_notes(index, uploaded, attempts), *shipment.notes]
+    verdict.notes = [*_notes(index, uploaded, attempts), *shipment.notes, *config.refusals]
     pending = {dist.path_of(file): file for file in shipment.released if file.filename not in uploaded}
     return Decision(
         verdict,

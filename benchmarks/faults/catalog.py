@@ -6,10 +6,12 @@ from pathlib import Path
 from benchmarks.faults import (
     beyond_formulas,
     in_excuses,
+    in_images,
     in_kt,
     in_methods,
     in_objectives,
     in_one_layer,
+    in_pretraining,
     in_rows,
     in_settings,
     in_trainers,
@@ -670,6 +672,8 @@ CONTROLLED = [
     *in_trainers.FAULTS,
     *beyond_formulas.FAULTS,
     *in_objectives.FAULTS,
+    *in_images.FAULTS,
+    *in_pretraining.FAULTS,
 ]
 """Each is run beside a healthy control with its own settings."""
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from benchmarks.healthy import equivalent, methods, objectives, trainers
+from benchmarks.healthy import equivalent, images, methods, objectives, pretraining, trainers
 from benchmarks.healthy.stack import Stack, released
 from benchmarks.healthy.sweep import drawn
 from benchmarks.stacks import kt, rows, wheels
@@ -248,3 +248,4 @@ SWEEP = {
     )
 }
 STACKS |= SWEEP | methods.STACKS | trainers.STACKS | equivalent.STACKS | objectives.STACKS
+STACKS |= images.STACKS | pretraining.STACKS

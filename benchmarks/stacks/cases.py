@@ -68,6 +68,15 @@ def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trl", *form) | keys
 
 
+def pretraining(**keys: Any) -> dict[str, Any]:
+    return FACTORY | keys | {"args": {"stage": "pt", "cutoff_len": 128} | keys.get("args", {})}
+
+
+def split_by_trl(strategy: str, **keys: Any) -> dict[str, Any]:
+    args = {"packing": True, "packing_strategy": strategy, "max_length": 96}
+    return with_trl("text", data="builtin:text", args=args, **keys)
+
+
 def on_rollouts(objective: str, *rewards: str, ranks: int = 1, **args: Any) -> dict[str, Any]:
     """TRL's GRPO or RLOO, with functions of the script as its rewards, or else with the built-in one."""
     named = {"reward": list(rewards)} if rewards else {}

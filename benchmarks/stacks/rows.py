@@ -1,5 +1,13 @@
 """Data files, for a case's `data`. write_config saves them beside the config."""
 
+import io
+import itertools
+import random
+
+from PIL import Image
+
+from acceptance.planning.pictures import as_url
+
 LETTERS = [{"instruction": chr(letter), "output": chr(letter + 1)} for letter in range(ord("a"), ord("k"))]
 QUIZ = [
     {"instruction": question, "output": answer}
@@ -63,3 +71,21 @@ EQUALLY_LONG = [
     }
     for number in range(20, 32)
 ]
+
+
+def with_images():
+    """Two rows of each three have the same text, and differ in their images alone."""
+    generator = random.Random(0)
+
+    def image(mode, kind):
+        size = (generator.randint(40, 300), generator.randint(40, 300))
+        noise = Image.frombytes("RGB", (6, 6), generator.randbytes(108)).resize(size).convert(mode)
+        noise.save(file := io.BytesIO(), kind)
+        return as_url(file.getvalue())
+
+    kinds = itertools.cycle([("RGB", "JPEG"), ("L", "PNG"), ("P", "GIF"), ("RGBA", "PNG")])
+    return [
+        {"question": "What is shown?", "answer": f"Fog, {at // 3}." if at % 3 else f"Rain {at}."}
+        | {"images": [image(*next(kinds)) for _ in range(1 + (at % 3 == 0))]}
+        for at in range(9)
+    ]

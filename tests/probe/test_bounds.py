@@ -12,6 +12,7 @@ from acceptance.probe.observers import history
 from acceptance.probe.reference.streaming import Streamed
 from acceptance.probe.reference.weights import Files
 from acceptance.probe.replaying import head
+from acceptance.probe.subject.architecture import Reference
 from acceptance.probe.tensors import relative_error, tensors_in
 from tests.probe.harness import family, load, tiny, train
 
@@ -71,7 +72,7 @@ def test_a_model_that_is_read_layer_by_layer_reloads_and_merges(tmp_path, kind, 
     trained, ids = load(folder, init_lora_weights=False, **lora).eval(), torch.arange(24).view(2, 12)
     trained.save_pretrained(tmp_path / "adapter")
     streamed = Streamed(
-        Files(folder), torch.float32, lora.get("modules_to_save", ()), lambda: None, remote=False
+        Files(folder), torch.float32, lora.get("modules_to_save", ()), lambda: None, reference=Reference()
     )
     with torch.no_grad():
         with trained.disable_adapter():

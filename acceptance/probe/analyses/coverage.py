@@ -14,7 +14,7 @@ from ..observers.history import Snapshot
 from ..recorder import joined, names
 from ..subject.model_files import expert_count
 from ..subject.names import for_any_expert
-from ..subject.roles import has_role, is_idle_for_text
+from ..subject.roles import has_role, is_idle
 from ..tasks.sft import CrossEntropy
 from ..tensors import Pairs, Tensors, Values
 from .registry import analysis
@@ -111,9 +111,9 @@ def _is_declared_unused(replayer: Replayer, name: str) -> bool:
 def _is_unreached(replayer: Replayer, name: str) -> bool:
     if has_role(name, "reward-bias"):  # A constant that is added to both rewards has no gradient.
         return True
-    batches = replayer.snapshots[0].batches
-    text_alone = not any(map(replayer.architecture.has_media, batches))
-    return text_alone and is_idle_for_text(name, replayer.job.unreached)
+    if replayer.has_other_media and not has_role(name, "for-images"):
+        return False
+    return is_idle(name, replayer.job.unreached, images=replayer.saw_images)
 
 
 def _is_used(replayer: Replayer, name: str) -> bool:

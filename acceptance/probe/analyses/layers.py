@@ -14,6 +14,7 @@ import torch
 from .. import routing
 from ..blame import NotUnderstoodError
 from ..layouts import shape_of
+from ..naming import matches
 from ..reference.deviations import of_link
 from ..reference.recording import (
     ENTRY,
@@ -36,6 +37,7 @@ from ..tensors import Pairs, Values, spread, tensors_in, whole
 from .adapter_map import AdapterMap
 from .registry import analysis
 from .replayer import Replayer
+from .tower import record_tower
 
 _ROWS = 2
 _LENGTH = 16
@@ -353,6 +355,33 @@ class _Recorder:
             Pass(ids, logits, logits_gradient, sampled, values, gradients, order, links)
         )
 
+    def _tower_layers(self) -> dict[str, torch.nn.Module]:
+        """Returns a sample of those whose output the model uses."""
+        name, stack = next(iter(stacks_of(self._architecture.body, for_images=True).items()), ("", []))
+        layers = {f"{name}.{index}": layer for index, layer in enumerate(stack)}
+        used = [
+            name for name in layers if not any(matches(name, one) for one in self._replayer.job.unreached)
+        ]
+        return {used[index]: layers[used[index]] for index in _sample_of([layers[name] for name in used], [])}
+
+    def _record_tower(self) -> None:
+        recording = self._recording
+        layers = self._tower_layers()
+        recording.tower_layers = {name: f"layer {name.rpartition('.')[2]} of the tower" for name in layers}
+        images = self._architecture.images
+        try:
+            if images is None:
+                raise CannotRebuildError("the model has no processor of transformers' for its images")
+            if None in recording.declined:
+                raise CannotRebuildError(recording.declined[None])
+            with _without_dropout(self._replayer):
+                recording.tower = record_tower(self._replayer, images, layers)
+        except CannotRebuildError as error:
+            recording.tower_declined = str(error)
+            return
+        names = [name for name in self._map.known if has_role(name, "for-images")]
+        recording.tower.gradients = self._gradient_shares(names)
+
     def record(self) -> None:
         replayer = self._replayer
         subject = replayer.subject
@@ -368,6 +397,8 @@ class _Recorder:
             changed += self._map.known
             subject.set_values(self._strengthened())
             self._record_pass()
+            if replayer.has_images and self._architecture.takes_any_text and not self._recording.is_whole:
+                self._record_tower()
         finally:
             if not replayer.interrupted:
                 subject.set_values((name, replayer.final[name]) for name in changed)
@@ -383,5 +414,6 @@ def record_layers(replayer: Replayer) -> bool:
         reason = str(error).removesuffix(".")
         recording.declined = {None: reason[:1].lower() + reason[1:]}
         recording.passes = []
+        recording.tower = None
     torch.save(recording, recording_file(replayer.job.kept, replayer.job.rank))
     return True

@@ -7,7 +7,7 @@ import torch
 from .. import routing
 from ..blame import NotUnderstoodError
 from ..encoding import IGNORED
-from ..reference.kept import KeptLogits, at_text, logits_file
+from ..reference.kept import AFTER_AN_IMAGE, KeptLogits, at_text, logits_file
 from ..subject.batch import Batch
 from ..subject.names import name_in_files
 from ..subject.roles import has_role
@@ -51,7 +51,9 @@ def _predicting_tokens(replayer: Replayer, batch: Batch) -> torch.Tensor:
 def _leak(replayer: Replayer, batch: Batch, changed: torch.Tensor, compared: torch.Tensor) -> float:
     """Returns how far the logits at the `compared` places move when the tokens at the `changed` ones do."""
     ids = _predicting_tokens(replayer, batch)
-    others = torch.where(ids == ids.max(), ids.min(), ids.max())
+    is_text = ~replayer.architecture.image_places(batch) if ids is batch.ids else torch.ones_like(ids).bool()
+    text = ids[is_text]
+    others = torch.where(ids == text.max(), text.min(), text.max()).where(is_text, ids)
     disturbed = replace(batch, call=batch.call.replacing(ids, ids.where(~changed, others)))
     with torch.no_grad():
         with routing.recorded() as choices:
@@ -141,6 +143,8 @@ def keep_logits(replayer: Replayer) -> bool:
     """Leaves the logits before and after training for the reload launch."""
     subject = replayer.subject
     samples = _samples(replayer)
+    images = replayer.architecture.images if replayer.has_images else None
+    with_image = images.sample(rows=1) if images else None
     unloadable = {
         name for name, entry in replayer.adapter.items() if entry.external or subject.kernels.adds(name)
     }
@@ -148,7 +152,8 @@ def keep_logits(replayer: Replayer) -> bool:
     def logits(values: Tensors, of_unloadable: Tensors) -> list[torch.Tensor]:
         replayer.training.unsampled.put(final=values is replayer.final)
         subject.set_values((name, (of_unloadable if name in unloadable else values)[name]) for name in values)
-        return [_logits(replayer, sample) for sample in samples]
+        of_image = [_logits(replayer, with_image)[0, -AFTER_AN_IMAGE:]] if with_image else []
+        return [*(_logits(replayer, sample) for sample in samples), *of_image]
 
     # Training mode is the one that matters, but only without dropout can it be compared.
     replayer.set_mode(training=True)
@@ -165,6 +170,7 @@ def keep_logits(replayer: Replayer) -> bool:
     is_loadable = subject.trains_weights or subject.adapters.has_config
     kept = KeptLogits(
         samples=[(sample.ids, sample.mask) for sample in samples],
+        with_image=with_image.call if with_image else None,
         positions=positions,
         initial=at_text(initial, samples, positions),
         trained=at_text(trained, samples, positions),

@@ -52,6 +52,10 @@ class Replayer(Passes):
         of_all_ranks = peers.gather(external)
         self.collective = self.subject.is_collective or any(of_all_ranks)
         """Whether ranks may wait for each other inside a pass."""
+        shown = any(self.architecture.shows_images(batch) for one in self.snapshots for batch in one.batches)
+        self.saw_images = any(peers.gather(shown))
+        """A short run may draw only rows of text. data.images holds the trainer to the rows' images."""
+        self.has_images = job.has_images or self.saw_images
         is_alike = all(other == external for other in of_all_ranks)
         self.rank_local = set() if is_alike else set(external)
         """Tensors that this rank holds for itself. All others are the same on every rank."""
@@ -59,6 +63,11 @@ class Replayer(Passes):
     @cached_property
     def size(self) -> int:
         return sum(shape_of(tensor).numel() for tensor in self.subject.tensors.values())
+
+    @cached_property
+    def has_other_media(self) -> bool:
+        """Whether the model is given something that is neither text nor images, such as sound."""
+        return any(map(self.architecture.has_other_media, self.snapshots[0].batches))
 
     @cached_property
     def is_costly(self) -> bool:

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ..following import follow, start_again_as_launcher
-from ..job import Job
+from ..job import Job, read_rows
 from .sharegpt import write_dataset
+
+_TURNS = ("messages", "prompt", "chosen", "rejected")
 
 
 def _as_options(args: dict[str, Any]) -> list[str]:
@@ -27,6 +29,19 @@ def _free_port() -> str:
     with socket.socket() as trial:
         trial.bind(("127.0.0.1", 0))
         return str(trial.getsockname()[1])
+
+
+def _write_for_load_dataset(job: Job, path: Path) -> None:
+    """With images, each turn's content is in parts, as TRL takes it."""
+    if not job.has_images:
+        shutil.copy(job.data, path)
+        return
+    from ..subject.images import as_parts
+
+    with path.open("w", encoding="utf-8") as file:
+        for row in read_rows(job.data):
+            turns = {key: list(map(as_parts, row[key])) for key in _TURNS if key in row}
+            file.write(json.dumps(turns | {"images": row.get("images", [])}) + "\n")
 
 
 def _tell(job: Job) -> list[str]:
@@ -48,7 +63,8 @@ def _tell(job: Job) -> list[str]:
     if any("{data_folder}" in word for word in job.script):
         folder = job.rank_file("rows")
         folder.mkdir()
-        places["data_folder"] = str(Path(shutil.copy(job.data, folder / "train.jsonl")).parent)
+        _write_for_load_dataset(job, folder / "train.jsonl")
+        places["data_folder"] = str(folder)
     filled = (re.sub(r"\{(\w+)\}", lambda found: places.get(found[1], found[0]), word) for word in job.script)
     command = []
     for word in filled:

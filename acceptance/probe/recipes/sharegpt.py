@@ -47,7 +47,8 @@ def _entry(job: Job, source: str, target: Path) -> dict[str, Any]:
         rows = [{"text": row.get("text") or row["messages"][-1]["content"]} for row in rows]
         entry["columns"] = {"prompt": "text"}
     else:
-        rows = list(map(_as_sharegpt, rows))
+        images = any("images" in row for row in rows)
+        rows = [_as_sharegpt(row) | ({"images": row.get("images", [])} if images else {}) for row in rows]
         entry |= {"formatting": "sharegpt", "tags": _TAGS, "ranking": "chosen" in rows[0]}
         entry["columns"] = {key: key for key in rows[0]}
     target.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..job import Job
-from ..subject.roles import has_role, is_idle_for_text
+from ..subject.roles import has_role, is_idle
 
 
 def _also_routes(module: torch.nn.Module) -> bool:
@@ -15,7 +15,11 @@ def _also_routes(module: torch.nn.Module) -> bool:
 
 
 def _would_train(job: Job, name: str, module: torch.nn.Module) -> bool:
-    if is_idle_for_text(name, job.unreached) or has_role(name, "read-directly") or _also_routes(module):
+    if (
+        is_idle(name, job.unreached, images=job.has_images)
+        or has_role(name, "read-directly")
+        or _also_routes(module)
+    ):
         return False
     return not has_role(name, "new-head")  # It is trained whole.
 

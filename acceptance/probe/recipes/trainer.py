@@ -1,6 +1,7 @@
 """transformers' Trainer, with peft."""
 
 import dataclasses
+import json
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ import transformers
 from ..blame import handing_over
 from ..job import Job, read_rows
 from ..naming import matches
-from ..subject.model_files import may_have_idle_parts
+from ..subject.images import Images, load_processor
+from ..subject.model_files import config_text, may_have_idle_parts
 from ..subject.tokenizer import load_tokenizer
 from .examples import collator_for, count_classes, examples_of
+from .image_batches import ImageBatches
 from .scaling import start_fp16_scale_low
 from .targets import ensure_targets_exist, linear_layers
 
@@ -37,6 +40,7 @@ def _arguments(job: Job) -> Any:
         "ddp_find_unused_parameters": bool(job.unreached) or may_have_idle_parts(job.model),
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "label_names": ["labels"],
+        "remove_unused_columns": not job.has_images,
     }
     chosen = {key: value for key, value in defaults.items() if key in known} | job.args
     for_the_model = ("trust_remote_code", "quantization_bit")
@@ -44,6 +48,26 @@ def _arguments(job: Job) -> Any:
         return transformers.TrainingArguments(
             output_dir=job.output, **{k: v for k, v in chosen.items() if k not in for_the_model}
         )
+
+
+def _is_only_for_images(job: Job) -> bool:
+    families = transformers.models.auto.modeling_auto
+    kind = json.loads(config_text(job.model)).get("model_type")
+    with_images = getattr(families, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", ())
+    return kind in with_images and kind not in families.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _data(job: Job, tokenizer: Any, model: Any) -> dict[str, Any]:
+    """Returns the Trainer's arguments for it."""
+    if job.has_images:
+        collator = ImageBatches(job, Images(load_processor(job.model, job.args)), tokenizer)
+        examples = [list(map(collator.example, read_rows(path))) for path in (job.data, job.holdout)]
+    else:
+        collator = collator_for(job, tokenizer, model)
+        paths = (job.data, job.holdout)[: 1 + job.evaluates]
+        examples = [examples_of(job, tokenizer, read_rows(path)) for path in paths]
+    held_out = examples[1] if job.evaluates else None
+    return {"train_dataset": examples[0], "eval_dataset": held_out, "data_collator": collator}
 
 
 def _loaded(job: Job, arguments: Any) -> Any:
@@ -62,6 +86,8 @@ def _loaded(job: Job, arguments: Any) -> Any:
         )
         options["ignore_mismatched_sizes"] = True
     model_class = getattr(transformers, _MODEL_CLASSES[job.head])
+    if job.head == "causal" and (job.has_images or _is_only_for_images(job)):
+        model_class = transformers.AutoModelForImageTextToText
     return model_class.from_pretrained(job.model, trust_remote_code=remote, **options)
 
 
@@ -96,16 +122,14 @@ def train(job: Job) -> None:
     tokenizer.padding_side = "right"
     if job.head.endswith("classification"):
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    collator = collator_for(job, tokenizer, model)
+    data = _data(job, tokenizer, model)
     trainer = transformers.Trainer(
         model=model if job.trains_weights else _adapted(job, model),
         args=arguments,
-        train_dataset=examples_of(job, tokenizer, read_rows(job.data)),
-        eval_dataset=examples_of(job, tokenizer, read_rows(job.holdout)) if job.evaluates else None,
-        data_collator=collator,
+        **data,
     )
-    if job.head != "causal":
-        # These models ignore the count of a step's targets, so the Trainer has to do the averaging.
+    if job.head != "causal" or (job.has_images and job.objective == "batch-mean"):
+        # Most of these models ignore the count of a step's targets, so the Trainer has to do the averaging.
         trainer.model_accepts_loss_kwargs = False
     trainer.train(resume_from_checkpoint=job.resume_from)
     trainer.save_model()

@@ -24,6 +24,7 @@ class ByLayer(Comparison):
 
     def _compare_ends(self, recorded: Pass, reference: Rerun, in_16_bits: Rerun | None) -> None:
         trained = self.trained(recorded, lambda weight: not weight.startswith(f"{reference.prefix}."))
+        trained = [name for name in trained if not (self.recording.tower and has_role(name, "for-images"))]
         exact = reference.ends()
         rounded = in_16_bits.ends() if in_16_bits else exact
         shape = self.shape(recorded)

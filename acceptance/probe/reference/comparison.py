@@ -22,6 +22,7 @@ from .weights import Files, Weights
 
 EMBEDDING = "the embedding"
 HEAD = "the head"
+PROJECTOR = "the projector"
 
 
 def _joined_points(
@@ -164,12 +165,16 @@ class Comparison:
         if len(set(due)) < len(due):
             raise CannotRebuildError("the model runs a layer more than once")
 
-    def facts(self) -> Iterator[wire.Part]:
+    def facts(self, compare_tower: Callable[[], None]) -> Iterator[wire.Part]:
         every = [EMBEDDING, *self.recording.layers.values(), HEAD]
         if not self.recording.passes:
             self.attempt(every, self.recording.declined[None], lambda: None)
         for passes in zip(*(recording.passes for recording in self.recordings), strict=True):
             self.attempt(every, None, partial(self.compare, _joined(list(passes))))
+        if self.recording.tower or self.recording.tower_declined:
+            of_tower = [*self.recording.tower_layers.values(), PROJECTOR]
+            self.attempt(of_tower, self.recording.tower_declined, compare_tower)
+            every = [*of_tower, *every]
         for name in every:
             yield self.parts[name].facts(name)
         if self.links.found:

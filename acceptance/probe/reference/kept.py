@@ -7,14 +7,19 @@ import torch
 
 from ..routing import Choices
 from ..subject.architecture import Reference
-from ..subject.batch import Batch
+from ..subject.batch import Batch, Call
 from ..tensors import Values
+
+AFTER_AN_IMAGE = 8
+"""How many of the last positions of a row with an image are compared."""
 
 
 @dataclass
 class KeptLogits:
     samples: list[tuple[torch.Tensor, torch.Tensor]]
     """Token ids and their mask."""
+    with_image: Call | None
+    """Where images flow: a call on one row. Its logits follow the samples'."""
     positions: int
     """How many the logits of a row have."""
     initial: torch.Tensor
@@ -42,9 +47,9 @@ def logits_file(kept: str) -> Path:
 
 
 def at_text(logits: list[torch.Tensor], samples: list[Batch], positions: int) -> torch.Tensor:
-    """Returns (N, C) from each sample's (B, U, C), without the positions of padding."""
+    """Returns (N, C) from each sample's (B, U, C), without padding. Any further logits are taken whole."""
     kept = []
-    for of_sample, sample in zip(logits, samples, strict=True):
+    for of_sample, sample in zip(logits, samples, strict=False):
         is_text = (sample.mask != 0)[:, :positions]  # type: ignore[index]
         kept.append(of_sample[:, :positions][is_text])
-    return torch.cat(kept)
+    return torch.cat([*kept, *logits[len(samples) :]])

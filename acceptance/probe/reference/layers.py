@@ -14,6 +14,7 @@ from .by_layer import ByLayer
 from .comparison import Comparison
 from .models import imported_trainers
 from .recording import recording_file
+from .tower import Tower
 from .weights import Files
 from .whole import Whole
 
@@ -30,7 +31,7 @@ def compare_layers(job: Job, recorder: Recorder) -> wire.Layers:
     else:
         comparison = ByLayer(files, recordings, recorder.heartbeat)
     return wire.Layers(
-        parts=list(comparison.facts()),
+        parts=list(comparison.facts(Tower(comparison, job).compare)),
         disorder=comparison.disorder,
         source="formulas" if comparison.by_formulas else "model code",
         dtype=cast(Any, dtype_name(recordings[0].dtype)),

@@ -75,6 +75,12 @@ def build_without_weights(files: Files, reference: Reference, dtype: torch.dtype
     return model
 
 
+def class_with_tower(reference: Reference) -> str | None:
+    """The causal model of such a family is only its text part, or there is none."""
+    has_tower = reference.is_causal and str(reference.model_class).endswith("ForConditionalGeneration")
+    return reference.model_class if has_tower and not reference.remote else None
+
+
 def load_model(job: Job, folder: str, kept: KeptLogits) -> torch.nn.Module:
     import transformers
 
@@ -85,6 +91,8 @@ def load_model(job: Job, folder: str, kept: KeptLogits) -> torch.nn.Module:
         # Another attention kernel than the trainer's, where the precision lets the two be compared.
         options["attn_implementation"] = "eager"
     reference = kept.reference
+    if with_tower := class_with_tower(reference):
+        return getattr(transformers, with_tower).from_pretrained(folder, **options).eval()
     if reference.is_causal:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
     if reference.remote or reference.model_class is None:

@@ -12,6 +12,7 @@ import torch
 from ..patching import Undo
 from ..routing import Choices
 from ..subject.architecture import Reference, stacks_of
+from ..subject.batch import Call
 from ..subject.names import canonical_name
 from ..tensors import Values, tensors_in
 
@@ -108,6 +109,20 @@ class Pass:
 
 
 @dataclass
+class TowerPass:
+    """One rank's pass with images."""
+
+    call: Call
+    places: torch.Tensor
+    """(B, T): the image tokens."""
+    layers: dict[str, Trace]
+    features: Trace
+    """What the language model is given for those tokens."""
+    gradients: Values = field(default_factory=dict)
+    """As in a Pass."""
+
+
+@dataclass
 class Recording:
     reference: Reference = field(default_factory=Reference)
     is_whole: bool = False
@@ -125,6 +140,10 @@ class Recording:
     uncovered: list[str] = field(default_factory=list)
     """Trained tensors of no known kind, which were put back to their neutral start."""
     passes: list[Pass] = field(default_factory=list)
+    tower_layers: dict[str, str] = field(default_factory=dict)
+    """Where images flow: the sampled layers' names, each with that of its part."""
+    tower: TowerPass | None = None
+    tower_declined: str | None = None
 
 
 def recording_file(kept: str, rank: int) -> Path:
@@ -179,9 +198,16 @@ def exchanged(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
 
 
 def tap_layer(
-    layer: torch.nn.Module, at_point: Callable[[Point, torch.Tensor], torch.Tensor], *, modules: bool = True
+    layer: torch.nn.Module,
+    at_point: Callable[[Point, torch.Tensor], torch.Tensor],
+    *,
+    modules: bool = True,
+    first: bool = False,
 ) -> list[Undo]:
-    """Passes the hidden state through `at_point` as it enters and leaves the layer and its modules."""
+    """Passes the hidden state through `at_point` as it enters and leaves the layer and its modules.
+
+    With `first`, other hooks get the output after it. A tower's hidden states are collected by hooks.
+    """
     calls: Counter[str] = Counter()
 
     def enter(name: str, _module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -213,5 +239,29 @@ def tap_layer(
             for hook in (enter, leave)
         )
         undos.append(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True).remove)
-        undos.append(module.register_forward_hook(after).remove)
+        undos.append(module.register_forward_hook(after, prepend=first).remove)
     return undos
+
+
+def tap_features(
+    language_model: torch.nn.Module,
+    places: torch.Tensor,
+    at_point: Callable[[Point, torch.Tensor], torch.Tensor],
+) -> Undo:
+    """Passes the images' features through `at_point`: those among the embeddings, and any for the layers."""
+
+    def tapped(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(tapped(f"{name}.{number}", item) for number, item in enumerate(value))
+        if not (torch.is_tensor(value) and value.is_floating_point()):
+            return value
+        if value.dim() == 3 and value.shape[:2] == places.shape:
+            where = places.to(value.device)
+            return value.index_put((where,), at_point(Point(name, "input"), value[where]))
+        is_for_images = value.dim() == 2 and len(value) == places.sum()
+        return at_point(Point(name, "input"), value) if is_for_images else value
+
+    def enter(_module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, {name: tapped(name, value) for name, value in kwargs.items()}
+
+    return language_model.register_forward_pre_hook(enter, with_kwargs=True, prepend=True).remove  # type: ignore[no-any-return]

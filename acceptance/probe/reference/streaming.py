@@ -21,10 +21,10 @@ class Streamed:
         kept: Collection[str],
         heartbeat: Callable[[], None],
         *,
-        remote: bool,
+        reference: Reference,
     ) -> None:
         """`kept` are modules that stay in memory, because the adapter copies them."""
-        self.model = build_without_weights(files, Reference(remote=remote), dtype)
+        self.model = build_without_weights(files, reference, dtype)
         self._is_merging = False
         self._weights = Weights(files, Adapter(), {})
         self._heartbeat = heartbeat

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from ..encoding import Encoded, encode
 from ..job import Job
+from ..marks import IMAGE
+from ..subject.images import Images, as_parts, open_image
 from ..subject.tokenizer import Tokenizer
 from .row_finder import RowFinder
 from .sequences import Decoder, Segment, Sequence
@@ -75,12 +77,17 @@ def _roles_and_texts(turns: Iterable[Turn]) -> Turns:
 
 
 class Corpus:
-    def __init__(self, job: Job, tokenizer: Tokenizer, rows: list[Row], limit: int | None) -> None:
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, rows: list[Row], limit: int | None, images: Images | None = None
+    ) -> None:
         self.job = job
         self.tokenizer = tokenizer
-        self.rows = rows
+        self._images = images
+        self._given = rows
+        self.rows = rows = [self._with_image_tokens(row) for row in rows]
+        self._image_tokens = cache(self._count_image_tokens)
         self.limit = limit
-        self.decoder = Decoder(tokenizer)
+        self.decoder = Decoder(tokenizer, images)
         self.of_text = cache(self.decoder.of_text)
         self.segments = cache(self.decoder.segments)
         self.turns = [list(self._turns_of(row)) for row in rows]
@@ -97,6 +104,21 @@ class Corpus:
         self._overhead = float(_USUAL_OVERHEAD)
         """How many tokens the template adds to a turn."""
         self.longest = 0
+
+    def _with_image_tokens(self, row: Row) -> Row:
+        """Returns the row with one image token in the place of each image's mark."""
+        if not (self._images and "images" in row):
+            return row
+        token = self.tokenizer.decode([self._images.token])
+        return row | {
+            "messages": [one | {"content": one["content"].replace(IMAGE, token)} for one in row["messages"]]
+        }
+
+    def _count_image_tokens(self, row: int) -> int:
+        paths = self.rows[row].get("images")
+        if not (self._images and paths):
+            return 0
+        return len(self._images.of_images([open_image(path, self.job.image_pixels) for path in paths]).ids)
 
     def _turns_of(self, row: Row) -> Iterator[Turn]:
         messages = row.get("messages") or [{"role": "assistant", "content": row["text"]}]
@@ -123,7 +145,11 @@ class Corpus:
         beside = [self.rows[row].get("tools"), *(message.get("tool_calls") for message in messages)]
         beside += map(thought_of, messages)
         in_turns = sum(turn.tokens for turn in self.turns[row])
-        return in_turns + sum(len(self.of_text(str(part)).ids) for part in beside if part)
+        return (
+            in_turns
+            + self._image_tokens(row)
+            + sum(len(self.of_text(str(part)).ids) for part in beside if part)
+        )
 
     def _examples(self) -> Iterator[tuple[Turns, str]]:
         """Yields rows whose text stands in no template, as the known template renders them."""
@@ -143,14 +169,14 @@ class Corpus:
         """Learns the template's text, and how many tokens they add to a turn."""
         segments = [segment for sequence in set(sequences) for segment in self.segments(sequence)]
         self._finder.learn((segment.text for segment in segments), self._examples())
-        self.longest = max((len(segment.ids) for segment in segments), default=0)
+        self.longest = max((segment.length for segment in segments), default=0)
         overheads = []
         for segment in segments:
             matches = self.matches(segment)
             if matches and all(match.complete for match in matches):
                 of_rows = sum(max(map(self._tokens, self.variants[match.row])) for match in matches)
                 turns = sum(len(match.spans) for match in matches)
-                overheads.append((len(segment.ids) - of_rows) / turns)
+                overheads.append((segment.length - of_rows) / turns)
         self._overhead = max(max(overheads, default=self._overhead), 0)
 
     def is_too_long(self, row: int, limit: int) -> bool:
@@ -158,8 +184,8 @@ class Corpus:
 
     def is_full(self, segment: Segment) -> bool:
         if self.limit:
-            return len(segment.ids) >= self.limit - SLACK
-        return len(segment.ids) > self.longest
+            return segment.length >= self.limit - SLACK
+        return segment.length > self.longest
 
     def lead_in(self, row: int, message: Row) -> int:
         """How many characters before an answer the model's own template has the model write."""
@@ -168,10 +194,21 @@ class Corpus:
         index = next(at for at, other in enumerate(self.rows[row]["messages"]) if other is message)
         return len(self.of_text(self._template.lead_in(self.rows[row], index)).text)
 
+    def _rendering_with_images(self, row: Row, images: Images, template: Template) -> Segment | None:
+        text = template.render(row | {"messages": list(map(as_parts, row["messages"]))})
+        token = self.tokenizer.decode([images.token])
+        return self.decoder.of_text(text.replace(images.mark, token)) if text else None
+
     def rendering(self, row: int) -> Segment | None:
         keys = [*self.rows[row], *(key for turn in self.turns[row] for key in turn.message)]
         exported = "exported" in (self.job.template or "")
         if not self._template or (exported and any("tool" in str(key) for key in keys)):
             return None  # An exported template knows nothing of tools.
+        if self._images and "images" in self.rows[row]:
+            return (
+                None
+                if exported
+                else self._rendering_with_images(self._given[row], self._images, self._template)
+            )
         text = self._template.render(self.rows[row])
         return self.decoder.of_text(text) if text else None

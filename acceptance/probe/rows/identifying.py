@@ -9,11 +9,13 @@ from ..job import read_rows
 from ..recorder import names
 from ..replaying.passes import Passes
 from ..subject.batch import Batch
+from ..subject.images import Images
 from ..subject.tokenizer import Tokenizer
 from .classes import as_text, is_mislabelled
 from .pairs import PairFinder, sides_of
 from .row_reader import RowReader
 from .sequences import Sequence, causal_slices, sequences_of
+from .splitting import account_for_documents
 
 _PROBLEMS = [fact.name for fact in fields(wire.Rows) if fact.type == "Names"]
 _UNKNOWN = -1
@@ -106,6 +108,14 @@ def _token_limit(passes: Passes, tokenizer: Tokenizer) -> int | None:
     return int(limit)
 
 
+def _images_in(passes: Passes) -> Images | None:
+    """Returns the processor if the batches have image tokens, though all may be hidden."""
+    architecture = passes.architecture
+    batches = (batch for snapshot in passes.snapshots for batch in snapshot.batches)
+    is_needed = passes.job.has_images or any(architecture.image_places(batch).any() for batch in batches)
+    return architecture.images if is_needed else None
+
+
 class _Data:
     """Tells the data's rows from what the reader finds. With pairs, the reader has two rows for each."""
 
@@ -124,13 +134,20 @@ class _Data:
             rows = sides_of(rows)
         elif self._has_classes:
             rows = list(map(as_text, rows))
-        self.reader = RowReader(job, tokenizer, rows, self.limit)
+        self.reader = RowReader(job, tokenizer, rows, self.limit, _images_in(passes))
         self._pairs = PairFinder(self.reader) if self._sides == 2 else None
         self.alike = dict(self._pairs.copies) if self._pairs else {}
 
     def rows_in(self, batch: Batch, sequences: list[Sequence], place: str | None) -> list[int]:
         """Without a place for findings, the batch may be of other data."""
         found = [self.reader.read(sequence, place) for sequence in sequences]
+        batch.held = [
+            [
+                [row // self._sides for row in self.reader.variants[match.row]] * match.known
+                for match in matches
+            ]
+            for matches in found
+        ]
         if self._pairs is not None:
             pairs = self._pairs.find(found)
             if pairs is None and place:
@@ -208,6 +225,7 @@ def identify_rows(passes: Passes) -> wire.Rows:
     evaluated = [sequences_of(batch, job.head, reader.tokenizer.eos) for batch in evaluated_batches]
     reader.learn([sequence for sequences in (*trained, *evaluated) for sequence in sequences])
     rows = _read_training(passes, data, trained)
+    documents = account_for_documents(passes, reader, data.count, trained) if job.splits else None
     evaluated_rows: set[int] = set()
     for batch, sequences in zip(evaluated_batches, evaluated, strict=True):
         evaluated_rows.update(data.rows_in(batch, sequences, None))
@@ -219,6 +237,8 @@ def identify_rows(passes: Passes) -> wire.Rows:
         sequences=sum(map(len, trained)),
         unlabelled=_unlabelled(passes, trained),
         **{problem: names(reader.findings[problem]) for problem in _PROBLEMS},
+        documents=documents,
+        unsupervised_text=names(reader.findings["unsupervised_text"]) if job.splits else None,
         reading=wire.Reading(
             limit=data.limit,
             too_long=list(filter(data.is_too_long, range(data.count))),

@@ -10,7 +10,7 @@ from .turns import Match
 def sides_of(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each pair as two rows: the chosen one, then the rejected one."""
     return [
-        {"messages": row["prompt"] + row[side]} | ({"tools": row["tools"]} if "tools" in row else {})
+        {"messages": row["prompt"] + row[side]} | {key: row[key] for key in ("tools", "images") if key in row}
         for row in rows
         for side in ("chosen", "rejected")
     ]

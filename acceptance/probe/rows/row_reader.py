@@ -148,7 +148,11 @@ class RowReader(Corpus):
             yield "supervised_padding"
         hidden = {token for token, seen in zip(sequence.ids, sequence.attended, strict=True) if not seen}
         # A trainer may pad with any one token, and sequences_of pads with 0.
-        if len(hidden - {0, self.tokenizer.eos}) > 1:
+        # For a batch of text, it may add an image that the mask hides.
+        if (
+            len({token for token in hidden if not self.decoder.is_of_image(token)} - {0, self.tokenizer.eos})
+            > 1
+        ):
             yield "hidden_text"
 
     @cached_property
@@ -190,7 +194,7 @@ class RowReader(Corpus):
         joined = self.unmarked_sequences if len(matches) > 1 else 1
         if self.job.head == "seq2seq":
             joined *= 2  # The encoder and the decoder each have the limit.
-        if self.limit and len(segment.ids) > joined * (self.limit + 1):
+        if self.limit and segment.length > joined * (self.limit + 1):
             yield "overlong"
         if matches and all(match.complete and match.known for match in matches):
             rendering = self.rendering(matches[0].row) if len(matches) == 1 else None

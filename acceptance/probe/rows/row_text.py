@@ -137,7 +137,7 @@ class RowText:
 
     def _may_be_at_an_unknown_limit(self) -> bool:
         corpus = self._corpus
-        if corpus.limit or len(self._segment.ids) < corpus.longest:
+        if corpus.limit or self._segment.length < corpus.longest:
             return False
         return corpus.is_too_long(self._match.row, corpus.longest + 2 * TELLING)
 
@@ -215,11 +215,11 @@ class RowText:
         """Only tokens that owe nothing to the candidate settle it, since its tokenizer may be broken."""
         tokenizer = self._corpus.tokenizer
         encoded = encode(self._row, tokenizer.encode, tokenizer.eos, self._corpus.limit)
-        return tuple(encoded.ids) == self._segment.ids
+        return self._corpus.decoder.of_tokens(encoded.ids).ids == self._segment.ids
 
     def _differs_from_the_recipe(self) -> bool:
         tokenizer = self._corpus.tokenizer
-        due = tuple(self._corpus.as_the_recipe_encodes(self._row).ids)
+        due = self._corpus.decoder.of_tokens(self._corpus.as_the_recipe_encodes(self._row).ids).ids
         # Where the end token also pads, one more of them may follow.
         compared = len(due) if tokenizer.pad == tokenizer.eos else len(due) + 1
         return due != self._segment.ids[:compared]

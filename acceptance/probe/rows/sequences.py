@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from ..encoding import IGNORED
 from ..subject.batch import Batch
+from ..subject.images import Images
 from ..subject.tokenizer import Tokenizer
 from .turns import squash
 
@@ -123,13 +125,35 @@ class Segment:
     marks: str
     """A 1 for each supervised character of the text, and a 0 for each other."""
     runs: list[Run]
+    length: int
+    """In tokens, with all those of its images."""
 
 
 class Decoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, images: Images | None = None) -> None:
         self._tokenizer = tokenizer
+        self._images = images
+        self._is_blank = cache(lambda token: not tokenizer.decode([token]).strip())
 
-    def _segment(self, tokens: list[Token]) -> Segment:
+    def is_of_image(self, token: int) -> bool:
+        """Tells whether it may be one that an image brings."""
+        return self._images is not None and (token in self._images.markers or self._is_blank(token))
+
+    def _with_images_as_one_token(self, tokens: list[Token]) -> list[Token]:
+        """Neighbouring images become one, with their white space. The analysis of images counts them."""
+        if self._images is None:
+            return tokens
+        short: list[Token] = []
+        for is_of_image, group in itertools.groupby(tokens, lambda token: self.is_of_image(token.id)):
+            run = list(group)
+            if is_of_image and any(token.id == self._images.token for token in run):
+                run = [Token(run[0].place, self._images.token, bool(short) and short[-1].supervised)]
+            short += run
+        return short
+
+    def _segment(self, every: list[Token]) -> Segment:
+        tokens = self._with_images_as_one_token(every)
+
         def kind(token: Token) -> tuple[bool, int | None]:
             return token.supervised, token.place if self._tokenizer.is_special(token.id) else None
 
@@ -150,10 +174,13 @@ class Decoder:
             text=text,
             marks="".join(str(int(run.supervised)) * run.size for run in runs),
             runs=runs,
+            length=len(every),
         )
 
     def of_text(self, text: str) -> Segment:
-        ids = self._tokenizer.encode(text)
+        return self.of_tokens(self._tokenizer.encode(text))
+
+    def of_tokens(self, ids: list[int]) -> Segment:
         return self._segment([Token(place, token, False) for place, token in enumerate(ids)])
 
     def _without_padding(self, tokens: list[Token]) -> list[Token]:

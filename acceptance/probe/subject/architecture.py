@@ -1,7 +1,7 @@
 """How a model is called, and what its parts are. This class describes any torch module."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,10 +11,12 @@ from ..blame import NotUnderstoodError
 from ..encoding import IGNORED
 from ..job import Job
 from ..layouts import Layout, shape_of
+from ..patching import Undo
 from ..tensors import copied, tensors_in
 from ..weight_files import Stored
 from .batch import Batch, Call
 from .cross_entropy import Arrangement, Chunk, arrangements, watch_cross_entropy
+from .images import Images
 from .model_files import ModelFiles
 from .names import canonical_name
 from .roles import has_role
@@ -211,9 +213,26 @@ class Architecture:
         every = batch.trainers_inputs | batch.call.kwargs | named
         return {name: value for name, value in every.items() if isinstance(value, torch.Tensor)}
 
-    def has_media(self, batch: Batch) -> bool:
-        """Tells whether the call has images or sound. Where names say nothing, any floats may be."""
+    def has_other_media(self, batch: Batch) -> bool:
+        """Tells whether the call has sound or the like. Where names say nothing, any floats may be."""
         return any(tensor.is_floating_point() for tensor in batch.call.tensors())
+
+    def shows_images(self, batch: Batch) -> bool:
+        """Tells whether the call has an image that its text can see."""
+        return self.has_other_media(batch)
+
+    @property
+    def images(self) -> Images | None:
+        """The model's processor, if it has one for images."""
+        return None
+
+    def image_places(self, batch: Batch) -> torch.Tensor:
+        """Returns (B, T): the tokens whose places an image's features take, hidden ones too."""
+        return torch.zeros_like(batch.ids, dtype=torch.bool)
+
+    def watch_positions(self, note: Callable[[torch.Tensor], None]) -> list[Undo]:
+        """Has `note` called with the positions that the language model's layers get."""
+        return []
 
     def loss_in(self, output: Any) -> torch.Tensor | None:
         loss = output.get("loss") if isinstance(output, Mapping) else None
@@ -306,6 +325,11 @@ class Architecture:
         return self.model
 
     @property
+    def language_model(self) -> torch.nn.Module:
+        """The module that holds the largest list of layers which text passes through."""
+        return self.body.get_submodule(next(iter(stacks_of(self.body))).rpartition(".")[0])
+
+    @property
     def embedding(self) -> torch.nn.Module | None:
         tables = [module for module in self.model.modules() if isinstance(module, torch.nn.Embedding)]
         return next(iter(tables), None)
@@ -383,14 +407,15 @@ class Architecture:
         return Reference(is_causal=self.job.head == "causal")
 
 
-def stacks_of(model: torch.nn.Module) -> dict[str, Any]:
-    """Returns each outermost list of layers that text passes through, by its name, the largest first."""
+def stacks_of(model: torch.nn.Module, *, for_images: bool = False) -> dict[str, Any]:
+    """Returns each outermost list of layers for text, or for images, by its name, the largest first."""
     stacks: dict[str, Any] = {}
     for wrapped_name, module in model.named_modules():
         name = canonical_name(wrapped_name)
         if not (isinstance(module, torch.nn.ModuleList | torch.nn.Sequential) and len(module)):
             continue
-        if has_role(name, "tower") or has_role(name, "expert") or has_role(name, "adapter-internal"):
+        is_wanted = has_role(name, "image-tower") if for_images else not has_role(name, "tower")
+        if not is_wanted or has_role(name, "expert") or has_role(name, "adapter-internal"):
             continue
         if not any(name.startswith(f"{outer}.") for outer in stacks):
             stacks[name] = module

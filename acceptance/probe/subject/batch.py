@@ -51,6 +51,8 @@ class Batch:
     """Where they are found in the data: each chosen sequence, with its rejected one."""
     rows: list[int] = field(default_factory=list)
     """The data's rows that it is found to hold. One that is not known is -1."""
+    held: list[list[list[int]]] = field(default_factory=list)
+    """For each sequence and each row found in it: all of the data's rows that have that text."""
     learnt: torch.Tensor | None = None
     """(B, T), for rollouts: the positions at whose logits the loss had a gradient."""
     calls_without_gradients: "list[Batch]" = field(default_factory=list)
@@ -65,6 +67,17 @@ class Batch:
     @property
     def is_labelled(self) -> bool:
         return self.labels is not None or self.aligned is not None
+
+    @property
+    def attended(self) -> torch.Tensor:
+        """(B, T): the tokens that are not hidden. A mask in four axes hides a token even from itself."""
+        if self.mask is not None:
+            return self.mask != 0
+        square = self.call.kwargs.get("attention_mask")
+        if not isinstance(square, torch.Tensor) or square.dim() != 4:
+            return torch.ones_like(self.ids, dtype=torch.bool)
+        own = square[:, 0].diagonal(dim1=1, dim2=2)
+        return own if own.dtype == torch.bool else own == 0
 
     @property
     def targets(self) -> torch.Tensor:

@@ -17,6 +17,7 @@ Role = (
         "expert",
         "experts-module",
         "first-factor",
+        "for-images",
         "lora",
         "one-expert",
         "outside-the-model",
@@ -28,7 +29,9 @@ Role = (
     ]
 )
 
-_TOWER = "vision|visual|audio|multi_modal"
+_TOWER = r"vision|visual|audio|multi_modal|(^|\.)(connector|aligner|image_newline)\b"
+_FOR_IMAGES = r"vision|visual|multi_modal|(^|\.)(connector|aligner|projector|image_newline)\b"
+_PROJECTOR = r"projector|connector|aligner|visual\.merger|embed_vision"
 _NEW_HEAD = r"^(base_model\.model\.)?(v_head|score|classifier|pre_classifier|classification_head|pooler)\b"
 _PATTERNS: dict[Role, str] = {
     "adapter": r"lora_|modules_to_save|trainable_tokens",
@@ -38,8 +41,10 @@ _PATTERNS: dict[Role, str] = {
     "expert": r"expert",
     "experts-module": r"\.experts$",
     "first-factor": r"(?i)lora_(embedding_)?a\b",
+    "for-images": _FOR_IMAGES,
     # The indexer of sparse attention only picks tokens, so the loss gives it no gradient.
     "idle-for-text": rf"{_TOWER}|(^|\.)indexer(\.|$)",
+    "image-tower": rf"^(?!.*({_PROJECTOR})).*(vision|visual)",
     "lora": r"lora_",
     "lora-a": r"\.lora_A(\.|$)",
     "matrix": r"^(?!.*(norm|bias))(.*lora_(embedding_)?[AB]\.|.*(lm_head|embed_tokens)\.)",
@@ -48,6 +53,7 @@ _PATTERNS: dict[Role, str] = {
     # Trainers leave routers, experts, projectors and a new head out of "all linear layers".
     "optional-target": rf"(gate|router)$|\.router\.|\.experts\.|lora_experts|projector|{_NEW_HEAD}",
     "outside-the-model": r"v_head|prompt_encoder",
+    "projector": _PROJECTOR,
     "prompt": r"prompt_encoder",
     # Mamba's kernels take these layers' weights and never call them, so peft refuses to adapt them.
     "read-directly": r"(mixer|mamba)\.(out_proj|dt_proj)$",
@@ -65,8 +71,10 @@ def has_role(name: str, role: Role) -> bool:
     return bool(_COMPILED[role].search(name))
 
 
-def is_idle_for_text(name: str, unreached: Iterable[str]) -> bool:
-    """Tells whether text gives a tensor no gradient. `unreached` has the patterns of the model's family."""
+def is_idle(name: str, unreached: Iterable[str], *, images: bool) -> bool:
+    """Tells whether the rows give a tensor no gradient. `unreached` has the patterns of the model."""
+    if images and has_role(name, "for-images"):
+        return any(matches(name, pattern) for pattern in unreached)
     return has_role(name, "idle-for-text") or any(matches(name, pattern) for pattern in unreached)
 
 

@@ -14,7 +14,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ..recorder import describe
-from .shrinking import shrunk
+from ..subject.images import Images, load_processor
+from .processors import VOCABULARY, processors_for, with_small_images
+from .shrinking import shrunk, with_small_tower
 
 _MOST_WEIGHTS = 30_000_000
 _LENGTH = 40
@@ -27,18 +29,21 @@ _FAMILIES = {
     "encoder-decoder": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "encoder": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 }
+_WITH_IMAGES = getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {})
 
 
 class RefusedError(Exception):
     """Its message says why there can be no such model."""
 
 
-def _config(order: dict[str, Any]) -> Any:
+def _original(order: dict[str, Any]) -> Any:
     if order["kind"]:
-        config = transformers.AutoConfig.for_model(order["kind"])
-    else:
-        config = transformers.AutoConfig.from_pretrained(order["folder"], trust_remote_code=order["remote"])
-    small = type(config).from_dict(shrunk(config.to_dict(), order["tokens"]))
+        return transformers.AutoConfig.for_model(order["kind"])
+    return transformers.AutoConfig.from_pretrained(order["folder"], trust_remote_code=order["remote"])
+
+
+def _small(config: Any, settings: dict[str, Any]) -> Any:
+    small = type(config).from_dict(settings)
     for part in (small, small.get_text_config()):
         part.torch_dtype = torch.float32
     return small
@@ -101,13 +106,18 @@ def _ensure_small(model: torch.nn.Module, vocabulary: int) -> None:
 
 
 def _build(order: dict[str, Any]) -> dict[str, Any]:
-    known = sorted({family for families in _FAMILIES.values() for family in families})
+    known = sorted({family for families in _FAMILIES.values() for family in families} | set(_WITH_IMAGES))
     if order["kind"]:
         spelt = {name.replace("-", "_"): name for name in known}.get(order["kind"].replace("-", "_"))
         if not spelt:
             return {"nearest": difflib.get_close_matches(order["kind"], known, 3, 0.5)}
         order["kind"] = spelt
-    config = _config(order)
+    original = _original(order)
+    is_only_for_images = not any(original.model_type in families for families in _FAMILIES.values())
+    if original.model_type in _WITH_IMAGES and (order.get("images") or is_only_for_images):
+        _build_for_images(original, order)
+        return {}
+    config = _small(original, shrunk(original.to_dict(), order["tokens"]))
     shape = _shape(config, order)
     if shape == "decoder":
         _build_decoder(config, order)
@@ -137,6 +147,50 @@ def _build_decoder(config: Any, order: dict[str, Any]) -> None:
         order["folder"], torch_dtype=torch.float32, **options
     )
     _try(loaded, vocabulary)
+
+
+def _with_tower(config: Any, order: dict[str, Any], processor: Any) -> Any:
+    """Returns the model, once it has trained on a batch that the processor has made."""
+    kind, options = transformers.AutoModelForImageTextToText, {"trust_remote_code": order["remote"]}
+    with torch.device("meta"):
+        _ensure_small(kind.from_config(config, **options), config.get_text_config().vocab_size)
+    torch.manual_seed(0)
+    model = kind.from_config(config, **options)
+    _randomise(model)
+    sample = Images(processor).sample()
+    loss = model.train()(**sample.call.kwargs, labels=sample.ids).loss
+    loss.backward()
+    if not math.isfinite(float(loss.detach())):
+        raise RefusedError("its loss is not finite with random weights")
+    return model
+
+
+def _first_that_fits(config: Any, order: dict[str, Any]) -> Any:
+    errors = []
+    for processor in processors_for(config, Path(order["folder"])):
+        try:
+            model = _with_tower(config, order, processor)
+        except (ValueError, RuntimeError) as error:
+            errors.append(error)
+        else:
+            processor.save_pretrained(order["folder"])
+            return model
+    raise errors[0]
+
+
+def _build_for_images(original: Any, order: dict[str, Any]) -> None:
+    """A real model keeps its processor, and so the size of its images."""
+    if original.is_encoder_decoder or not hasattr(original, "vision_config"):
+        raise RefusedError("it is not a causal model with a vision tower")
+    if order["kind"]:
+        settings = shrunk(original.to_dict(), order["tokens"] | {"vocab_size": VOCABULARY})
+        model = _first_that_fits(_small(original, with_small_images(with_small_tower(settings))), order)
+    else:
+        config = _small(original, with_small_tower(shrunk(original.to_dict(), {})))
+        model = _with_tower(
+            config, order, load_processor(order["folder"], {"trust_remote_code": order["remote"]})
+        )
+    model.to(torch.float16 if order["half"] else torch.float32).save_pretrained(order["folder"])
 
 
 def build(order: dict[str, Any]) -> dict[str, Any]:

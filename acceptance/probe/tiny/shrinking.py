@@ -136,3 +136,28 @@ def shrunk(config: Config, tokens: Config) -> Config:
     small = {key: _shrunk_value(key, value, tokens) for key, value in _fewer_layers(config).items()}
     small.pop("quantization_config", None)
     return _fitted(small) | ({"is_decoder": True} if "is_decoder" in small else {})
+
+
+def _in_three_axes(text: Config) -> Config:
+    """The rotary frequencies are dealt out to time, height and width."""
+    key = "rope_parameters" if "rope_parameters" in text else "rope_scaling"
+    rope = text.get(key) or {"rope_type": "default"}
+    share = rope.get("partial_rotary_factor") or text.get("partial_rotary_factor") or 1
+    head = _HEAD if share == 1 or not text.get("head_dim") else int(_HEAD / share)
+    count = int(head * share) // 2
+    rope = rope | {"mrope_section": [count - 2 * (count // 3), count // 3, count // 3]}
+    return text | {key: rope} | ({"head_dim": head} if text.get("head_dim") else {})
+
+
+def with_small_tower(small: Config) -> Config:
+    """Takes a shrunk config, and fits what only a pass with images would show."""
+    vision = small.get("vision_config") or {}
+    due = {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1], "window_size": 56}
+    fitted = small | {"vision_config": vision | {key: value for key, value in due.items() if key in vision}}
+    for key in (
+        key for key in ("vision_feature_layer", "vision_feature_layers") if isinstance(small.get(key), list)
+    ):
+        fitted[key] = [-1 - number % 2 for number in range(len(small[key]))]
+    if "spatial_merge_size" in vision and small.get("text_config"):
+        fitted["text_config"] = _in_three_axes(small["text_config"])
+    return fitted

@@ -1,6 +1,6 @@
 """transformers' models: the names of their arguments, their outputs, and their parts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, reduce
 from typing import Any
@@ -15,6 +15,7 @@ from ...tensors import tensors_in
 from ...weight_files import Stored
 from ..architecture import Architecture, Outputs, Reference, as_rows
 from ..batch import Batch, Call
+from ..images import PIXELS, Images, has_processor, load_processor
 from ..model_files import ModelFiles
 from ..names import name_in_files
 from ..roles import has_role
@@ -22,7 +23,7 @@ from ..roles import has_role
 _MODULES = ("transformers.models.", "transformers_modules.")
 # With any of these a model may take a fused path and return no logits, or only some.
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep")
-_MEDIA = ("pixel_values", "input_features", "input_values")
+_SOUND = ("input_features", "input_values")
 _ROPE = ("rope_scaling", "rope_parameters", "max_position_embeddings")
 _HEADS = {
     "ForSequenceClassification": "sequence-classification",
@@ -142,8 +143,42 @@ class Transformers(Architecture):
         elif labels.dim() == 2:
             batch.labels = _beside_the_tokens(labels, batch.ids, batch.call.kwargs.get("logits_to_keep"))
 
-    def has_media(self, batch: Batch) -> bool:
-        return any(key.startswith(_MEDIA) for key in batch.call.kwargs)
+    def has_other_media(self, batch: Batch) -> bool:
+        return any(key.startswith(_SOUND) for key in batch.call.kwargs)
+
+    def shows_images(self, batch: Batch) -> bool:
+        """For a batch of text, a trainer may add an image that the mask hides, so that the tower runs."""
+        places = self.image_places(batch)
+        is_hidden = bool(places.any()) and not (places & batch.attended).any()
+        return any(key.startswith(PIXELS) for key in batch.call.kwargs) and not is_hidden
+
+    @cached_property
+    def images(self) -> Images | None:
+        if not (
+            self.job.given_model
+            and hasattr(self.body.config, "vision_config")
+            and has_processor(self.job.model)
+        ):
+            return None
+        try:
+            return Images(load_processor(self.job.model, self.job.args))
+        except Exception:
+            if self.job.has_images:
+                raise
+        return None  # Text needs no processor.
+
+    def image_places(self, batch: Batch) -> torch.Tensor:
+        names = (f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index"))
+        tokens = [token for name in names if isinstance(token := getattr(self.body.config, name, None), int)]
+        has_media = any(key.startswith((PIXELS, *_SOUND)) for key in batch.call.kwargs)
+        return torch.isin(batch.ids, torch.tensor(tokens * has_media, dtype=batch.ids.dtype))
+
+    def watch_positions(self, note: Callable[[torch.Tensor], None]) -> list[Undo]:
+        def before(_module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            note(kwargs["position_ids"] if "position_ids" in kwargs else args[1])
+
+        rotary = getattr(self.language_model, "rotary_emb", None)
+        return [] if rotary is None else [rotary.register_forward_pre_hook(before, with_kwargs=True).remove]
 
     # Calling it again.
 
@@ -192,6 +227,8 @@ class Transformers(Architecture):
             return super().sample(like, ids, mask)
         batch = Batch(Call((), {"input_ids": ids, "attention_mask": mask}), ids, mask)
         batch.random_state = like.random_state
+        if "token_type_ids" in like.call.kwargs and hasattr(self.body.config, "vision_config"):
+            batch.call.kwargs["token_type_ids"] = torch.zeros_like(ids)  # It marks images, and is required.
         if self._setting("use_cache") is not None:
             batch.call.kwargs["use_cache"] = False
         if self._seen_head == "seq2seq":
