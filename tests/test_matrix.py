@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from acceptance.errors import UsageError
+from acceptance.planning import builtin_data, data_file
 from acceptance.planning.config_file import load_config
 
 EXAMPLE = Path(__file__).parents[1] / "examples/matrix/acceptance.yml"
@@ -62,3 +63,78 @@ def test_a_mistake_is_named(tmp_path, matrix, message):
 def test_a_written_case_cannot_be_overwritten(tmp_path):
     with pytest.raises(UsageError, match="two cases are named a-ranks-2"):
         cases_of(tmp_path, "{ranks: [2]}", "  a-ranks-2: {model: tiny:gpt2}\n")
+
+
+def test_a_listed_value_follows_the_rules_of_its_key(tmp_path):
+    axes = "environment.python: [3.10, 3.11], args.save_strategy: [no], environment.env.LEVEL: [010]"
+    (case,) = cases_of(tmp_path, f"{{{axes}, exclude: [{{environment.python: 3.11}}]}}").values()
+    assert (case.environment.python, case.args["save_strategy"]) == ("3.10", "no")
+    assert case.environment.env == {"LEVEL": "010"}
+
+
+@pytest.mark.parametrize(
+    ("matrix", "key"),
+    [
+        ("{ranks: [1, 2], layout: {zero: {ranks: 2}}}", "ranks '1' and layout 'zero' both set ranks"),
+        ("{a: {x: {args: {bf16: true}}}, args.bf16: [false]}", "both set args.bf16"),
+        ("{a: {x: {holdout: true}}, holdout.max-loss: [3]}", "both set holdout\\."),
+    ],
+)
+def test_a_choice_cannot_override_another_axis(tmp_path, matrix, key):
+    with pytest.raises(UsageError, match=key):
+        cases_of(tmp_path, matrix)
+
+
+def test_axes_may_agree(tmp_path):
+    matrix = "{ranks: [1, 2], layout: {ddp: {}, zero: {ranks: 2}}, exclude: [{ranks: 1, layout: zero}]}"
+    assert [case.ranks for case in cases_of(tmp_path, matrix).values()] == [1, 2, 2]
+
+
+def test_a_config_past_the_limit_of_cases_is_refused(tmp_path):
+    matrix = f"{{args.seed: {list(range(250))}}}"
+    others = "".join(f"  {name}: {{model: m, matrix: {matrix}}}\n" for name in "bcde")
+    with pytest.raises(UsageError, match="more than 1,000 cases"):
+        cases_of(tmp_path, matrix, others)
+
+
+def test_cases_past_the_limit_of_rows_are_refused_before_any_row_is_made(cli, tmp_path, monkeypatch):
+    monkeypatch.delattr(builtin_data, "training_rows")
+    cases_of(tmp_path, f"{{args.seed: {list(range(60))}, args.per_device_train_batch_size: [5000]}}")
+    result = cli("plan")
+    assert (result.code, "more than 1,000,000 rows" in result.text) == (2, True)
+
+
+def test_a_data_file_is_read_once_for_all_cases(cli, tmp_path, monkeypatch):
+    (tmp_path / "rows.csv").write_text("prompt,completion\nHi,Hello\n")
+    cases_of(tmp_path, "{data: [rows.csv], model: [tiny:llama, org/name], ranks: [1, 2]}")
+    read, original = [], data_file.read_text
+    monkeypatch.setattr(
+        data_file, "read_text", lambda path, *more: read.append(path) or original(path, *more)
+    )
+    assert (cli("plan").code, read) == (0, [tmp_path / "rows.csv"])
+
+
+def test_plan_reports_all_errors_at_once(cli, tmp_path):
+    (tmp_path / "acceptance.yml").write_text(
+        "cases:\n"
+        "  a: {model: m, rank: 2, dept: full, device: tpu}\n"
+        "  b: {model: m, matrix: {ranks: 2}}\n"
+        "  c: {model: m, waive: {grad.reply: why}}\n"
+        "  d: {model: m, data: gone.csv}\n"
+        "  e: {model: m, args: {bf16: maybe}}\n"
+        "  f: {args-from: gone.yaml}\n"
+        "  g: {model: m}\n"
+    )
+    result = cli("plan")
+    assert (result.code, "There are 8 problems" in result.text) == (2, True)
+    for words in (
+        "'rank'",
+        "'dept'",
+        "'tpu'",
+        "b.matrix",
+        "'grad.reply'",
+        "gone.csv",
+        "'maybe'",
+        "gone.yaml",
+    ):
+        assert words in result.text

@@ -47,6 +47,9 @@ class _Allowances:
 def _in_whole_epochs(documents: Documents, allowed: _Allowances, epochs: int) -> CheckResult | None:
     lacking = sum((epochs - times) * tokens for times, tokens in documents.times.items() if times < epochs)
     again = sum((times - epochs) * tokens for times, tokens in documents.times.items() if times > epochs)
+    misplaced = min(again, lacking, documents.doubtful)
+    again -= misplaced
+    lacking -= misplaced
     if again > epochs * allowed.repeated:
         message = f"In {epochs} epoch(s), {again} tokens were seen once too often."
         return finding("failed", message, observed=again, limit=epochs * allowed.repeated)
@@ -63,7 +66,7 @@ def _in_part_of_an_epoch(documents: Documents, allowed: _Allowances) -> CheckRes
     for level in range(1, max(documents.times)):
         ahead = sum(tokens for times, tokens in documents.times.items() if times > level)
         behind = sum(tokens for times, tokens in documents.times.items() if times < level)
-        if ahead > level * allowed.repeated and behind > level * allowed.left_out:
+        if ahead > level * allowed.repeated + documents.doubtful and behind > level * allowed.left_out:
             message = f"{ahead} tokens came round again while {behind} had not had their turn."
             return finding("failed", message, observed=ahead, limit=level * allowed.repeated)
     return None

@@ -42,7 +42,7 @@ def _in_our_names(value: Any, entry: dict[str, Any], stage: str) -> Any:
         return value
     is_dialogue = entry.get("formatting", "alpaca") != "alpaca"
     columns = entry.get("columns") or ({"messages": "conversations"} if is_dialogue else _ALPACA)
-    row = {_OURS.get(key, key): value.get(column) for key, column in columns.items()}
+    row: Row = {_OURS.get(key, key): value.get(column) for key, column in columns.items()}
     if stage == "pt" and not is_dialogue:
         return {"text": "\n".join(filter(None, (row.get("instruction"), row.get("input"))))}
     if isinstance(row.get("messages"), list):

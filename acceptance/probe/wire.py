@@ -394,6 +394,8 @@ class Documents(Fact):
 
     times: dict[int, int]
     """How many tokens were seen that many times."""
+    doubtful: int
+    """How many of the sequences' tokens stand in several places of the data, of which one was guessed."""
     limit: int
     """The length of a sequence."""
     rounds: Rounds

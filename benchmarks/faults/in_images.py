@@ -139,4 +139,12 @@ FAULTS = [
         "smoke",
         ranks=2,
     ),
+    Fault(
+        "transformers-5.27.1-resumes-no-weight-of-llava",
+        "resume.state",
+        TRANSFORMERS,
+        case={"model": "tiny:llava", "trains": "all", "same-as": "none", "args": {"learning_rate": 1e-4}},
+        only_at="full",
+        control={"model": "tiny:qwen3_vl"},
+    ),
 ]

@@ -24,7 +24,7 @@ STACKS = {
         wheels.TRAINER_STACK,
         {
             "bf16": _case("qwen3_vl", args={"bf16": True, "gradient_checkpointing": True}, **STANDARD),
-            "all-weights": _case("llava", trains="all", args={"learning_rate": 1e-4}),
+            "all-weights": _case("llava", trains="all", args={"learning_rate": 1e-4}, **STANDARD),
             "own-rows": _case("gemma3", data=rows.with_images(), **STANDARD),
             "one-step": _case("llava_next", depth="smoke", args={"per_device_train_batch_size": 1}),
             "windows": _case("qwen2_5_vl", supervise="all", **STANDARD),

@@ -11,6 +11,7 @@ from .. import wire
 from ..observers.groups import Group
 from ..reference.updates import Muon, Store, in_8_bits
 from ..subject.optimizers import Formula, formula_of
+from ..subject.roles import has_role
 from ..tensors import Tensors, norm, ratio
 from ..trainers import ShardedOptimizer
 from .replayer import Replayer
@@ -122,6 +123,8 @@ def _formula(replayer: Replayer, group: Group, name: str) -> Formula | None:
     is_flat = isinstance(group.optimizer, ShardedOptimizer)
     optimizer = getattr(group.optimizer, "inner", group.optimizer)
     formula = formula_of(optimizer, group.settings, replayer.initial[name], replayer.job.optimizer)
+    if formula and formula.leaves_the_ends_to_adam and has_role(name, "embedding-or-head"):
+        return None
     return formula if formula and (formula.rule.is_by_element or not is_flat) else None
 
 

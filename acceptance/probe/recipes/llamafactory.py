@@ -34,6 +34,9 @@ def train(job: Job) -> None:
         defaults["eval_dataset"] = "held_out"
     if (job.unreached or may_have_idle_parts(job.model)) and not job.args.get("use_kt"):
         defaults |= {"ddp_find_unused_parameters": True, "use_reentrant_gc": False}
+    elif job.world_size == 1:
+        # Its own command would not use DDP, whose search for unused tensors fails under its checkpointing.
+        defaults["ddp_find_unused_parameters"] = False
     fixed = {
         "model_name_or_path": job.model,
         "output_dir": job.output,

@@ -48,6 +48,10 @@ class Ledger:
         self._times = torch.zeros(len(self._all), dtype=torch.long)
         self._is_certain = torch.zeros(len(self._all), dtype=torch.bool)
         """Whether it was seen in a piece that could be from nowhere else."""
+        self._is_in_doubt = torch.zeros_like(self._is_certain)
+        """Whether it may have been seen in a piece that could also be from elsewhere."""
+        self._doubtful = 0
+        self._overwritten_ends: list[Piece] = []
         self._unexplained: list[str] = []
         self._unterminated: list[str] = []
 
@@ -75,8 +79,8 @@ class Ledger:
 
     def _lacks_an_end(self, text: str) -> bool:
         """Tells whether some document's text is followed by the start of another."""
-        ends = {document[-17:-1] for document in self._documents if len(document) > 2}
-        starts = tuple(document[:8] for document in self._documents)
+        ends = {document[-9:-1] for document in self._documents if len(document) > 2}
+        starts = tuple(document[:4] for document in self._documents)
         return any(rest.startswith(starts) for end in ends for rest in text.split(end)[1:])
 
     def _places(self, piece: Piece) -> Iterator[int]:
@@ -100,8 +104,11 @@ class Ledger:
         start = at - 1 if lacks_first and self._all[at - 1] != _BORDER else at
         self._times[start : at + size] += 1
         self._is_certain[start : at + size] |= not places[1:]
+        self._doubtful += size * bool(places[1:])
+        for place in places if places[1:] else ():
+            self._is_in_doubt[place : place + size] = True
         if lacks_first and start == at and at > 1:
-            self._count(Piece(self._all[at - 2], False, True), lacks_first=False)
+            self._overwritten_ends.append(Piece(self._all[at - 2], False, True))
 
     def enter(self, sequences: list[Fed]) -> None:
         """The longest pieces go first, since they leave no doubt, and the holes then place the short ones."""
@@ -114,6 +121,8 @@ class Ledger:
             pieces += [(piece, fed.lacks_first and not number) for number, piece in enumerate(found or ())]
         for piece, lacks_first in sorted(pieces, key=lambda entry: -len(entry[0].text)):
             self._count(piece, lacks_first=lacks_first)
+        for piece in self._overwritten_ends:
+            self._count(piece, lacks_first=False)
 
     def _holes(self, number: int) -> Iterator[tuple[int, int]]:
         """Yields the start and the stop of each run of a document's tokens that was never seen."""
@@ -134,6 +143,8 @@ class Ledger:
             for start, stop in self._holes(number):
                 if stop - start == len(document):
                     unseen.append(len(document))
+                elif self._is_in_doubt[start:stop].all():
+                    continue
                 elif not (self._is_certain[start - 1] and self._is_certain[stop]):
                     cut.append(f"row {number + 1}")
                 elif (stop - start) % limit:  # Whole sequences may be left for later.
@@ -144,6 +155,7 @@ class Ledger:
         times[0] -= len(self._documents) + 1  # The borders.
         return wire.Documents(
             times={count: tokens for count, tokens in sorted(times.items()) if tokens},
+            doubtful=self._doubtful,
             limit=limit,
             rounds=rounds,
             unseen=sorted(unseen, reverse=True),

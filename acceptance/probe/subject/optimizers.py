@@ -27,6 +27,8 @@ class Formula(NamedTuple):
     settings: Callable[[Group], Settings]
     """From a parameter group, as it was at a step."""
     has_8_bits: bool = False
+    leaves_the_ends_to_adam: bool = False
+    """Muon is for hidden layers, and some of its classes have Adam for the embedding and the head."""
 
 
 def _common(group: Group) -> Settings:
@@ -135,5 +137,5 @@ def formula_of(optimizer: Any, group: Group, tensor: torch.Tensor, planned: str 
     if name == "Adafactor" and "beta2_decay" in group:
         return Formula(name, Adafactor, lambda at: _torchs_adafactor(at | {"dtype": tensor.dtype}))
     if name == "Muon" and "momentum" in group and tensor.dim() == 2:
-        return Formula(name, Muon, _muon)
+        return Formula(name, Muon, _muon, leaves_the_ends_to_adam="adamw_betas" in group)
     return None
