@@ -46,9 +46,7 @@ def main(folder: Path) -> int:
     verdicts = judge_run(read_evidence(project / "out")).cases
     others = [f"{case.name}: {case.status}" for case in verdicts if case.status != "passed"]
     print("\n".join([*refusals, *others]))
-    print(
-        f"\n{len(verdicts) - len(others)} of {len(verdicts)} cases pass, and {len(refusals)} files are refused."
-    )
+    print(f"\n{len(verdicts) - len(others)} of {len(verdicts)} pass, and {len(refusals)} files are refused.")
     return bool(others)
 
 

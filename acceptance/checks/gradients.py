@@ -140,6 +140,10 @@ def _judge_loss(case: CaseFacts) -> CheckResult:
     hint = f" That is the {other}." if other else ""
     if other in get_args(Objective):
         hint = f" That is the {other}; if it is meant, set 'objective: {other}'."
+    steps = [step for facts in case.ranks().values() for step in facts.steps if step.number == replay.step]
+    sequences = sum(size for step in steps for size in step.batch_sizes)
+    if not other and loss_gap(found, expected * replay.tokens / (replay.tokens + sequences)) <= limit:
+        hint = f" It also counts the first label of each of {sequences} sequences, which nothing predicts."
     mistakes = (way for way, loss in (replay.mistakes or {}).items() if loss_gap(found, loss) <= limit)
     hint = next((f" That is the loss with {way}." for way in mistakes), hint)
     message = (

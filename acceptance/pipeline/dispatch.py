@@ -129,7 +129,7 @@ class Dispatcher(CaseRunner):
         if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
             tasks.wait()
         preparation.recipes = [ready.plan.settings.recipe for ready in cases]
-        preparation.images = any(ready.plan.settings.has_images for ready in cases)
+        preparation.images = any(ready.planned.needs_pillow for ready in cases)
         preparation.script_imports = [line for ready in cases for line in imports_of(ready.planned.command)]
         preparation.import_timeout = max(
             _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)

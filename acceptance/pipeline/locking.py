@@ -84,7 +84,7 @@ def resolvers(
                 raise UsageError(f"{file.filename} is broken: {file.problems[0]}.", "Build it again.")
             chosen, recipes = choose_wheels(name, environment, sealer.sealed), [case.recipe for case in cases]
             images = any(
-                plan_case(name, case, config).settings.has_images
+                plan_case(name, case, config).needs_pillow
                 for name, case in config.config.cases.items()
                 if case in cases
             )

@@ -9,12 +9,12 @@ from acceptance.planning.row_forms import Row
 from acceptance.probe.marks import IMAGE
 
 _SIZES = ((96, 64), (64, 64), (64, 128), (130, 70), (80, 112))
-_CELLS = 3
+_CELLS = 20
 
 
 @cache
 def _image(number: int) -> str:
-    """A few colours that run into each other, so that it looks alike under any way of resizing."""
+    """Colours that run into each other, and are fine enough for a loss of detail to show."""
     from PIL import Image
 
     colours = Image.frombytes("RGB", (_CELLS, _CELLS), Random(number).randbytes(3 * _CELLS**2))

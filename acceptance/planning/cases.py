@@ -36,6 +36,7 @@ from acceptance.planning.row_forms import Row
 from acceptance.planning.twins import ensure_equivalent
 from acceptance.planning.yaml_file import read_text
 from acceptance.recipes import expect, recipe_named
+from acceptance.recipes._images import has_tiny_tower
 from acceptance.recipes._mentions import mentions_in
 from acceptance.recipes._objectives import set_by_the_script
 from acceptance.recipes._recipe import Vocabulary
@@ -81,6 +82,10 @@ class PlannedCase:
     @property
     def optional_modules(self) -> list[str]:
         return recipe_named(self.case.recipe).optional_modules(self.case)
+
+    @property
+    def needs_pillow(self) -> bool:
+        return self.settings.has_images or has_tiny_tower(self.case.model)
 
     @property
     def vocabularies(self) -> list[Vocabulary]:

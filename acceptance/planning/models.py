@@ -21,6 +21,7 @@ from acceptance.planning.hub import NO_ROOM, SUPPORT_FILES
 from acceptance.planning.tiny import FAMILIES, TOKENIZERS, build_tiny_model, write_tokenizer
 from acceptance.recipes import recipe_named, stated
 from acceptance.recipes._heads import wanted_shape
+from acceptance.recipes._images import has_tiny_tower
 from acceptance.scheduling.needs import gibibytes
 from acceptance.scheduling.processes import Invocation, run_to_end
 from acceptance.storage import sha256_of
@@ -190,7 +191,7 @@ def order_model(
         "half": recipe.stores_half(settings),
         "remote": recipe.trusts_model_code(settings),
         "shape": wanted_shape(settings, plan.mentions),
-        "images": settings.has_images,
+        "images": settings.has_images or has_tiny_tower(settings.model),
     }
     if source.original is None:
         kind, *variants = source.name.split("+")

@@ -25,6 +25,10 @@ def tiny_family(model: str) -> str | None:
     )
 
 
+def has_tiny_tower(model: str) -> bool:
+    return tiny_family(model) in FACTORY_TEMPLATES
+
+
 def factory_templates(case: Training) -> tuple[str, ...]:
     return FACTORY_TEMPLATES.get(tiny_family(case.model) or "", ())
 

@@ -7,7 +7,7 @@ from acceptance.contracts.expected import UNSTATED, Expected, unless
 from acceptance.errors import UsageError
 from acceptance.recipes._heads import TASK_TYPES, has_classes, head_of, stated_head
 from acceptance.recipes._hugging_face import OnTrainer
-from acceptance.recipes._images import FACTORY_TEMPLATES, tiny_family
+from acceptance.recipes._images import has_tiny_tower
 from acceptance.recipes._methods import weights_of
 from acceptance.recipes._peft import REWRITES, STARTED, adapter_of, kind_of, with_defaults
 from acceptance.recipes._recipe import Arguments, Stated, Vocabulary
@@ -43,7 +43,7 @@ class Trainer(OnTrainer):
         return head if has_classes(head) else None
 
     def takes_images(self, case: Training) -> bool:
-        return tiny_family(case.model) in FACTORY_TEMPLATES and stated_head(case) in (None, "causal")
+        return has_tiny_tower(case.model) and stated_head(case) in (None, "causal")
 
     def why_untrainable(self, stated: Stated) -> tuple[str, str] | None:
         shape = stated.model.shape if stated.model else None

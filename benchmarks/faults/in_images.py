@@ -38,6 +38,14 @@ FAULTS = [
         "gemma3",
     ),
     _fault(
+        "images-lose-their-detail",
+        "data.images",
+        "without their own pixels",
+        LLAMAFACTORY,
+        {_PLUGIN: after("MMPluginMixin._preprocess_image", "result = result.reduce(2).resize(result.size)")},
+        "llava",
+    ),
+    _fault(
         "image-tokens-are-learnt",
         "data.images",
         "Image tokens are supervised",

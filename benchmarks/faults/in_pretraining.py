@@ -10,7 +10,7 @@ _BLOCKS = "for i in range(0, total_length, block_size)"
 
 def _in_factory(name, says, edit, check="data.coverage", file=_PRETRAIN, **keys):
     environment = {"requirements": LLAMAFACTORY_STACK}
-    case = pretraining(**keys) | {"same-as": "none"}
+    case = pretraining(**keys)
     return Fault(name, check, LLAMAFACTORY, {file: edit}, case, environment, only_at="standard", says=says)
 
 

@@ -69,7 +69,14 @@ def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
 
 
 def pretraining(**keys: Any) -> dict[str, Any]:
-    return FACTORY | keys | {"args": {"stage": "pt", "cutoff_len": 128} | keys.get("args", {})}
+    """LLaMA-Factory's transformers counts each sequence's first label, which nothing predicts."""
+    known = dict.fromkeys(("loss.replay", "grad.replay", "loss.judged"), "A known fault of this transformers")
+    return (
+        FACTORY
+        | {"waive": known, "same-as": "none"}
+        | keys
+        | {"args": {"stage": "pt", "cutoff_len": 128} | keys.get("args", {})}
+    )
 
 
 def split_by_trl(strategy: str, **keys: Any) -> dict[str, Any]:

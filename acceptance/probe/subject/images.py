@@ -65,6 +65,11 @@ def load_processor(folder: str, args: dict[str, Any]) -> Any:
     return without_video(getattr(transformers, kind)).from_pretrained(folder)  # type: ignore[attr-defined]
 
 
+def token_for_image(processor: Any) -> str:
+    """Returns the token that it expands. Gemma 3's looks for the one that opens an image."""
+    return str(processor.boi_token if hasattr(processor, "full_image_sequence") else processor.image_token)
+
+
 def as_parts(message: dict[str, Any]) -> dict[str, Any]:
     """Returns a message as the chat templates of image-text models take it."""
     parts: list[dict[str, str]] = []
@@ -112,7 +117,7 @@ class Images:
     def mark(self) -> str:
         """What the processor is to find in the text for each image: what its template writes for one."""
         if not getattr(self.processor, "chat_template", None):
-            return str(self.processor.image_token)
+            return token_for_image(self.processor)
         bare, marked = (
             self.processor.apply_chat_template([as_parts({"role": "user", "content": text})], tokenize=False)
             for text in (_TEXT, IMAGE + _TEXT)

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from ..subject.images import Images, without_video
+from ..subject.images import Images, token_for_image, without_video
 from .shrinking import Config
 
 VOCABULARY = 320
@@ -193,7 +193,7 @@ def processors_for(config: Any, folder: Path) -> Iterator[Any]:
         ids = _add_tokens(
             folder, [token for token in own if re.fullmatch(r"<[^<>]+>|\[\w+\]", token)], attributes
         )
-        mark = str(getattr(first, "image_token", tokens["image"]))
+        mark = token_for_image(first)
         if hasattr(config, "vision_start_token_id") or hasattr(config, "image_start_token_id"):
             mark = tokens["start"] + mark + tokens["end"]
         processor = _built(config, kind, folder, settings | {"chat_template": _template(folder, mark)})
