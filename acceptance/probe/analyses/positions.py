@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..encoding import IGNORED
 from ..subject.batch import Batch
 from ..subject.images import Images
 
@@ -38,6 +39,8 @@ def is_misplaced(batch: Batch, positions: torch.Tensor, images: Images) -> bool:
         if due is None:
             return True
         is_wrong = (found.diff() != due.diff()).any(dim=0)
+        if batch.is_labelled:  # A pack may end in padding that no mask hides, and that nothing learns from.
+            is_wrong &= (batch.targets[row, attended] != IGNORED).flip(0).cumsum(dim=0).flip(0)[1:] > 0
         restarts = is_wrong & (found[:, 1:] == 0).all(dim=0)
         if (is_wrong & ~restarts).any() or restarts.sum() >= max(len(batch.held[row]), 1):
             return True

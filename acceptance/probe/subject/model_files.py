@@ -42,6 +42,9 @@ def _spellings(name: str) -> tuple[str, ...]:
         name.replace("model.language_model.", "language_model.model.", 1),
         name.replace("model.", "model.language_model.", 1),
         f"language_model.{name}",
+        # Before version 5, a tower of CLIP or SigLIP had a further level.
+        name.replace("vision_tower.", "vision_tower.vision_model.", 1),
+        name.replace("model.vision_tower.", "vision_tower.vision_model.", 1),
         name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"),
     )
 
