@@ -14,7 +14,9 @@ FOR_THE_JUDGE = ["pydantic", "durationpy"]
 
 
 def test_the_probe_in_the_trainers_process(tmp_path):
-    stack = BareStack(tmp_path, [*TRAINER_STACK, *FOR_THE_JUDGE, "pytest", "coverage", BITSANDBYTES])
+    stack = BareStack(
+        tmp_path, [*TRAINER_STACK, *FOR_THE_JUDGE, "pillow", "pytest", "coverage", BITSANDBYTES]
+    )
     variables = {"COVERAGE_FILE": str(tmp_path / "coverage")}
     tests = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--confcutdir", FOLDER, FOLDER]
     report = stack.run(

@@ -11,7 +11,7 @@ from acceptance.contracts.plan import CasePlan, DataFacts, Settings
 from acceptance.contracts.rank import RankEvidence
 from acceptance.pipeline.asking import asked_of_the_probe
 from acceptance.planning import builtin_data
-from acceptance.planning.cases import in_form_of
+from acceptance.planning.case_rows import in_form_of
 from acceptance.planning.data_file import as_json_lines
 from acceptance.probe.observers import checkpoints
 from acceptance.probe.session import run_rank

@@ -85,7 +85,8 @@ class Corpus:
         self._images = images
         self._given = rows
         self.rows = rows = [self._with_image_tokens(row) for row in rows]
-        self._image_tokens = cache(self._count_image_tokens)
+        self._image_tokens = list(map(self._count_image_tokens, range(len(rows))))
+        """This also shows the processor's wrapper all tokens that the images bring."""
         self.limit = limit
         self.decoder = Decoder(tokenizer, images)
         self.of_text = cache(self.decoder.of_text)
@@ -147,7 +148,7 @@ class Corpus:
         in_turns = sum(turn.tokens for turn in self.turns[row])
         return (
             in_turns
-            + self._image_tokens(row)
+            + self._image_tokens[row]
             + sum(len(self.of_text(str(part)).ids) for part in beside if part)
         )
 

@@ -150,7 +150,10 @@ class RowReader(Corpus):
         # A trainer may pad with any one token, and sequences_of pads with 0.
         # For a batch of text, it may add an image that the mask hides.
         if (
-            len({token for token in hidden if not self.decoder.is_of_image(token)} - {0, self.tokenizer.eos})
+            len(
+                {token for token in hidden if not self.decoder.may_come_with_an_image(token)}
+                - {0, self.tokenizer.eos}
+            )
             > 1
         ):
             yield "hidden_text"

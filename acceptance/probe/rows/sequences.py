@@ -139,12 +139,22 @@ class Decoder:
         """Tells whether it may be one that an image brings."""
         return self._images is not None and (token in self._images.markers or self._is_blank(token))
 
+    def may_come_with_an_image(self, token: int) -> bool:
+        fillers = self._images.fillers if self._images else ()
+        return self.is_of_image(token) or any(token in filler for filler in fillers)
+
     def _with_images_as_one_token(self, tokens: list[Token]) -> list[Token]:
         """Neighbouring images become one, with their white space. The analysis of images counts them."""
         if self._images is None:
             return tokens
         short: list[Token] = []
-        for is_of_image, group in itertools.groupby(tokens, lambda token: self.is_of_image(token.id)):
+        markers = self._images.markers
+        runs = [list(run) for _, run in itertools.groupby(tokens, lambda token: token.id in markers)]
+        fillers = (run for run in runs[1:-1] if tuple(token.id for token in run) in self._images.fillers)
+        filling = {token.place for run in fillers for token in run}
+        for is_of_image, group in itertools.groupby(
+            tokens, lambda token: token.place in filling or self.is_of_image(token.id)
+        ):
             run = list(group)
             if is_of_image and any(token.id == self._images.token for token in run):
                 run = [Token(run[0].place, self._images.token, bool(short) and short[-1].supervised)]

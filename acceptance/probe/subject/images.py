@@ -1,8 +1,8 @@
 """A model's processor, as transformers makes it: which tokens stand for an image, and what its pixels are."""
 
+import itertools
 import json
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -102,12 +102,15 @@ class Images:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
         self._tokenizer = processor.tokenizer
+        self._added = set(self._tokenizer.added_tokens_decoder)
+        self.markers: set[int] = set()
+        """The special tokens that images have brought so far."""
+        self.fillers: set[tuple[int, ...]] = set()
+        """The text that has stood between two of those, such as the numbers of an image's tiles."""
         one = self.of_images([noise_image(_SAMPLE_SIZES[0])])
-        of_one, added = one.ids, self._tokenizer.added_tokens_decoder
+        of_one = one.ids
         self.names_by_token = list(one.by_token)
         self._feature_names = set(one.features)
-        self.markers = {token for token in of_one if token in added and self._tokenizer.decode(token).strip()}
-        """All special tokens that an image brings."""
         self.token: int = Counter(token for token in of_one if token in self.markers).most_common(1)[0][0]
         """The one whose places the image's features take."""
         places = [int(token == self.token) for token in of_one]
@@ -122,8 +125,16 @@ class Images:
             self.processor.apply_chat_template([as_parts({"role": "user", "content": text})], tokenize=False)
             for text in (_TEXT, IMAGE + _TEXT)
         )
-        start = len(os.path.commonprefix([bare, marked]))  # noqa: RUF071
-        return str(marked[start : start + len(marked) - len(bare)].strip())
+        usual, found = (
+            self._tokenizer(text, add_special_tokens=False)["input_ids"] for text in (bare, marked)
+        )
+        more = Counter(found) - Counter(usual)
+        return str(
+            self._tokenizer.decode([token for token in found if token in more and self._is_marker(token)])
+        )
+
+    def _is_marker(self, token: int) -> bool:
+        return token in self._added and bool(self._tokenizer.decode(token).strip())
 
     def process(self, text: str, images: list[Any]) -> Processed:
         """`text` has IMAGE in the place of each."""
@@ -141,7 +152,11 @@ class Images:
         )
 
     def of_images(self, images: list[Any]) -> Processed:
-        return self.process(IMAGE * len(images), images)
+        processed = self.process(IMAGE * len(images), images)
+        self.markers.update(filter(self._is_marker, set(processed.ids)))
+        runs = itertools.groupby(processed.ids, self.markers.__contains__)
+        self.fillers.update(tuple(run) for is_marker, run in runs if not is_marker)
+        return processed
 
     def as_text(self, ids: list[int]) -> dict[str, list[int]]:
         """Returns the values for each token of text without images."""

@@ -40,6 +40,7 @@ def _spellings(name: str) -> tuple[str, ...]:
         name.replace(".mlp.", ".block_sparse_moe."),
         # Those that also take images or sound hold the language model one level down.
         name.replace("model.language_model.", "language_model.model.", 1),
+        name.replace("model.language_model.", "language_model.model.model.", 1),  # As saved under ZeRO-3.
         name.replace("model.", "model.language_model.", 1),
         f"language_model.{name}",
         # Before version 5, a tower of CLIP or SigLIP had a further level.

@@ -1,6 +1,7 @@
 """Builds each tiny model that is asked for, and tries it once. Its argument is a JSON file of orders."""
 
 import difflib
+import inspect
 import json
 import math
 import sys
@@ -158,6 +159,9 @@ def _with_tower(config: Any, order: dict[str, Any], processor: Any) -> Any:
     model = kind.from_config(config, **options)
     _randomise(model)
     sample = Images(processor).sample()
+    needs_pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    if len(sample.ids) != 2 or (needs_pixels and needs_pixels.default is inspect.Parameter.empty):
+        raise RefusedError("it does not take rows of text with any number of images")
     loss = model.train()(**sample.call.kwargs, labels=sample.ids).loss
     loss.backward()
     if not math.isfinite(float(loss.detach())):
