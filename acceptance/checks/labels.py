@@ -49,6 +49,7 @@ def _excused(case: CaseFacts, planned: Supervision, facts: Rows) -> dict[str, bo
         "supervised_unweighted": planned.prompts,
         "unsupervised_answers": planned.last_answer_only,
         "unsupervised_prompts": not planned.prompts,
+        "unsupervised_text": not planned.splits,  # Whole rows have findings of their own for it.
         "unterminated": planned.own_template or cuts_anywhere,
         "truncated": cuts_anywhere,
         "overlong": not case.expected.limit,  # A script may prepare its rows without its Trainer.

@@ -31,7 +31,8 @@ def asked_of_the_probe(expected: Expected) -> dict[str, Any]:
         "objectives": [expected.objective or "custom", *expected.other_averages],
         "saves_peft": bool(expected.saves_peft),
         "supervise": supervision.name,
-        "splits": supervision.splits or supervision.may_split,
+        "splits": supervision.splits
+        or (supervision.may_split and (expected.head, expected.task) == ("causal", "sft")),
         "overwrites_starts": supervision.overwrites_starts,
         "end_text": supervision.end_text,
         "image_pixels": expected.image_pixels,

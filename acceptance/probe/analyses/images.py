@@ -13,7 +13,7 @@ from ..blame import NotUnderstoodError
 from ..job import read_rows
 from ..recorder import names
 from ..reference.pixels import pixels_of
-from ..subject.batch import Batch, Call
+from ..subject.batch import Batch
 from ..subject.images import GRIDS, PIXELS, Images, Processed, open_image
 from ..tensors import relative_error
 from .positions import is_misplaced
@@ -153,11 +153,9 @@ def measure_reach(replayer: Replayer) -> wire.ImageReach:
     """Of two rows, the second gets another image. Only what follows that image may move, and it must."""
     images = _images_of(replayer)
     batch = images.sample()
-    changed = replace(batch, call=Call((), images.sample(seeds=(0, 2)).call.kwargs))
-    in_image = images.places(batch).cumsum(dim=1)
-    attended = batch.attended
-    last = attended & (attended.flip(1).cumsum(dim=1).flip(1) <= _LAST_PLACES)
-    before = (in_image == 0) & ((in_image == 0).flip(1).cumsum(dim=1).flip(1) <= _LAST_PLACES)
+    changed = images.sample(seeds=(0, 2))
+    last = batch.last_places(_LAST_PLACES)
+    before = replace(batch, mask=images.places(batch).cumsum(dim=1) == 0).last_places(_LAST_PLACES)
     places = last | before
     follows = (last & (torch.arange(len(last)) == 1)[:, None])[places]
     replayer.put(replayer.final)

@@ -30,8 +30,6 @@ def record_tower(replayer: Replayer, images: Images, layers: dict[str, torch.nn.
     """`layers` are the sampled ones, by their names. The gradients stay on the trained tensors."""
     sample = images.sample()
     recorded = TowerPass(sample.call, images.places(sample), {name: Trace() for name in layers}, Trace())
-    attended = sample.attended
-    last = attended & (attended.flip(1).cumsum(dim=1).flip(1) <= _LAST_PLACES)
     replayer.subject.clear_gradients()
     with ExitStack() as held, torch.enable_grad():
         for name, layer in layers.items():
@@ -39,7 +37,7 @@ def record_tower(replayer: Replayer, images: Images, layers: dict[str, torch.nn.
                 held.callback(undo)
         language_model = replayer.architecture.language_model
         held.callback(tap_features(language_model, recorded.places, partial(_observe, recorded.features)))
-        logits = replayer.logits_at(sample, last)
+        logits = replayer.logits_at(sample, sample.last_places(_LAST_PLACES))
         gradient = torch.randn(logits.shape, generator=torch.Generator().manual_seed(replayer.job.rank))
         if logits.requires_grad:
             with replayer.in_pass():

@@ -1,5 +1,7 @@
 """The trainer recipe's examples and batches, where rows have images."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,15 +20,27 @@ class ImageBatches:
         self._images = images
         self._tokenizer = tokenizer
 
+    def _of_marked_turns(self, texts: list[str], paths: list[str]) -> Iterator[dict[str, list[int]]]:
+        """An image's tokens may depend on how many its row has, so all are processed at once."""
+        end = self._tokenizer.eos_token
+        processed = self._images.process("".join(text + end for text in texts), list(map(open_image, paths)))
+        ends = (at for at, token in enumerate(processed.ids) if token == self._tokenizer.eos_token_id)
+        start = 0
+        for text in texts:
+            stop = list(islice(ends, 1 + text.count(end)))[-1]
+            yield {key: values[start:stop] for key, values in processed.by_token.items()}
+            start = stop + 1
+
     def example(self, row: dict[str, Any]) -> Example:
-        """Each turn is processed by itself, so that the labels are known. Images stay paths until a batch."""
-        paths = list(row.get("images", ()))
+        """Turns are tokenized apart, so that the labels are known. Images stay paths until a batch."""
+        turns = list(turns_of(row, self._job.supervise))
+        marked = [turn.text for turn in turns if IMAGE in turn.text and "images" in row]
+        processed = self._of_marked_turns(marked, row.get("images", []))
         by_token: dict[str, list[int]] = {key: [] for key in self._images.names_by_token}
         labels: list[int] = []
-        for turn in turns_of(row, self._job.supervise):
-            own = [open_image(paths.pop(0)) for _ in range(turn.text.count(IMAGE) if paths else 0)]
-            if own:
-                values = self._images.process(turn.text, own).by_token
+        for turn in turns:
+            if turn.text in marked:
+                values = next(processed)
             else:
                 ids = self._tokenizer(turn.text, add_special_tokens=False)["input_ids"]
                 values = self._images.as_text([*ids, self._tokenizer.eos_token_id] if turn.is_answer else ids)

@@ -1,6 +1,5 @@
 """Compares the vision tower and the projector with their reference, up to the language model's inputs."""
 
-from collections import defaultdict
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -22,13 +21,18 @@ class _EnoughError(Exception):
     """The language model is about to run."""
 
 
+def _add(total: Values, gradients: Values, weight: float) -> None:
+    for name, gradient in gradients.items():
+        total[name] = total.get(name, 0) + weight * gradient
+
+
 class Tower:
     def __init__(self, comparison: Comparison, job: Job) -> None:
         self._comparison = comparison
         self._job = job
 
     def _weights(self, model: torch.nn.Module, filler: Filler) -> Values:
-        """One that the files lack stays NaN, and shows in the features if the model uses it."""
+        """One that the files lack stays NaN, and shows in some output if the model uses it."""
         comparison = self._comparison
         return {
             name: fitted(name, filler.weights.tensor(name), parameter.shape)
@@ -69,8 +73,11 @@ class Tower:
                         lambda one: one.to(dtype) if one.is_floating_point() else one
                     ).kwargs
                 )
-            if not features.values or any(value.isnan().any() for value in features.values.values()):
-                raise CannotRebuildError("the model's files do not give the features that the trainer has")
+            values = [value for result in (features, *layers.values()) for value in result.values.values()]
+            if not features.values:
+                raise CannotRebuildError("its features have another shape than the trainer's")
+            if any(value.isnan().any() for value in values):
+                raise CannotRebuildError("the model's files hold some of the tower's weights in another form")
             if differentiable := [tensor.sum() for tensor in reached if tensor.requires_grad]:
                 torch.stack(differentiable).sum().backward()  # The recorded gradient takes this one's place.
         features.trained = {
@@ -115,30 +122,31 @@ class Tower:
             part = self._part(layer) if layer else comparison.parts[PROJECTOR]
             part.note("backward", name.partition(f"{layer}.")[2] if layer else name, "tensor", deviation)
 
+    def _compare_rank(self, text: Pass, recorded: TowerPass, rank: int) -> tuple[Values, Values]:
+        """Returns the reference's gradients of the trained tensors, in fp32 and in the dtype of training."""
+        dtype = self._comparison.recording.dtype
+        exact, features = self._run(text, recorded, torch.float32)
+        rounded, rounded_features = exact, features
+        if dtype != torch.float32:
+            rounded, rounded_features = self._run(text, recorded, dtype)
+        for name in recorded.layers:
+            self._compare_layer(name, recorded, exact[name], rounded[name], rank)
+        values = (recorded.features.values, features.values, rounded_features.values)
+        for _, deviation in of_states(*values, {}, (1, int(recorded.places.sum())), median=False):
+            self._comparison.parts[PROJECTOR].note("forward", "", "output", deviation | {"rank": rank})
+        return features.trained, rounded_features.trained
+
     def compare(self) -> None:
-        comparison = self._comparison
-        text, dtype = comparison.recording.passes[-1], comparison.recording.dtype
-        sums: list[Values] = [defaultdict(lambda: torch.zeros(())) for _ in range(3)]
-        for rank, recording in enumerate(comparison.recordings):
-            recorded = recording.tower
-            if recorded is None:
+        recordings = self._comparison.recordings
+        text = recordings[0].passes[-1]  # It has the adapter's values.
+        found: Values = {}
+        exact: Values = {}
+        rounded: Values = {}
+        for rank, recording in enumerate(recordings):
+            if recording.tower is None:
                 raise CannotRebuildError(f"rank {rank} has recorded no pass with images")
-            exact, features = self._run(text, recorded, torch.float32)
-            rounded, rounded_features = (
-                (exact, features) if dtype == torch.float32 else self._run(text, recorded, dtype)
-            )
-            for name in recorded.layers:
-                self._compare_layer(name, recorded, exact[name], rounded[name], rank)
-            values = (recorded.features.values, features.values, rounded_features.values)
-            for _, deviation in of_states(*values, {}, (1, int(recorded.places.sum())), median=False):
-                comparison.parts[PROJECTOR].note("forward", "", "output", deviation | {"rank": rank})
-            share = 1 / len(comparison.recordings)
-            for total, gradients, weight in zip(
-                sums,
-                (recorded.gradients, features.trained, rounded_features.trained),
-                (1, share, share),
-                strict=True,
-            ):
-                for name, gradient in gradients.items():
-                    total[name] = total[name] + weight * gradient
-        self._compare_tensors(text, *map(dict, sums))
+            of_exact, of_rounded = self._compare_rank(text, recording.tower, rank)
+            _add(found, recording.tower.gradients, 1)  # Those are shares of the mean already.
+            _add(exact, of_exact, 1 / len(recordings))
+            _add(rounded, of_rounded, 1 / len(recordings))
+        self._compare_tensors(text, found, exact, rounded)

@@ -86,7 +86,7 @@ class Corpus:
         self._given = rows
         self.rows = rows = [self._with_image_tokens(row) for row in rows]
         self._image_tokens = list(map(self._count_image_tokens, range(len(rows))))
-        """This also shows the processor's wrapper all tokens that the images bring."""
+        """Counting them also teaches `images` every token that the data's images bring."""
         self.limit = limit
         self.decoder = Decoder(tokenizer, images)
         self.of_text = cache(self.decoder.of_text)

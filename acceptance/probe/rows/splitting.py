@@ -32,27 +32,31 @@ class _Reading:
         """Trainers differ in whether a start token opens each document, each sequence, or neither."""
         return as_text(token for token in tokens if token != self._start)
 
+    def _without_padding(self, sequence: Sequence, places: list[int]) -> list[int]:
+        """Where the end token also pads, the first of a run of them is a document's end."""
+        tokenizer, ids = self._tokenizer, sequence.ids
+        labels = sequence.labels or ids
+        count = len(places)
+        while count and ids[places[count - 1]] == tokenizer.pad and labels[places[count - 1]] == IGNORED:
+            count -= 1
+        has_an_end = tokenizer.pad == tokenizer.eos and (not count or ids[places[count - 1]] != tokenizer.eos)
+        return places[: count + has_an_end]
+
+    def _is_unsupervised(self, sequence: Sequence, places: list[int]) -> bool:
+        """Nothing predicts the first token. Of a dialogue, only some turns need be learnt."""
+        labels = sequence.labels or sequence.ids
+        hidden = (sequence.ids[place] for place in places[1:] if labels[place] == IGNORED)
+        return "text" in self._reader.rows[0] and any(token != self._start for token in hidden)
+
     def fed(self, batch: Batch, sequences: list[Sequence], place: str) -> Iterator[Fed]:
         for row, sequence in enumerate(sequences):
-            for places in _parts(batch, row, sequence):
-                tokens = [sequence.ids[at] for at in places]
-                labels = sequence.labels or sequence.ids
-                while tokens and tokens[-1] == self._tokenizer.pad and labels[places[-1]] == IGNORED:
-                    is_an_end = tokens[-1] == self._tokenizer.eos and tokens[-2:-1] != tokens[-1:]
-                    if is_an_end:
-                        break
-                    tokens.pop()
-                    places.pop()
-                if self._is_text and any(
-                    labels[at] == IGNORED and sequence.ids[at] != self._start for at in places[1:]
-                ):
+            for part in _parts(batch, row, sequence):
+                places = self._without_padding(sequence, part)
+                if self._is_unsupervised(sequence, places):
                     self._reader.note("unsupervised_text", place)
+                tokens = [sequence.ids[at] for at in places]
                 if text := self._text(tokens):
                     yield Fed(text, place, self._job.overwrites_starts and tokens[0] == self._start)
-
-    @property
-    def _is_text(self) -> bool:
-        return "text" in self._reader.rows[0]
 
     def _end(self, sequences: list[Fed]) -> list[int]:
         """A trainer's template may put a special token of its own in the place of the tokenizer's."""

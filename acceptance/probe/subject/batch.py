@@ -79,6 +79,10 @@ class Batch:
         own = square[:, 0].diagonal(dim1=1, dim2=2)
         return own if own.dtype == torch.bool else own == 0
 
+    def last_places(self, count: int) -> torch.Tensor:
+        """Returns (B, T): each row's last tokens that are not hidden."""
+        return self.attended & (self.attended.flip(1).cumsum(dim=1).flip(1) <= count)
+
     @property
     def targets(self) -> torch.Tensor:
         """(B, U): what each position of the logits is to predict."""
