@@ -193,3 +193,18 @@ def test_a_glob_does_not_hide_a_broken_file_or_end_with_no_case(project, cli, te
     write(project / "acceptance.yml", {"cases": {"lf": {"args-from": "b*.yaml"}}})
     result = cli("plan")
     assert (result.code, says in result.text) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"recipe": "script"}, {"script": "trl sft {args}"}, {"script": "trl sft --seed 1"}]
+)
+def test_a_command_is_completed(project, keys):
+    case = planned(project, TRL, **keys).case
+    assert ("{model}" in case.script, case.script.count("{args}"), "ranks" in case.offers) == (True, 1, True)
+
+
+def test_a_credential_that_the_case_replaces_is_not_listed(project):
+    case = planned(
+        project, FACTORY | {"hf_hub_token": "first-secret"}, args={"hf_hub_token": "second-secret"}
+    )
+    assert ("hf_hub_token" in case.notes[0], "secret" in case.notes[0]) == (True, False)

@@ -26,7 +26,7 @@ def _trainer_of(draft: Draft) -> Trainer:
     for trainer in _TRAINERS:
         if trainer.is_named_by(draft):
             return trainer
-    if draft.case.keys() & {"recipe", "script"}:
+    if draft.command or draft.case.get("recipe", "script") != "script":
         return Trainer()
     for trainer in (trainer for trainer in _TRAINERS if trainer.wrote(draft.args)):
         return trainer

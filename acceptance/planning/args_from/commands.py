@@ -12,12 +12,17 @@ _OF_THE_HOST = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK",
 
 
 def as_script(draft: Draft, command: str, words: str, offers: list[str]) -> None:
-    """A case that has more than the command's name keeps its own words."""
-    if len(draft.command) <= 2:
-        draft.case["script"] = f"{command} {words} --logging_steps 1 --report_to none {{args}}"
+    """A command of the case's that is told where the model is stays as it is. Any other is completed."""
+    if not any("{model}" in word for word in draft.command):
+        own = [word for word in draft.command[2:] if word != "{args}"]
+        usual = f"{command} {words} --logging_steps 1 --report_to none".split()
+        draft.case["script"] = [*usual, *own, "{args}"]
         draft.remark(f"It runs {command}.")
+    if "--config" in draft.command:
+        raise UsageError("The gate hands over the file's keys itself.", "Remove --config from 'script'.")
+    starts_ranks = any("{ranks}" in word for word in draft.command)
     draft.case["recipe"] = "script"
-    draft.case.setdefault("offers", offers)
+    draft.case.setdefault("offers", [*offers, *["ranks"] * starts_ranks])
 
 
 def take_variables(draft: Draft, key: str) -> None:

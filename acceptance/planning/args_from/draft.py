@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from acceptance.errors import UsageError
 from acceptance.planning.data_file import DataFiles
 from acceptance.recipes._recipe import Arguments
+from acceptance.redaction import for_the_record
 
 _TINY = {
     r"qwen3.?vl.*a\d+b": "qwen3_vl_moe",
@@ -32,6 +33,11 @@ _TINY = {
 def _shown(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _change(key: str, old: Any, new: Any) -> str:
+    before, after = (_shown(for_the_record({key: value})[key]) for value in (old, new))
+    return f"{key} {before} to {after}"
 
 
 class Draft:
@@ -56,7 +62,7 @@ class Draft:
         self._shared_environment = shared_environment
         self._set_aside: list[str] = []
         self._changes = [
-            f"{key} {_shown(stated[key])} to {_shown(value)}"
+            _change(key, stated[key], value)
             for key, value in self.own.items()
             if stated.get(key, value) != value
         ]
@@ -89,7 +95,7 @@ class Draft:
     def put(self, key: str, value: Any) -> None:
         if key in self.own or self.args.get(key) == value:
             return
-        self._changes.append(f"{key} {_shown(self.args.get(key, 'unset'))} to {_shown(value)}")
+        self._changes.append(_change(key, self.args.get(key, "unset"), value))
         self.args[key] = value
 
     def remark(self, sentence: str) -> None:
@@ -141,7 +147,7 @@ class Draft:
         if key not in self.own:
             self.args.pop(key, None)
         if named not in (None, model):
-            self._changes.append(f"{key} {_shown(named)} to {model}")
+            self._changes.append(_change(key, named, model))
             self.set_aside(r"model_revision")
         if model.startswith("tiny:") and "/" not in model:
             self.set_aside(r"trust_remote_code")

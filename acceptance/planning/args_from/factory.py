@@ -98,12 +98,16 @@ def _use_own_dataset(draft: Draft) -> None:
 
 class LlamaFactory(Trainer):
     def is_named_by(self, draft: Draft) -> bool:
-        return draft.case.get("recipe") == "llamafactory"
+        return draft.case.get("recipe") == "llamafactory" or draft.command[:1] == ["llamafactory-cli"]
 
     def wrote(self, args: Arguments) -> bool:
         return "model_name_or_path" in args and bool(args.keys() & {"stage", "template", "finetuning_type"})
 
     def ensure_supported(self, draft: Draft) -> None:
+        if draft.command or draft.case.get("recipe") == "script":
+            raise UsageError(
+                "LLaMA-Factory's files go with its recipe.", "Set 'recipe: llamafactory', and no script."
+            )
         if "model" in draft.args and "model_name_or_path" not in draft.args:
             raise UsageError("It is for LLaMA-Factory's v1 engine, which the recipe does not start.")
         if not draft.args.get("do_train"):
@@ -132,6 +136,8 @@ class LlamaFactory(Trainer):
                 _use_own_dataset(draft)
                 return
             except UsageError as error:
+                if "dataset" in draft.own:
+                    raise
                 why = error.problem
         draft.set_aside(_OF_DATASETS)
         is_pretraining = draft.args.get("stage") == "pt"

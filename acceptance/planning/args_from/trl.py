@@ -73,7 +73,7 @@ class Trl(Trainer):
 
     def set_up(self, draft: Draft) -> None:
         command = _command(draft)
-        offers = [*commands.OFFERS, "template", "ranks"]
+        offers = [*commands.OFFERS, "template"]
         commands.as_script(draft, f"trl {command}", _WORDS, offers)
         commands.take_variables(draft, "env")
         draft.set_aside(_OF_THE_LAUNCHER)
@@ -86,7 +86,7 @@ class Trl(Trainer):
         if command in ON_ROLLOUTS and "reward" not in draft.case:
             draft.set_aside(r"reward_(model_name_or_path|weights)")
             draft.put("reward_funcs", ["train_acceptance.reward"])
-            draft.set_aside(r"max_completion_length")
+        draft.set_aside(r"max_completion_length")
         if draft.args.get("use_peft"):
             commands.state_adapter(draft, _OF_ADAPTER)
         else:
