@@ -15,7 +15,7 @@ from typing import Any
 from acceptance.checks.judge import judge_run
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.storage import read_evidence
-from benchmarks.faults import in_objectives
+from benchmarks.faults import in_images, in_objectives, in_pretraining
 from benchmarks.faults.catalog import FAULTS
 from benchmarks.faults.fault import Fault
 from benchmarks.running import ensure_run, parse_options
@@ -35,6 +35,7 @@ _OTHER_KINDS = (
     *("adapter.reload", "adapter.merge", "resume.", "eval.", "perf.", "baseline.", "serve."),
     *("same.", "loss.judged"),
 )
+_NEED_NO_RELEASE = [*in_objectives.FAULTS, *in_images.FAULTS, *in_pretraining.FAULTS]
 _LEFT_OUT = {
     "kt-silently-off": "the unedited wheel needs KTransformers to train at all",
     "kt-quantises-unasked": "it crashes where KT has its native kernels",
@@ -61,7 +62,7 @@ CHANGING = {
     name: fault
     for name, fault in FAULTS.items()
     if fault.edits and isinstance(fault.wheel, str)
-    if fault not in in_objectives.FAULTS  # They are planted to need no release.
+    if fault not in _NEED_NO_RELEASE
     if not fault.check.startswith(_OTHER_KINDS) and name not in _LEFT_OUT
 }
 

@@ -101,7 +101,8 @@ def documents_covered(case: CaseFacts) -> CheckResult:
         return finding(
             "passed", f"{total - never} of {total} tokens were seen, in order, and none out of turn."
         )
-    remainder = f", but for a remainder of {never}" if never else ""
+    what = "that are set aside, or a remainder" if allowed.set_aside else "that are a remainder"
+    remainder = f", but for {never} {what}" if never else ""
     message = f"Each of {total} tokens was seen once in each of {epochs} epoch(s), in order{remainder}."
     return finding("passed", message, observed=never, limit=allowed.left_out)
 
