@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -13,6 +14,7 @@ from acceptance.planning.builtin_data import row_count, training_rows
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import load_config
 from acceptance.planning.data_file import DataFiles, Form, as_json_lines
+from acceptance.planning.table_file import table_rows
 from benchmarks.stacks import cases
 from benchmarks.stacks.rows import SPECIAL_TEXT, TEXT, TOOLS, WEIGHTED
 
@@ -211,3 +213,8 @@ def test_a_script_gets_richer_rows_only_if_it_offers_to_take_them(tmp_path):
 
     assert shapes(**cases.FSDP2) == ({2}, True)
     assert shapes(**cases.with_trainer()) == shapes() == shapes(**cases.FACTORY) == ({2, 3, 4}, False)
+
+
+def test_a_small_table_leaves_other_csv_readers_their_limit():
+    assert list(table_rows(Path("rows.csv"), "text\na\n", ",")) == [("line 2", {"text": "a"})]
+    assert next(csv.reader(["x" * 1000])) == ["x" * 1000]

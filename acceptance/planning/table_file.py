@@ -81,7 +81,8 @@ def _swallows_rows(record: _Record, width: int) -> bool:
 
 def table_rows(path: Path, text: str, usual_separator: str) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields each row with its place. An empty cell is an absent key."""
-    csv.field_size_limit(len(text) + 1)
+    # The limit is the whole process's, and wheels' RECORD files are read under it too.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text) + 1))
     separator, titles = _separator_and_titles(text, usual_separator)
     records = _records(path, text, separator, titles)
     header = next(records, None)
