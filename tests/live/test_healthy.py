@@ -50,6 +50,7 @@ MORE_CASES = {
     "offload": cases.OFFLOAD | STANDARD | {"model": "tiny:qwen2"},
 }
 
+OF_OTHER_KINDS = {"data.rollouts", "data.images", "model.images"}
 ONE_RANK = ["ranks.in-sync", "data.sharding"]
 UNCOMPARED = ["same.release", "same.case"]
 RULED_OUT = {
@@ -98,7 +99,7 @@ def assert_passed_check_by_check(folder, among, case):
     assert verdict["cases"][number]["status"] == "passed", (folder / "run.log").read_text()
     assert unpassed(verdict, number) == dict.fromkeys(RULED_OUT[case], "not-applicable")
     due = {name for name in CASE_CHECKS if within_depth(name, among[case].get("depth", "full"))}
-    assert checks_of(verdict, number).keys() >= due - {"data.rollouts"}
+    assert checks_of(verdict, number).keys() >= due - OF_OTHER_KINDS
 
 
 @pytest.mark.parametrize("case", CASES)
