@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports
 
 schemas: install
-	for name in config host lock run launch rank verdict; do \
+	for name in config host lock run launch rank verdict mutants; do \
 		$(BIN)/train-acceptance schema $$name > contracts/$$name.schema.json || exit; \
 	done
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.catalog import DECLARED
+from acceptance.checks.changes import changes_exercised, unexercised_changes
 from acceptance.checks.environment import ENVIRONMENT_CHECKS, Installed, candidate_exercised, unexercised
 from acceptance.checks.extents import judged_of, scope_of
 from acceptance.checks.findings import finding
@@ -14,6 +15,7 @@ from acceptance.checks.outcomes import attempt, named, outcome
 from acceptance.checks.sameness import comparisons_of, stated_change
 from acceptance.checks.setup import unproven
 from acceptance.checks.wheels import unpublishable, wheel_publishable, wheel_valid
+from acceptance.contracts.catalog import CHANGES_EXERCISED
 from acceptance.contracts.config import Policy
 from acceptance.contracts.evidence import Evidence
 from acceptance.contracts.plan import CasePlan
@@ -146,7 +148,9 @@ def judge_shared(
     ]
     installed = [Installed(case) for case in cases]
     exercised = candidate_exercised(installed, candidates, metapackages, partial=partial_run)
-    return [*worst, named("candidate.exercised", exercised)]
+    changes = changes_exercised(cases, partial=partial_run)
+    required = [named(CHANGES_EXERCISED, changes)] if changes else []
+    return [*worst, named("candidate.exercised", exercised), *required]
 
 
 def conclude(
@@ -199,6 +203,7 @@ def judge_run(evidence: Evidence) -> Verdict:
         *judge_shared(cases, _due(run), run.publish.metapackages, partial_run=run.partial),
     ]
     verdict = conclude([run.run_id], run.candidates, checks, [judge_case(case) for case in cases])
+    verdict.unexercised = unexercised_changes(cases)
     verdict.gate_will_refuse = run.gate_will_refuse
     verdict.trouble, verdict.notes = run.trouble, [*run.notes, *lacking_checks(cases)]
     if run.trouble and verdict.status == "passed":

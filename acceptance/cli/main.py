@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from acceptance import __version__
-from acceptance.cli import accept, action, blame, host, project, release, runner
+from acceptance.cli import accept, action, blame, host, mutate, project, release, runner
 from acceptance.errors import EXIT_CODES, AcceptanceError, Cancelled, UsageError, describe_os_error
 from acceptance.planning.host_file import host_settings_applied
 from acceptance.redaction import Redactor
@@ -33,7 +33,7 @@ def commands(context: click.Context) -> None:
 
 
 for command in (
-    *(accept.run, accept.demo, accept.report, blame.blame, release.gate, release.verify),
+    *(accept.run, accept.demo, accept.report, blame.blame, mutate.mutate, release.gate, release.verify),
     *(project.init, project.plan, project.schema, host.gpus, host.lease, host.doctor),
     *(runner.runner, action.action),
 ):

@@ -88,7 +88,7 @@ def plan(
 @click.command()
 @click.argument(
     "document",
-    type=click.Choice(["config", "host", "lock", "run", "launch", "rank", "verdict"]),
+    type=click.Choice(["config", "host", "lock", "run", "launch", "rank", "verdict", "mutants"]),
     default="config",
 )
 def schema(document: str) -> int:

@@ -14,4 +14,6 @@ RUN_CHECKS = (
     "env.as-user",
     "candidate.exercised",
 )
+CHANGES_EXERCISED = "changes.exercised"
+"""A check of the run that a case can require, for all modules or as changes.exercised:MODULE."""
 GATE_CHECKS = ("gate.evidence", "gate.dist", "index.serves")

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from acceptance.contracts.base import FormatVersion
-from acceptance.contracts.catalog import Depth
+from acceptance.contracts.catalog import CHANGES_EXERCISED, Depth
 from acceptance.contracts.comparing import LAST_RELEASE, Changed, SameAs, is_pin
 from acceptance.contracts.fields import (
     Command,
@@ -201,6 +201,12 @@ class Policy(Section):
     @property
     def names_a_release(self) -> bool:
         return len(self.twins) < len(self.same_as or ()) or "same.release" in self.require
+
+    @property
+    def modules_to_exercise(self) -> list[str]:
+        """Those whose changed functions must run in some case. An empty name stands for all."""
+        entries = (entry.partition(":") for entry in self.require)
+        return [module for check, _, module in entries if check == CHANGES_EXERCISED]
 
     @property
     def forbids_releases(self) -> bool:

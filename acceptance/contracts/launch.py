@@ -50,6 +50,8 @@ class Launch(Record):
     identity: str
     phase: str
     command: list[str]
+    forked: bool = False
+    """Whether each rank was forked from a process that had made the imports already."""
     lease: list[str]
     """UUIDs of the leased GPUs."""
     strangers: list[Stranger] = []

@@ -89,6 +89,20 @@ class EnvironmentRecord(Record):
     trouble: str | None = None
 
 
+class Changes(Record):
+    """How a candidate wheel differs from the last release."""
+
+    since: str | None = None
+    """That release's version."""
+    functions: list[str] = []
+    """Those that are new or behave otherwise, each as module:Class.name."""
+    unread: list[str] = []
+    """The files that differ, and that could not be parsed."""
+    no_release: str | None = None
+    trouble: str | None = None
+    """Why the release could not be fetched."""
+
+
 class Origin(Record):
     """The GitHub job that made the evidence."""
 
@@ -115,13 +129,15 @@ class RunRecord(Record):
     probe_sha256: str
     started: AwareDatetime
     origin: Origin | None = None
-    source: Literal["files", "index", "baseline"]
+    source: Literal["files", "index", "baseline", "edited"]
     partial: bool
     """Whether --case left some of the config's cases out."""
     publish: Publish
     candidates: list[Candidate] = []
     environments: dict[str, EnvironmentRecord] = {}
     cases: list[CasePlan] = []
+    changes: dict[str, Changes] = {}
+    """By each wheel's file name."""
     timeline: list[Span] = []
     gate_will_refuse: list[str] = []
     """What the gate will refuse however well the training goes."""

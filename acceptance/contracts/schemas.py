@@ -17,6 +17,7 @@ from acceptance.contracts.config import Case, Config
 from acceptance.contracts.host import Host
 from acceptance.contracts.launch import Launch
 from acceptance.contracts.lock import SharedLock
+from acceptance.contracts.mutants import Mutants
 from acceptance.contracts.rank import RankEvidence
 from acceptance.contracts.run import RunRecord
 from acceptance.contracts.verdict import Verdict
@@ -30,6 +31,7 @@ DOCUMENTS: dict[str, Any] = {
     "launch": Launch,
     "rank": RankEvidence,
     "verdict": Verdict,
+    "mutants": Mutants,
 }
 
 

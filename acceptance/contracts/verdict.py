@@ -121,6 +121,18 @@ class DroppedCase(Record):
     why: str
 
 
+class UnexercisedChanges(Record):
+    candidate: str
+    since: str | None
+    """The last release's version."""
+    changed: int
+    """How many functions differ from that release's."""
+    functions: list[str]
+    """Those of them that ran in no case."""
+    trouble: str | None = None
+    """Why they are not known."""
+
+
 class Verdict(Record):
     format: FormatVersion
     status: Status
@@ -130,6 +142,7 @@ class Verdict(Record):
     untested: list[SealedFile] = []
     """Files that the config lets through the gate though no case installed them."""
     dropped: list[DroppedCase] = []
+    unexercised: list[UnexercisedChanges] = []
     gate_will_refuse: list[str] = []
     notes: list[str] = []
     checks: list[CheckResult]

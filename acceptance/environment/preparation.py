@@ -1,6 +1,7 @@
 """Takes one environment through its stages, and records each: install, audit, import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from acceptance.contracts.config import Environment, Recipe
 from acceptance.contracts.plan import FileAudit
 from acceptance.contracts.run import EnvironmentRecord, ImportResult, Installation
 from acceptance.environment.archives import Sealed
+from acceptance.environment.changes import Function
 from acceptance.environment.imports import try_imports
 from acceptance.environment.installer import BuildError, Installer, InstallError, Locked
 from acceptance.environment.mounts import Mount
@@ -45,6 +47,8 @@ class Preparation:
     """The import statements of the cases' scripts."""
     must_declare: bool = True
     """Whether the wheels must declare what they need."""
+    changes: "Mapping[str, Future[list[Function]]]" = field(default_factory=dict)
+    """By each wheel's hash: the functions that differ from the last release's."""
     prefix: Path = field(init=False)
     installed_pins: list[str] = field(init=False, default_factory=list)
     _user_prefix: Path | None = field(init=False, default=None)
@@ -71,6 +75,10 @@ class Preparation:
     @property
     def runtime(self) -> Runtime:
         return Runtime(self.environment, self.installer, self.prefix, self.mounts, self.holds)
+
+    def changed_in(self, wheel: Sealed) -> list[Function]:
+        search = self.changes.get(wheel.candidate.sha256)
+        return search.result() if search else []
 
     def _is_candidate(self, entry: Locked) -> bool:
         return any(entry.package.name == wheel.candidate.name for wheel in self.wheels)
@@ -219,10 +227,11 @@ class Preparation:
         if self.record.before and not self.record.after:
             self.record.after = self.audit_now()
 
-    def finish(self) -> None:
+    def finish(self, *, tidy: bool) -> None:
+        """`tidy` compiles a new environment for the next run, which would otherwise do that itself."""
         self.audit_again()
         with suppress(RunnerError):
-            self.give_back(tidy=True)
+            self.give_back(tidy=tidy)
 
     def give_back(self, *, tidy: bool = False) -> None:
         while self._cached:

@@ -56,9 +56,9 @@ class Baselines:
                 return CaseRun(baseline, self._installed[plan.environment][1], self._journal)
         return None
 
-    def finish(self, candidates: Preparation) -> None:
+    def finish(self, candidates: Preparation, *, tidy: bool) -> None:
         for release in self._beside(candidates).values():
-            release.finish()
+            release.finish(tidy=tidy)
             self._journal.save()
 
     def give_back(self) -> None:

@@ -2,10 +2,13 @@
 
 import itertools
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from acceptance.checks.applicability import wanted
+from acceptance.checks.catalog import DECLARED
+from acceptance.checks.judge import judge_case
 from acceptance.checks.launches import launch_problem
 from acceptance.checks.resume import first_saver, needs_control, why_not_resumed
 from acceptance.contracts.evidence import Phase
@@ -128,16 +131,46 @@ class CaseRun(Jobs):
         if self._trained and all(facts.layers_recorded for facts in self._trained.ranks.values()):
             self.launch(LAYERS)
 
+    def reload(self) -> None:
+        if self._trained and self._trained.ranks[0].logits_kept:
+            self.launch(RELOAD)
+
+    @property
+    def _resumes(self) -> bool:
+        if not (self._trained and wanted(self.plan, INTERRUPT)):
+            return False
+        return not why_not_resumed(self.expected, self._trained.ranks[0])
+
+    def train_again(self) -> None:
+        """From the checkpoints, and to overfit."""
+        if self._trained and self._resumes:
+            self._interrupt_and_resume(self._trained)
+        if self._trained:
+            self._overfit()
+
+    def _doubtful_forks(self) -> list[str]:
+        """A wheel is blamed only for what it does under its real launcher."""
+        facts = self._journal.facts_of(self.plan)
+        phases = [name for name in (INTERRUPT, *RESUMES, OVERFIT) if name in facts.phases]
+        if not any(launch.forked for name in phases if (launch := facts.phases[name].launch)):
+            return []
+        checks = (DECLARED[one.id] for one in judge_case(facts).checks if one.status in ("failed", "not-run"))
+        read = tuple(read.phase for check in checks for read in check.reads_for(self.expected))
+        is_doubtful = any(name.startswith(read) or launch_problem(facts.phases[name]) for name in phases)
+        return phases if is_doubtful else []
+
     def deepen(self, *, layers: bool = True) -> None:
         if not self._trained:
             return
         if layers:
             self.rebuild_layers()
-        if self._trained.ranks[0].logits_kept:
-            self.launch(RELOAD)
-        if wanted(self.plan, INTERRUPT) and not why_not_resumed(self.expected, self._trained.ranks[0]):
-            self._interrupt_and_resume(self._trained)
-        self._overfit()
+        with self.forking(TRAIN) if self._resumes or self.planned.case.overfit else nullcontext():
+            self.reload()
+            self.train_again()
+        if forked := self._doubtful_forks():
+            for phase in forked:
+                self.forget(phase)
+            self.train_again()
 
     def measure(self, suffix: str = "") -> None:
         """Launches of their own, so that no save and none of the probe's copies is in the figures."""

@@ -33,6 +33,13 @@ def _ensure_arguments(ready: ReadyCase, preparation: Preparation) -> None:
             raise UsageError(f"cases.{ready.plan.name}.{problem}")
 
 
+def _state_needs(preparation: Preparation, cases: list[ReadyCase]) -> None:
+    preparation.recipes = [ready.plan.settings.recipe for ready in cases]
+    preparation.images = any(ready.planned.needs_pillow for ready in cases)
+    preparation.script_imports = [line for ready in cases for line in imports_of(ready.planned.command)]
+    preparation.import_timeout = max(_LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases))
+
+
 class Dispatcher(CaseRunner):
     def _recall(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
         """Installs without asking the index, where that is possible."""
@@ -60,12 +67,7 @@ class Dispatcher(CaseRunner):
         with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
             return check(granted)
 
-    def _prepare(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
-        with self.journal.span(subject, "install", "installing"):
-            installed = preparation.install()
-            self.baselines.install(preparation, cases)
-        if not installed:
-            return False
+    def _fit_cases(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> None:
         for ready in cases:
             with self.journal.attempt(ready.plan):
                 _ensure_modules(ready, preparation)
@@ -73,6 +75,24 @@ class Dispatcher(CaseRunner):
         if ordered := [ready for ready in cases if ready.order]:
             with self.journal.span(subject, "model", "building tiny models"):
                 build_tiny_models(ordered, preparation.runtime, preparation.import_timeout, self.journal)
+
+    def install(self, key: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
+        """For launches that decide no release: with no check of the imports, and no baseline."""
+        subject = f"environment of {key}"
+        _state_needs(preparation, cases)
+        with self.journal.span(subject, "install", "installing"):
+            installed = preparation.install()
+        if installed:
+            self._fit_cases(subject, preparation, cases)
+        return installed
+
+    def _prepare(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> bool:
+        with self.journal.span(subject, "install", "installing"):
+            installed = preparation.install()
+            self.baselines.install(preparation, cases)
+        if not installed:
+            return False
+        self._fit_cases(subject, preparation, cases)
         if any(ready.plan.settings.baseline for ready in cases):
             self._imports(subject, cases, partial(self.baselines.check_imports, preparation))
         return True
@@ -116,10 +136,13 @@ class Dispatcher(CaseRunner):
             ([], cases) if self._imports(subject, cases, preparation.import_for_jobs, tried=tried) else None
         )
 
-    def _finish(self, preparation: Preparation, tasks: TaskGroup, jobs: list[Thread]) -> None:
+    def _finish(
+        self, preparation: Preparation, cases: list[ReadyCase], tasks: TaskGroup, jobs: list[Thread]
+    ) -> None:
         tasks.wait(jobs)
-        self.baselines.finish(preparation)
-        preparation.finish()
+        tidy = all(self.journal.has_trained(ready.plan) for ready in cases)
+        self.baselines.finish(preparation, tidy=tidy)
+        preparation.finish(tidy=tidy)
         remove(preparation.installer.folder)
 
     def _run_environment(
@@ -128,12 +151,7 @@ class Dispatcher(CaseRunner):
         subject, begun = f"environment of {key}", None
         if any(ready.plan.settings.serve and ready.plan.settings.serve.adapter for ready in cases):
             tasks.wait()
-        preparation.recipes = [ready.plan.settings.recipe for ready in cases]
-        preparation.images = any(ready.planned.needs_pillow for ready in cases)
-        preparation.script_imports = [line for ready in cases for line in imports_of(ready.planned.command)]
-        preparation.import_timeout = max(
-            _LEAST_IMPORT_SECONDS, *(ready.planned.case.stall for ready in cases)
-        )
+        _state_needs(preparation, cases)
         with self.journal.attempt(preparation.record):
             begun = self._begin(subject, preparation, cases, tasks)
             if preparation.record.as_user:
@@ -145,9 +163,9 @@ class Dispatcher(CaseRunner):
             # The case's own folder keeps its model, for the other side of a comparison.
             jobs += self._start(replace(ready, folder=ready.folder / "jobs"), preparation, tasks)
         if jobs:
-            tasks.start(partial(self._finish, preparation, tasks, jobs))
+            tasks.start(partial(self._finish, preparation, cases, tasks, jobs))
         else:
-            self._finish(preparation, tasks, jobs)
+            self._finish(preparation, cases, tasks, jobs)
 
     def run(self, preparations: dict[str, Preparation], cases: list[ReadyCase]) -> None:
         with ExitStack() as borrowed, TaskGroup() as tasks:

@@ -1,11 +1,12 @@
 """A case's folder, and how one of its launches is put together."""
 
 import json
+import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,16 @@ from acceptance.pipeline.workspace import install_probe, remove
 from acceptance.planning.cases import PlannedCase
 from acceptance.planning.pictures import with_images_written
 from acceptance.planning.row_forms import Row
-from acceptance.probe.job import INPUTS, STARTS_RANKS, Job
+from acceptance.probe.job import IMPORTS, INPUTS, STARTS_RANKS, Job
 from acceptance.recipes import expect
-from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun
+from acceptance.scheduling.launchers import Accelerate, Direct, Launcher, Torchrun, torchrun_variables
 from acceptance.scheduling.leases import Lease
+from acceptance.scheduling.processes import Invocation
 from acceptance.scheduling.signals import raise_if_cancelled
+from acceptance.scheduling.warm import WarmProcess, warm_process
 from acceptance.storage import read_regular
 
-_WRITABLE = ("cwd", "home", "kept", "saved")
+WRITABLE = ("cwd", "home", "kept", "saved")
 _ALONE = (LAYERS, RELOAD, SERVE)
 _MAIN = (TRAIN, SERVE)
 _THIN_PYTHON_BYTES = 1024
@@ -87,18 +90,26 @@ class Jobs:
         plan.identity, plan.audit = journal.record.identity_of(plan), None
         plan.inputs = self._inputs = variables_of(self.planned, journal.record.run_id)
         self._began = time.time()
+        self._parents: dict[str, list[WarmProcess]] = {}
+        self.always: dict[str, Any] = {}
+        """Fields of the job, for every launch."""
         journal.save()
         self._evidence = journal.output.case(plan.name)
         self._entry = install_probe(folder / "probe")
-        for name in _WRITABLE:
-            (folder / name).mkdir()
-        for target, source in preparation.links.items():
-            (folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "cwd" / target).symlink_to(source)
+        self.lay_out()
         self._rows = self.data("train", self.planned.rows)
         self._held_out = self.data("holdout", self.planned.evaluation_rows)
 
-    def use(self, lease: Lease, watch: Callable[[], None] = lambda: None) -> None:
+    def lay_out(self) -> None:
+        for name in WRITABLE:
+            (self.folder / name).mkdir()
+        for target, source in self.preparation.links.items():
+            (self.folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / "cwd" / target).symlink_to(source)
+
+    def use(
+        self, lease: Lease, watch: Callable[[], None] = lambda: None, most_seconds: float = math.inf
+    ) -> None:
         """`watch` is called while a launch runs, and ends it by raising."""
         self._watch = watch
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
@@ -106,7 +117,7 @@ class Jobs:
         self._site = Site(
             lease,
             holds,
-            case.timeout,
+            min(case.timeout, most_seconds),
             case.stall,
             self._evidence,
             self._journal.redact,
@@ -182,7 +193,7 @@ class Jobs:
             has_images=settings.has_images,
             sequence_parallel=settings.sequence_parallel,
             unused=settings.unused,
-            zero_on_cpu=self.expected.uses_zero and settings.device == "cpu" and phase not in _ALONE,
+            zero_on_cpu=self._is_zero_on_cpu(phase),
             starts_ranks=self._starts_ranks and phase not in _ALONE,
             user_folders=[] if phase in (LAYERS, RELOAD) else self._user_folders,
             exercises=settings.exercises if main else [],
@@ -191,6 +202,7 @@ class Jobs:
                     "files": [path for path in wheel.files if path.endswith(".py") or ".so" in path],
                     "modules": wheel.candidate.modules,
                     "expected": main and not is_metapackage(wheel.candidate, record.candidates, metapackages),
+                    "changed": self.preparation.changed_in(wheel),
                     "native_only": wheel.candidate.python_bytes < _THIN_PYTHON_BYTES,
                 }
                 for wheel in self.preparation.wheels
@@ -206,8 +218,67 @@ class Jobs:
         )
         blobs = _link_hops(self.model)
         reads = [*scripts, self.folder, self.model, *sorted(blobs), *lease.files]
-        writes = [self.preparation.prefix, *(self.folder / name for name in (*_WRITABLE, phase))]
+        writes = [self.preparation.prefix, *(self.folder / name for name in (*WRITABLE, phase))]
         return Access([*readable(reads), *self.preparation.mounts, *writable(*writes)], lease.gpus)
+
+    def _launcher(self, phase: str) -> Launcher:
+        if phase in _ALONE or self._starts_ranks:
+            return Direct()
+        return Torchrun() if self.planned.accelerate is None else Accelerate(self.planned.accelerate)
+
+    def _is_zero_on_cpu(self, phase: str) -> bool:
+        return bool(self.expected.uses_zero) and self.plan.settings.device == "cpu" and phase not in _ALONE
+
+    def _variables(self, phase: str) -> dict[str, str]:
+        settings, lease = self.plan.settings, self._site_of(phase).lease
+        variables = {} if lease.gpus else cpu_variables(settings.world_size(phase), tiny=settings.tiny)
+        variables |= {"DS_ACCELERATOR": "cpu"} if self._is_zero_on_cpu(phase) else {}
+        home = self.folder / "home"
+        return variables | self.preparation.runtime.variables(home, lease, serves=phase == SERVE)
+
+    # Forking.
+
+    def _rank_entry(self, phase: str, rank: int) -> Invocation:
+        own = {} if phase in _ALONE else torchrun_variables(rank, self.plan.settings.ranks)
+        words = [str(self.preparation.prefix / "bin/python"), str(self._entry)]
+        return Invocation(words, self._variables(phase) | own, self.folder / "cwd")
+
+    def _can_fork(self, phase: str) -> bool:
+        if self.preparation.environment.container or self._site_of(phase).lease.gpus:
+            return False
+        if phase in _ALONE:
+            return True
+        return isinstance(self._launcher(phase), Torchrun) and not self._job(phase).is_a_command
+
+    @contextmanager
+    def forking(self, phase: str, listings: Path | None = None) -> Iterator[None]:
+        """Within the block, launches like that one are forked from processes that have made its imports.
+
+        Each has its rank's own variables, since libraries read them as they are imported. `listings` is
+        the folder of that launch, if it was not this case's own.
+        """
+        ranks = range(self.plan.settings.world_size(phase))
+        paths = [(listings or self.folder / phase) / f"rank-{rank}.{IMPORTS}" for rank in ranks]
+        key = phase if phase in _ALONE else TRAIN
+        with ExitStack() as started:
+            if key not in self._parents and self._can_fork(phase) and all(map(Path.is_file, paths)):
+                log, holds = self.folder / f"warm-{phase}.log", self.preparation.holds
+                self._parents[key] = [
+                    started.enter_context(warm_process(self._rank_entry(phase, rank), path, log, holds))
+                    for rank, path in enumerate(paths)
+                ]
+                started.callback(self._parents.pop, key)
+            yield
+
+    def _parents_of(self, phase: str) -> list[WarmProcess]:
+        parents = self._parents.get(phase if phase in _ALONE else TRAIN, [])
+        return parents if all(one.is_ready(self.preparation.import_timeout) for one in parents) else []
+
+    # Launching.
+
+    def forget(self, phase: str) -> None:
+        for folder in (self.folder, self.folder / "saved", self._evidence):
+            remove(folder / phase)
 
     def launch(self, phase: str, overrides: Mapping[str, str] | None = None, **changes: Any) -> Phase:
         """A command that turns out to start ranks of its own is started again, and then only once."""
@@ -215,39 +286,28 @@ class Jobs:
         launched = self._launch(phase, overrides, changes)
         if self._starts_ranks or not (self.folder / phase / STARTS_RANKS).exists():
             return launched
-        for folder in (self.folder, self.folder / "saved", self._evidence):
-            remove(folder / phase)
+        self.forget(phase)
         self._starts_ranks = True
         return self._launch(phase, overrides, changes)
 
     def _launch(self, phase: str, overrides: Mapping[str, str] | None, changes: dict[str, Any]) -> Phase:
-        job, folder, preparation = (
-            asdict(replace(self._job(phase), **changes)),
-            self.folder / phase,
-            self.preparation,
-        )
+        job = asdict(replace(self._job(phase), **self.always, **changes))
+        folder = self.folder / phase
         folder.mkdir()
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        ranks, accelerate, lease = (
-            job["stamp"]["world_size"],
-            self.planned.accelerate,
-            self._site_of(phase).lease,
-        )
-        launcher: Launcher = Torchrun() if accelerate is None else Accelerate(accelerate)
-        launcher, runtime = (
-            Direct() if phase in _ALONE or self._starts_ranks else launcher,
-            preparation.runtime,
-        )
-        start = launcher.command(preparation.prefix / "bin/python", ranks, folder)
-        variables = {} if lease.gpus else cpu_variables(ranks, tiny=self.plan.settings.tiny)
-        variables |= {"DS_ACCELERATOR": "cpu"} if job["zero_on_cpu"] else {}
-        variables |= runtime.variables(self.folder / "home", lease, serves=phase == SERVE)
-        invocation = preparation.installer.sandbox.invocation(
-            [*start, self._entry, folder / "job.json"],
-            variables | dict(overrides or {}),
-            self.folder / "cwd",
-            self._access(phase),
-        )
+        parents = [] if overrides or job["warm_up"] is not None else self._parents_of(phase)
+        if parents:
+            entry = self._rank_entry(phase, 0)
+            invocation = replace(entry, words=[*entry.words, str(folder / "job.json")])
+        else:
+            ranks = job["stamp"]["world_size"]
+            start = self._launcher(phase).command(self.preparation.prefix / "bin/python", ranks, folder)
+            invocation = self.preparation.installer.sandbox.invocation(
+                [*start, self._entry, folder / "job.json"],
+                self._variables(phase) | dict(overrides or {}),
+                self.folder / "cwd",
+                self._access(phase),
+            )
         progress, subject = self._journal.progress, self._journal.subject(self.plan.name)
         subject += " (on the CPU)" * (phase == LAYERS)
 
@@ -256,7 +316,7 @@ class Jobs:
             progress.stage(subject, f"{phase}: {stage}")
 
         try:
-            return launch(self._site_of(phase), job, invocation, on_stage)
+            return launch(self._site_of(phase), job, invocation, on_stage, parents)
         finally:
             if phase not in (LAYERS, RELOAD):
                 self._note_inputs(phase)

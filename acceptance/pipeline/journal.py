@@ -14,7 +14,7 @@ from acceptance.contracts.run import Activity, EnvironmentRecord, RunRecord, Spa
 from acceptance.errors import RunnerError, describe_os_error
 from acceptance.redaction import Redactor
 from acceptance.reporting.progress import Progress
-from acceptance.storage import Output, read_evidence
+from acceptance.storage import Output, read_evidence, read_phase
 
 
 class Journal:
@@ -33,6 +33,11 @@ class Journal:
         """What the case has left so far."""
         record = self.record if plan.policy.twins else self.record.model_copy(update={"cases": [plan]})
         return case_facts(read_evidence(self.output.folder, record), plan, plan.policy)
+
+    def has_trained(self, plan: CasePlan) -> bool:
+        """Or served. If not, nothing is to hold up its verdict."""
+        main = read_phase(self.output.case(plan.name) / plan.settings.main_phase)
+        return any(facts.steps or facts.answer for facts in main.ranks.values())
 
     def note_trouble(self, subject: CasePlan | EnvironmentRecord | RunRecord, error: BaseException) -> None:
         if isinstance(error, OSError):

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -16,11 +16,13 @@ from acceptance.contracts.plan import SERVE
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.gpu_monitor import GpuMonitor
 from acceptance.scheduling.host_faults import host_lack, oom_kills
+from acceptance.scheduling.launchers import free_port
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
-from acceptance.scheduling.processes import Invocation, running
+from acceptance.scheduling.processes import Invocation, Tree, running
 from acceptance.scheduling.signals import shielded
 from acceptance.scheduling.supervisor import Supervisor
+from acceptance.scheduling.warm import ForkedRanks, WarmProcess, forked
 from acceptance.storage import count_fields, read_phase, read_regular, write_atomically, write_document
 
 _LOG_BYTES = 4 * 2**20
@@ -119,7 +121,14 @@ def _trouble(
     return invocation.trouble(record.exit_code, "\n".join(record.log_tail))
 
 
-def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Callable[[str], None]) -> Phase:
+def launch(
+    site: Site,
+    job: dict[str, Any],
+    invocation: Invocation,
+    on_stage: Callable[[str], None],
+    parents: Sequence[WarmProcess] = (),
+) -> Phase:
+    """With `parents`, each rank is forked from its own."""
     folder, stamp = Path(job["folder"]), job["stamp"]
     supervisor, monitor = (
         Supervisor(folder, stamp["world_size"], site.timeout, site.stall),
@@ -134,8 +143,14 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
     ending: Ending = "cancelled"
     earlier_kills = oom_kills()
     now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
+    start: AbstractContextManager[Tree | ForkedRanks]
+    if parents:
+        port = {"MASTER_PORT": str(free_port())} if "MASTER_ADDR" in invocation.variables else {}
+        start = forked(parents, folder / "job.json", invocation.cwd, port)
+    else:
+        start = running(invocation, log, site.holds)
     try:
-        with running(invocation, log, site.holds) as tree:
+        with start as tree:
             seen = supervisor.watch(tree, on_tick)
             monitor.look(now=True)
             if seen == "interrupted" or (seen == "exited" and job.get("hands_over")):
@@ -150,6 +165,7 @@ def launch(site: Site, job: dict[str, Any], invocation: Invocation, on_stage: Ca
                 identity=stamp["identity"],
                 phase=stamp["phase"],
                 command=[site.redact(word) for word in invocation.words],
+                forked=bool(parents),
                 lease=site.lease.gpus,
                 strangers=monitor.strangers,
                 started=now,

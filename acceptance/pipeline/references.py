@@ -183,7 +183,7 @@ class References:
                 if is_fit and self._main.facts_of(due.ready.plan).started:
                     with journal.attempt(own):
                         self._run_case(due, own, release, dues)
-            release.finish()
+            release.finish(tidy=any(map(journal.has_trained, plans)))
             journal.save()
 
     def run(self, cases: list[ReadyCase]) -> None:

@@ -1,6 +1,7 @@
 """Finds the release that a case is compared with, and installs it. Its evidence is a run of its own."""
 
 import itertools
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from acceptance.cache import cache_folder
 from acceptance.contracts.config import Environment
 from acceptance.contracts.plan import CasePlan
 from acceptance.contracts.run import EnvironmentRecord
-from acceptance.environment.archives import Sealed
+from acceptance.environment.archives import Sealed, name_and_version
 from acceptance.environment.candidates import best_fit
 from acceptance.environment.from_index import fetch_release
 from acceptance.environment.installer import Installer, InstallError
@@ -60,6 +61,7 @@ class Releases:
             "candidates": [],
             "environments": {},
             "cases": [],
+            "changes": {},
             "timeline": [],
             "notes": [],
         }
@@ -77,6 +79,19 @@ class Releases:
             if pin:
                 raise RunnerError(f"The release {pin} is not there: {error}", "Correct the case.") from None
             return None
+
+    def last_wheel(self, wheel: Sealed, environment: Environment, *, is_stated: bool) -> tuple[str, Path]:
+        """Returns the last release's version and its wheel, for reading."""
+        path = self._fetch(wheel, None, self._fetcher(environment), is_stated=False)
+        if path is None or path.suffix != ".whl":
+            raise NoReleaseError("The index has no wheel of an earlier release.")
+        try:
+            is_kin = is_same_project(wheel.path, path)
+        except (zipfile.BadZipFile, StopIteration):
+            raise NoReleaseError(f"The index's {path.name} is not a valid wheel.") from None
+        if not (is_stated or is_kin):
+            raise NoReleaseError(f"The index's {path.name} does not look like this project.")
+        return name_and_version(path.name)[1], path
 
     def _wheels(self, candidates: Preparation, wanted: Wanted) -> list[Sealed]:
         installer = self._fetcher(candidates.environment)
@@ -134,6 +149,7 @@ class Releases:
             shared_pins=self._main.record.pins_of(key) or candidates.shared_pins,
             soft_pins=True,
             must_declare=False,
+            changes={},
         )
 
     def add_case(self, plan: CasePlan, key: str) -> CasePlan:

@@ -35,6 +35,7 @@ from acceptance.environment.preparation import Preparation
 from acceptance.errors import EXIT_CODES, Cancelled, NoRoomError, RunnerError, UsageError
 from acceptance.pipeline.advice import differences_from, gate_warnings
 from acceptance.pipeline.baselines import Baselines
+from acceptance.pipeline.changes import finding_changes
 from acceptance.pipeline.dispatch import Dispatcher
 from acceptance.pipeline.jobs import ReadyCase
 from acceptance.pipeline.journal import Journal
@@ -229,32 +230,58 @@ class Run:
             ensure_trainable(plan)
         return ReadyCase(planned, plan, model, folder)
 
-    def _stages(self) -> None:
+    def _ensure_required_modules_exist(self, sealed: list[Sealed]) -> None:
+        """A misspelt one would have no function to fail on."""
+        files = [path for wheel in sealed if wheel.candidate.kind == "wheel" for path in wheel.files]
+        for plan in self._record.cases:
+            for module in filter(None, plan.policy.modules_to_exercise):
+                stem = module.replace(".", "/")
+                if not any(path.startswith((f"{stem}/", f"{stem}.py")) for path in files):
+                    raise UsageError(
+                        f"cases.{plan.name}.require: no candidate has the module {module}.",
+                        "Correct its name.",
+                    )
+
+    def _prepare(self) -> tuple[dict[str, Preparation], list[ReadyCase]]:
+        """Seals the candidates and provides the models. Both are empty if a candidate is not valid."""
         self._learn_pythons()
         self._choose_quick_starts_python()
         sealed = self._seal()
         if any(entry.candidate.problems for entry in sealed):
-            return
+            return {}, []
+        self._ensure_required_modules_exist(sealed)
         preparations, ready = self._preparations(sealed), []
         for plan in (plan for plan in self._record.cases if plan.environment in preparations):
             with self._journal.attempt(plan):
                 ready.append(self._make_ready_with_room(plan))
+        return preparations, ready
+
+    @cached_property
+    def _applicant(self) -> Applicant:
         origin, request = self._record.origin, self._request
-        applicant = Applicant(
+        return Applicant(
             self._record.run_id, request.host.gpus, request.gpu_wait, origin.url if origin else None
         )
-        releases = Releases(
-            self._journal,
-            self._scratch / "baseline",
-            self._installer,
-            partial(self._installer, for_releases=True),
-        )
-        dispatcher = Dispatcher(
-            request, self._journal, applicant, Baselines(releases), self._scratch / "adapters", self._resumed
-        )
-        dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
-        References(dispatcher, releases, preparations).run(ready)
-        self._record.notes += differences_from(request.earlier, self._record)
+
+    @cached_property
+    def _releases(self) -> Releases:
+        fetcher = partial(self._installer, for_releases=True)
+        return Releases(self._journal, self._scratch / "baseline", self._installer, fetcher)
+
+    def _dispatcher(self) -> Dispatcher:
+        baselines, adapters = Baselines(self._releases), self._scratch / "adapters"
+        return Dispatcher(self._request, self._journal, self._applicant, baselines, adapters, self._resumed)
+
+    def _stages(self) -> None:
+        preparations, ready = self._prepare()
+        if any(file.problems for file in self._record.candidates):
+            return
+        dispatcher = self._dispatcher()
+        compared = list(preparations.values()) if self._request.for_release else []
+        with finding_changes(compared, self._releases, self._journal):
+            dispatcher.run(dict(sorted(preparations.items(), key=lambda item: self._waits(item[0]))), ready)
+        References(dispatcher, self._releases, preparations).run(ready)
+        self._record.notes += differences_from(self._request.earlier, self._record)
 
     def _prune(self) -> None:
         with suppress(OSError):  # The verdict stands all the same.

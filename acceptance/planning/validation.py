@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from acceptance.checks.catalog import ADJUSTABLE, DECLARED, WAIVABLE, within_depth
-from acceptance.contracts.catalog import RUN_CHECKS
+from acceptance.contracts.catalog import CHANGES_EXERCISED, RUN_CHECKS
 from acceptance.contracts.comparing import versions_of
 from acceptance.contracts.config import RECIPES, Case, Environment
 from acceptance.contracts.fields import unknown_name
@@ -46,8 +46,12 @@ def _recipe_problems(case: Case) -> Iterator[str]:
 
 def _policy_problems(case: Case) -> Iterator[str]:
     every = [*DECLARED, *RUN_CHECKS]
-    for name in (name for name in (*case.require, *case.tolerances, *case.waive) if name not in every):
-        yield unknown_name("check", name, every)
+    required = [name for name in case.require if name.partition(":")[0] != CHANGES_EXERCISED]
+    for name in (name for name in (*required, *case.tolerances, *case.waive) if name not in every):
+        yield unknown_name("check", name, [*every, *[CHANGES_EXERCISED] * (name in required)])
+    for module in case.modules_to_exercise:
+        if module and not all(part.isidentifier() for part in module.split(".")):
+            yield f"{module!r} is no module's name. Write it like {CHANGES_EXERCISED}:trl.trainer."
     for name in (name for name in case.tolerances if name in every and name not in ADJUSTABLE):
         yield f"{name} has no tolerance. These do: {', '.join(ADJUSTABLE)}."
     for name in (name for name in case.waive if name in every):

@@ -11,6 +11,10 @@ STARTS_RANKS = "starts-ranks"
 """A file in the launch's folder, which says that the command has tried to start ranks of its own."""
 INPUTS = "inputs"
 """A file in the launch's folder, which lists the user's files that the job has read."""
+IMPORTS = "imports"
+"""The suffix of a rank's file that lists its imports."""
+LINES = "lines"
+"""The suffix of a rank's file that lists the candidates' lines that it ran."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,9 @@ class Job:
     """Set if `script` starts with a file of the user's."""
     starts_ranks: bool = False
     """Whether `script` is started once, and not once for each rank."""
+    lists_lines: bool = False
+    edit: list[str] | None = None
+    """A file of a candidate, and the path of the source that is to run in its place."""
     followed: list[str] = field(default_factory=list)
     """In a process that `script` has started: what Python was asked to run."""
 
@@ -124,6 +131,11 @@ class Job:
     @property
     def objective(self) -> str:
         return self.objectives[0]
+
+    @property
+    def is_a_command(self) -> bool:
+        """Whether `script` is neither a Python file nor a module, and so takes the process's place."""
+        return self.recipe == "script" and not (self.followed or self.script[0] in ("-m", self.script_file))
 
     @property
     def candidate_files(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 Undo = Callable[[], None]
@@ -57,6 +58,9 @@ class Imports:
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[Any], object]]] = {}
+        self.observers: list[Callable[[str], AbstractContextManager[None]]] = []
+        """Each is entered around a module's first import, unless that is within another."""
+        self._is_observing = False
         self.undo = wrap(importlib.import_module("_frozen_importlib"), "_find_and_load", self._load)
 
     def after(self, module: str, callback: Callable[[Any], object]) -> None:
@@ -65,6 +69,16 @@ class Imports:
         else:
             self._waiting.setdefault(module, []).append(callback)
 
+    def _observed(self, original: Any, name: str, *args: Any) -> Any:
+        self._is_observing = True
+        try:
+            with ExitStack() as entered:
+                for observer in self.observers:
+                    entered.enter_context(observer(name))
+                return original(name, *args)
+        finally:
+            self._is_observing = False
+
     def _load(self, original: Any, name: str, *args: Any) -> Any:
         profiler = sys.getprofile()
         collecting = gc.isenabled()
@@ -72,7 +86,8 @@ class Imports:
         sys.setprofile(None)
         gc.disable()
         try:
-            module = original(name, *args)
+            is_outermost = fresh and not self._is_observing
+            module = self._observed(original, name, *args) if is_outermost else original(name, *args)
             if fresh:
                 for callback in self._waiting.pop(name, ()):
                     callback(module)

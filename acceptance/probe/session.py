@@ -7,18 +7,22 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .blame import NotUnderstoodError, candidates_in, files_in, is_own, own_work
+from .editing import apply_edit
 from .following import start_again_as_launcher
-from .job import Job
+from .job import IMPORTS, Job
+from .observers.lines import Lines
 from .observers.usage import Usage
 from .patching import Imports, before
 from .peers import PeerError, Peers
 from .recipes.zero import prepare_zero
 from .recorder import Recorder, describe
 from .user_files import UserFiles
+from .warm.listing import listed_in
 
 if TYPE_CHECKING:
     from .analyses.replayer import Replayer
@@ -104,10 +108,16 @@ def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
         "torch.distributed.launcher.api",
         lambda api: before(api, "launch_agent", lambda *_args, **_kwargs: start_again_as_launcher(job)),
     )
+    lines = Lines(job) if job.lists_lines else None
+    if lines:
+        imports.observers.append(lines.importing)
+        lines.start()
     usage.start()
     try:
         _train(job, recorder, training.is_midway)
     finally:
+        if lines:
+            lines.stop()
         recorder.facts.usage = usage.stop()
         training.note_leftovers()
     if recorder.is_bystander:
@@ -152,8 +162,11 @@ def _do_the_launch(job: Job, recorder: Recorder, imports: Imports) -> None:
     if job.stamp["phase"] == "reload":
         from .reload import measure_reload
 
+        usage = Usage(job)
+        usage.start()
         with recorder.own_stage():
             measure_reload(job, recorder)
+        recorder.facts.usage = usage.stop()
     elif job.stamp["phase"] == "layers":
         from .reference.layers import compare_layers
 
@@ -165,8 +178,8 @@ def _do_the_launch(job: Job, recorder: Recorder, imports: Imports) -> None:
         ask_server(job, job.serve, recorder)
     elif job.warm_up is not None:
         _time(job, recorder)
-    elif job.recipe == "script" and not (job.followed or job.script[0] in ("-m", job.script_file)):
-        _train(job, recorder, lambda: False)  # The command takes this process's place.
+    elif job.is_a_command:
+        _train(job, recorder, lambda: False)
     else:
         _observe(job, recorder, imports)
 
@@ -176,6 +189,10 @@ def run_rank(job: Job) -> None:
     recorder.write()
     recorder.heartbeat()
     imports = Imports()
+    if job.edit:
+        apply_edit(*job.edit)
+    if not job.followed:
+        imports.observers.append(partial(listed_in, job.rank_file(IMPORTS)))
     Path(job.output).mkdir(parents=True, exist_ok=True)
     user_files = UserFiles(job)
     user_files.watch()

@@ -65,6 +65,10 @@ def _dump_stacks_when_asked(job: Job) -> None:
 
 
 def main() -> None:
+    if sys.argv[1] == "--warm":
+        from .warm.waiting import wait_for_a_job
+
+        sys.argv[1:] = [wait_for_a_job(*sys.argv[2:])]
     job = replace(Job.read(sys.argv[1]), followed=sys.argv[2:])
     if job.followed and IN_RANK in os.environ:
         from .session import run_rank

@@ -235,6 +235,8 @@ class Usage(Fact):
     exercised: dict[str, str]
     libraries: list[str]
     origins: dict[str, str]
+    changed: list[str] = []
+    """Of the functions that differ from the last release's, those that ran outside an import."""
 
 
 class Saved(Fact):

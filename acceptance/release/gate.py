@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from acceptance.checks.changes import unexercised_changes
 from acceptance.checks.findings import finding
 from acceptance.checks.judge import conclude, judge_shared, lacking_checks
 from acceptance.checks.outcomes import named
@@ -181,6 +182,7 @@ def gate(
     verdict = conclude(deciding, subjects, checks, cases)
     verdict.untested = [SealedFile(filename=file.filename, sha256=file.sha256) for file in shipment.untested]
     verdict.dropped = dropped_cases(planned, found.runs, dist, config)
+    verdict.unexercised = unexercised_changes([attempt.facts for attempt in attempts])
     verdict.notes = [*_notes(index, uploaded, attempts), *shipment.notes, *config.refusals]
     pending = {dist.path_of(file): file for file in shipment.released if file.filename not in uploaded}
     return Decision(

@@ -1,11 +1,10 @@
 """A verdict as Markdown, failures first, within the size that GitHub shows as a job summary."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from acceptance.contracts.verdict import CheckResult, Verdict, status_of
 from acceptance.reporting import scope, wording
-from acceptance.reporting.text import inert, markdown, markdown_table
+from acceptance.reporting.text import fenced, markdown, markdown_table
 
 # GitHub drops a summary above 1 MiB whole.
 _MOST_BYTES = 1_000_000
@@ -15,12 +14,6 @@ _CUT = "The rest does not fit here. It is in the evidence, in report.html."
 
 def _text(text: str) -> str:
     return markdown(text[:_MESSAGE_CHARACTERS])
-
-
-def _code(lines: list[str]) -> str:
-    text = inert("\n".join(lines))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
 
 
 def _table(head: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
@@ -42,7 +35,7 @@ def _blocks(verdict: Verdict) -> Iterator[str]:
         title = cause.opening if cause.check.as_before else cause.place
         yield f"{_failure(title, cause.check)} {cause.rest}".rstrip()
         if cause.rerun:
-            yield f"Reproduce it:\n\n{_code([cause.rerun])}"
+            yield f"Reproduce it:\n\n{fenced([cause.rerun])}"
         failed = ((case, check) for case, checks in verdict.groups for check in wording.failures(checks))
         yield from (_failure(wording.place(*one), one[1]) for one in failed if one[1] is not cause.check)
     # A line of its own that began with the user's text could be read as a heading or a list.
@@ -60,7 +53,7 @@ def _blocks(verdict: Verdict) -> Iterator[str]:
         rerun = reruns.get(case or "")
         if lines := [*wording.telling_log(checks), *([f"$ {rerun}"] if rerun else [])]:
             title = f"{wording.log_title(checks)}:" if wording.telling_log(checks) else ""
-            yield f"### {_text(case or 'The run')}\n\n{_text(title)}\n\n{_code(lines)}"
+            yield f"### {_text(case or 'The run')}\n\n{_text(title)}\n\n{fenced(lines)}"
     yield _table(("File", "SHA-256"), ((file.filename, file.sha256) for file in verdict.candidates))
     for case, checks in (group for group in verdict.groups if group[1]):
         table = _table(("Check", "Status", "Result"), ((c.id, c.status, c.message) for c in checks))

@@ -30,6 +30,12 @@ def markdown(text: str) -> str:
     return _AUTOLINKED.sub(r"<!---->\g<0><!---->", escaped)
 
 
+def fenced(lines: Iterable[str], language: str = "text") -> str:
+    text = inert("\n".join(lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
 def markdown_table(head: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     cells = [[markdown(cell) for cell in row] for row in rows]
     return tabulate(cells, head, tablefmt="github", stralign=None, disable_numparse=True)

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from acceptance.contracts.verdict import CheckResult, StatedChange, Verdict
+from acceptance.contracts.verdict import CheckResult, StatedChange, UnexercisedChanges, Verdict
 
+_FUNCTIONS_SHOWN = 10
 # From the files, through what a step is given and computes, to what is saved. A fault shows in all after it.
 _UPSTREAM_FIRST = (
     *("wheel.", "gate.", "env.", "ranks.complete", "loss.finite", "grad.finite", "ranks.devices"),
     *("steps.", "setup.", "base.", "data.labels", "ranks.in-sync", "model.causal", "model.layers"),
     *("grad.coverage", "grad.layers", "loss.replay", "grad.", "data.", "adapter.moved", "loss.", "same."),
     *("model.", "adapter.", "resume.", "eval.", "perf.", "baseline.", "serve.", "job.", "candidate."),
+    "changes.",
 )
 _OTHERS = _UPSTREAM_FIRST.index("serve.")
 _OF_THE_GATE = ("gate.", "wheel.publishable")
@@ -119,6 +121,17 @@ def _change(case: str, change: StatedChange) -> str:
     return f"In {case}, 'changed' since {since} {why}, and can be removed. Its reason was: {change.reason}"
 
 
+def _unexercised(changes: UnexercisedChanges) -> str:
+    if changes.trouble:
+        return f"What changed in {changes.candidate} since the last release is not known: {changes.trouble}"
+    opening = f"Of {changes.changed} function(s) that changed in {changes.candidate} since {changes.since}"
+    if not changes.functions:
+        return f"{opening}, all ran."
+    names = ", ".join(changes.functions[:_FUNCTIONS_SHOWN])
+    rest = " and more, which verdict.json lists" if changes.functions[_FUNCTIONS_SHOWN:] else ""
+    return f"{opening}, {len(changes.functions)} ran in no case: {names}{rest}."
+
+
 def remarks(verdict: Verdict) -> list[str]:
     return [
         *(f"Untested, and allowed by the config: {file.filename}" for file in verdict.untested),
@@ -137,6 +150,7 @@ def remarks(verdict: Verdict) -> list[str]:
             f"Case {case.name} rejected these files in run {case.run_id}, and does not count: it {case.why}."
             for case in verdict.dropped
         ),
+        *map(_unexercised, verdict.unexercised),
         *verdict.notes,
     ]
 

@@ -39,7 +39,21 @@ class Torchrun:
         ]
 
 
-def _free_port() -> int:
+def torchrun_variables(rank: int, ranks: int) -> dict[str, str]:
+    """What it tells a rank, but for the port. With no agent, rank 0 holds the store."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    }
+
+
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -56,7 +70,7 @@ class Accelerate:
         } | self._settings
         # The case and its lease decide where ranks run, whatever machine the file was written on.
         settings |= {"num_processes": ranks, "num_machines": 1, "machine_rank": 0, "gpu_ids": "all"}
-        settings |= {"main_process_ip": "127.0.0.1", "main_process_port": _free_port(), "use_cpu": False}
+        settings |= {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "use_cpu": False}
         if settings["distributed_type"] == "DEEPSPEED":
             own = settings["deepspeed_config"] = settings["deepspeed_config"] | _ONE_HOST
             if content := own.get(_FILE_KEY):

@@ -11,6 +11,7 @@ from acceptance.contracts.launch import Ending, RankExit
 from acceptance.scheduling.logs import last_lines, read_end, signal_name
 from acceptance.scheduling.processes import Tree
 from acceptance.scheduling.tracebacks import excerpt
+from acceptance.scheduling.warm import ForkedRanks
 from acceptance.storage import read_regular
 
 _POLL_SECONDS = 0.1
@@ -37,7 +38,7 @@ class Supervisor:
     def _log_bytes(self) -> int:
         return sum(path.lstat().st_size for path in self._folder.glob("*.log"))
 
-    def watch(self, tree: Tree, on_stage: Callable[[str], None]) -> Ending:
+    def watch(self, tree: Tree | ForkedRanks, on_stage: Callable[[str], None]) -> Ending:
         started = moved = time.monotonic()
         last: object = None
         training = False

@@ -46,6 +46,7 @@ def test_code_counts_as_used_when_it_runs_and_not_when_it_is_imported(tmp_path):
         "modules": ["peft"],
         "expected": True,
         "native_only": False,
+        "changed": [],
     }
     exercises = ["peft.tuners.lora.layer:Linear.forward", "peft.tuners.ia3", "libtorch_cpu.so"]
     usage = Case(tmp_path, **SMOKE).launch(analyses=[], candidates={"peft": wheel}, exercises=exercises).usage

@@ -47,6 +47,12 @@ class Usage:
         self._expected = {name for name, wheel in job.candidates.items() if wheel["expected"]}
         self._ran: dict[str, str] = {}
         self._exercised: dict[str, str] = {}
+        self._awaited = {
+            (f"{self._site}/{file}", line, name): function
+            for wheel in job.candidates.values()
+            for file, line, name, function in wheel["changed"]
+        }
+        self._changed: set[str] = set()
         self._seen: set[Any] = set()
         self._active = False
 
@@ -61,6 +67,9 @@ class Usage:
         elif event == "call":
             code = frame.f_code
             key = (code.co_filename, code.co_firstlineno, code.co_name)
+            if key in self._awaited:
+                self._changed.add(self._awaited.pop(key))
+                self._rest_if_done()
             if key not in self._seen and code.co_name not in _PASSIVE:
                 if code.co_filename in self._owners and _serves_an_import(frame):
                     return
@@ -80,7 +89,11 @@ class Usage:
         for entry in self._job.exercises:
             if _matches(entry, module, function):
                 self._exercised.setdefault(entry, f"{module}.{function}")
-        if self._expected <= self._ran.keys() and len(self._exercised) == len(set(self._job.exercises)):
+        self._rest_if_done()
+
+    def _rest_if_done(self) -> None:
+        has_exercised = len(self._exercised) == len(set(self._job.exercises))
+        if self._expected <= self._ran.keys() and has_exercised and not self._awaited:
             self._active = False
 
     def _libraries(self) -> list[str]:
@@ -105,6 +118,7 @@ class Usage:
         return wire.Usage(
             ran=self._ran,
             exercised=self._exercised,
+            changed=sorted(self._changed),
             # The candidates' own first, in case the list is cut.
             libraries=[
                 path[len(self._site) + 1 :] for path in sorted(libraries, key=lambda p: p not in self._owners)

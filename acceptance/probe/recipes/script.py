@@ -85,7 +85,7 @@ def launch(job: Job) -> None:
 
 
 def train(job: Job) -> None:
-    if not (job.followed or job.script[0] in ("-m", job.script_file)):
+    if job.is_a_command:
         launch(job)
     first, *words = job.followed or _tell(job)
     follow(job)

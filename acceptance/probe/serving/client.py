@@ -79,7 +79,9 @@ def _usage(folder: Path) -> wire.Usage:
         key: {k: v for r in reports for k, v in r[key].items()} for key in ("ran", "exercised", "origins")
     }
     return wire.Usage(
-        **merged, libraries=list(dict.fromkeys(name for r in reports for name in r["libraries"]))[:400]
+        **merged,
+        libraries=list(dict.fromkeys(name for r in reports for name in r["libraries"]))[:400],
+        changed=sorted({name for r in reports for name in r["changed"]}),
     )
 
 

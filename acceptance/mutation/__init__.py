@@ -1,0 +1,1 @@
+"""`mutate`: measures how many random edits of the candidates the cases stop."""
