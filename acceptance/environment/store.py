@@ -82,6 +82,9 @@ class CachedEnvironment:
             _make_room(self._folder.parent)
         self.prefix.mkdir(parents=True)
         self._installer.install(self._installer.create(self.prefix), dependencies)
+        # Python would rewrite bytecode that came in a wheel, and the environment would never be used again.
+        for name in filter(_BYTECODE.fullmatch, survey(self.prefix)):
+            (self.prefix / name).unlink()
         self._save()
         self._built = True
 

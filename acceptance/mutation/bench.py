@@ -95,21 +95,28 @@ class Bench:
         trial.keep_evidence()
         return _Unedited(trial.facts, passed_in(trial.results()), configs)
 
-    def _is_like_the_survey(self, trial: Trial, unedited: _Unedited) -> bool:
+    def _unlike_the_survey(self, trial: Trial, unedited: _Unedited) -> str | None:
         survey = self._surveys[trial.plan.name]
+        for name in sorted(survey.passed - unedited.passed):
+            return f"{name}: {trial.results()[name].message}"
         try:
-            return survey.passed <= unedited.passed and not effect_on(unedited.facts, survey.facts, TRAIN)
-        except NotRunError:
-            return False
+            effect = effect_on(unedited.facts, survey.facts, TRAIN)
+        except NotRunError as error:
+            return str(error)
+        return effect.description if effect else None
 
     def _set_up(self, trial: Trial, kept: ExitStack) -> None:
         name = trial.plan.name
+        unforked = f"Case {name} was not forked, so each edit paid for its imports."
         with self._leased(trial), ExitStack() as forks:
             for phase in (TRAIN, LAYERS, RELOAD) if _has_spare_memory() else ():
-                forks.enter_context(trial.forking(phase, self._surveys[name].folder / phase))
+                listings = trial.listings_from(self._surveys[name].folder, phase)
+                forks.enter_context(trial.forking(phase, listings))
             unedited = self._run_unedited(trial)
-            was_forked = any(phase.launch and phase.launch.forked for phase in unedited.facts.phases.values())
-            if was_forked and not self._is_like_the_survey(trial, unedited):
+            if not ((launch := unedited.facts.phase().launch) and launch.forked):
+                self.notes.append(unforked)
+            elif difference := self._unlike_the_survey(trial, unedited):
+                self.notes.append(f"{unforked} A forked launch was unlike the real one. {difference}")
                 forks.close()
                 unedited = self._run_unedited(trial)
             kept.push(forks.pop_all())
@@ -118,8 +125,6 @@ class Bench:
         except NotRunError as error:
             cause = str(error).removesuffix(" Or set 'same-as: none'.")
             raise RunnerError(f"Case {name}: {cause}", "Or leave it out, with --case.") from None
-        if not ((launch := unedited.facts.phase().launch) and launch.forked):
-            self.notes.append(f"Case {name} cannot be forked, so each edit paid for its imports.")
         self._unedited[name] = unedited
 
     @contextmanager

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib.util import decode_source
 from types import CodeType
 
@@ -47,6 +48,7 @@ class Edit:
             return False
 
 
+@lru_cache(maxsize=64)
 def _closures(source: str) -> list[tuple[str, ...]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -10,11 +10,23 @@ Slip = tuple[str, ast.AST]
 """Its kind, and what takes the node's place."""
 
 _OPERATORS: dict[type, Any] = {
-    ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult,
-    ast.FloorDiv: ast.Mult, ast.Mod: ast.FloorDiv, ast.Pow: ast.Mult,
-    ast.BitAnd: ast.BitOr, ast.BitOr: ast.BitAnd, ast.And: ast.Or, ast.Or: ast.And,
-    ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt,
-    ast.Eq: ast.NotEq, ast.NotEq: ast.Eq,
+    ast.Add: ast.Sub,
+    ast.Sub: ast.Add,
+    ast.Mult: ast.Div,
+    ast.Div: ast.Mult,
+    ast.FloorDiv: ast.Mult,
+    ast.Mod: ast.FloorDiv,
+    ast.Pow: ast.Mult,
+    ast.BitAnd: ast.BitOr,
+    ast.BitOr: ast.BitAnd,
+    ast.And: ast.Or,
+    ast.Or: ast.And,
+    ast.Lt: ast.LtE,
+    ast.LtE: ast.Lt,
+    ast.Gt: ast.GtE,
+    ast.GtE: ast.Gt,
+    ast.Eq: ast.NotEq,
+    ast.NotEq: ast.Eq,
 }
 _KIN = (
     *(("sum", "mean"), ("min", "max"), ("any", "all"), ("zeros", "ones"), ("zeros_like", "ones_like")),
@@ -53,13 +65,15 @@ def _operation(node: ast.AST) -> Iterator[Slip]:
         yield "negation dropped", node.operand
 
 
-def _call(node: ast.Call) -> Iterator[Slip]:
+def _call(node: ast.Call, parent: ast.AST) -> Iterator[Slip]:
     function = node.func
     if isinstance(function, ast.Name) and function.id in _OTHER_NAME:
         yield "function", _changed(node, func=ast.Name(_OTHER_NAME[function.id]))
     if isinstance(function, ast.Attribute) and function.attr in _OTHER_NAME:
         yield "function", _changed(node, func=_changed(function, attr=_OTHER_NAME[function.attr]))
-    if isinstance(function, ast.Attribute) and not (node.args or node.keywords):
+    # A loop or a test would nearly always crash on the object itself.
+    is_a_value = not isinstance(parent, ast.For | ast.comprehension | ast.If | ast.withitem | ast.Expr)
+    if isinstance(function, ast.Attribute) and is_a_value and not (node.args or node.keywords):
         yield "call dropped", function.value
     for keyword in (keyword for keyword in node.keywords if keyword.arg):
         yield (
@@ -83,7 +97,7 @@ def slips_of(node: ast.AST, parent: ast.AST) -> Iterator[Slip]:
     if isinstance(node, ast.Constant):
         yield from _constant(node.value)
     if isinstance(node, ast.Call):
-        yield from _call(node)
+        yield from _call(node, parent)
     yield from _operation(node)
     is_test = isinstance(parent, ast.If | ast.IfExp) and parent.test is node
     if is_test and isinstance(node, ast.expr) and not isinstance(node, ast.UnaryOp):

@@ -19,7 +19,7 @@ from acceptance.mutation.drawing import Lines
 from acceptance.pipeline.case import CaseRun
 from acceptance.pipeline.jobs import WRITABLE
 from acceptance.pipeline.workspace import remove
-from acceptance.probe.job import LINES
+from acceptance.probe.job import IMPORTS, LINES
 from acceptance.storage import read_regular
 
 
@@ -51,6 +51,14 @@ class Trial(CaseRun):
                     found[file].update(numbers)
         return found
 
+    def listings_from(self, other: Path, phase: str) -> Path:
+        """Another trial's lists of imports. The variables that they read name its folders, not these."""
+        (own := self.folder / "listings" / phase).mkdir(parents=True)
+        theirs, ours = (json.dumps(f"{folder}/")[1:-1].encode() for folder in (other, self.folder))
+        for path in (other / phase).glob(f"rank-*.{IMPORTS}"):
+            (own / path.name).write_bytes(read_regular(path).replace(theirs, ours))
+        return own
+
     def saved_configs(self) -> dict[str, Any]:
         """What the repeat launch has saved to say how its tensors are to be loaded."""
         configs = {}
@@ -64,8 +72,12 @@ class Trial(CaseRun):
         for phase in self.plan.settings.phases:
             if not (keeps_repeat and phase == REPEAT):
                 self.forget(phase)
-        for name in WRITABLE:
-            remove(self.folder / name)
+        # The folders themselves stay, since a warm process is in one of them.
+        for path in [path for name in WRITABLE for path in (self.folder / name).iterdir()]:
+            if path.is_dir() and not path.is_symlink():
+                remove(path)
+            else:
+                path.unlink()
         self.lay_out()
         self._trained = None
 

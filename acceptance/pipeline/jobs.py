@@ -102,7 +102,7 @@ class Jobs:
 
     def lay_out(self) -> None:
         for name in WRITABLE:
-            (self.folder / name).mkdir()
+            (self.folder / name).mkdir(exist_ok=True)
         for target, source in self.preparation.links.items():
             (self.folder / "cwd" / target).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / "cwd" / target).symlink_to(source)

@@ -1,0 +1,1 @@
+"""How many random one-line edits of real trainers the gate stops."""

@@ -1,0 +1,41 @@
+"""The released wheels that are edited, each with the case that a maintainer would write for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.stacks import wheels
+from benchmarks.stacks.cases import FACTORY, on_rollouts, with_trl
+
+
+@dataclass(frozen=True)
+class Target:
+    pin: str
+    case: dict[str, Any]
+    edits: int
+    only: tuple[str, ...] = ()
+    """All of transformers would be mostly the loading of models and tokenizers."""
+    is_control: bool = False
+    """Whether it is left out of the total."""
+
+    @property
+    def requirements(self) -> list[str]:
+        return wheels.LLAMAFACTORY_STACK if self.pin == wheels.LLAMAFACTORY else wheels.TRAINER_STACK
+
+
+_DPO = with_trl("dpo", objective="dpo")
+_OF_DPO = ("trl/trainer/dpo_trainer.py", "trl/trainer/utils.py")
+_CUSTOM = {"objective": "custom", "data": "builtin:pairs"}
+TARGETS = {
+    "trl-sft": Target(wheels.TRL, with_trl("completion", supervise="last-answer"), 200),
+    "trl-dpo": Target(wheels.TRL, _DPO, 200, _OF_DPO),
+    "trl-dpo-custom": Target(wheels.TRL, _DPO | _CUSTOM, 200, _OF_DPO, is_control=True),
+    "trl-grpo": Target(wheels.TRL, on_rollouts("grpo"), 250),
+    "peft": Target(wheels.PEFT, {"lora": {"lora_dropout": 0.1}}, 250),
+    "llamafactory": Target(wheels.LLAMAFACTORY, FACTORY, 250),
+    "transformers": Target(
+        wheels.TRANSFORMERS,
+        {},
+        250,
+        ("transformers/trainer*.py", "transformers/optimization.py", "transformers/loss"),
+    ),
+}
