@@ -59,7 +59,12 @@ def test_the_config_schema_is_closed():
 def test_every_check_is_implemented_and_documented():
     entries = re.split(r"^### `(.*)`$", (ROOT / "docs/checks.md").read_text(), flags=re.MULTILINE)
     documented = dict(zip(entries[1::2], entries[2::2], strict=True))
-    assert set(documented) == {*catalog.RUN_CHECKS, *catalog.GATE_CHECKS, *CASE_CHECKS}
+    assert set(documented) == {
+        *catalog.RUN_CHECKS,
+        catalog.CHANGES_EXERCISED,
+        *catalog.GATE_CHECKS,
+        *CASE_CHECKS,
+    }
     sections = re.split(r"^## (?:Depth `)?([\w -]+)`?$", (ROOT / "docs/checks.md").read_text(), flags=re.M)
     for name, depth in CASE_CHECKS.items():
         assert f"### `{name}`" in sections[[title.lower() for title in sections].index(depth) + 1]

@@ -24,12 +24,12 @@ class Target:
 
 _DPO = with_trl("dpo", objective="dpo")
 _OF_DPO = ("trl/trainer/dpo_trainer.py", "trl/trainer/utils.py")
-_CUSTOM = {"objective": "custom", "data": "builtin:pairs"}
+_CUSTOM = with_trl("grpo", objective="custom", args={"num_generations": 2, "max_completion_length": 8})
 TARGETS = {
     "trl-sft": Target(wheels.TRL, with_trl("completion", supervise="last-answer"), 200),
     "trl-dpo": Target(wheels.TRL, _DPO, 200, _OF_DPO),
-    "trl-dpo-custom": Target(wheels.TRL, _DPO | _CUSTOM, 200, _OF_DPO, is_control=True),
     "trl-grpo": Target(wheels.TRL, on_rollouts("grpo"), 250),
+    "trl-grpo-custom": Target(wheels.TRL, _CUSTOM, 250, is_control=True),
     "peft": Target(wheels.PEFT, {"lora": {"lora_dropout": 0.1}}, 250),
     "llamafactory": Target(wheels.LLAMAFACTORY, FACTORY, 250),
     "transformers": Target(
