@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -62,4 +63,7 @@ def import_again(path: Path) -> None:
             if os.environ.get(name) != value:
                 print(f"{entry['module']} reads {name}, so each launch imports it and what follows.")
                 return
-        importlib.import_module(entry["module"])
+        # A script's own path is not there yet.
+        package = entry["module"].partition(".")[0]
+        if package in sys.modules or find_spec(package):
+            importlib.import_module(entry["module"])
