@@ -93,7 +93,11 @@ def _spliced(line: str, node: ast.expr | ast.stmt, parent: ast.AST, other: ast.A
     binds = isinstance(parent, ast.BinOp | ast.BoolOp | ast.UnaryOp | ast.Compare | ast.Attribute)
     binds = binds or (isinstance(parent, ast.Subscript) and parent.value is node)
     is_alike = isinstance(node, ast.Compare) and isinstance(other, ast.Compare)
-    if binds and not is_alike and isinstance(other, ast.BinOp | ast.BoolOp | ast.UnaryOp | ast.Compare | ast.IfExp):
+    if (
+        binds
+        and not is_alike
+        and isinstance(other, ast.BinOp | ast.BoolOp | ast.UnaryOp | ast.Compare | ast.IfExp)
+    ):
         text = f"({text})"
     encoded = line.encode()  # The columns count bytes.
     return encoded[: node.col_offset].decode() + text + encoded[node.end_col_offset :].decode()

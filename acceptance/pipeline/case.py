@@ -1,12 +1,13 @@
 """The launches that one case needs, in order."""
 
 import itertools
+import json
 import shutil
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from acceptance.checks.applicability import wanted
+from acceptance.checks.applicability import applies, wanted
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.judge import judge_case
 from acceptance.checks.launches import launch_problem
@@ -25,9 +26,11 @@ from acceptance.contracts.plan import (
     resume_stops,
 )
 from acceptance.pipeline.jobs import Jobs
+from acceptance.pipeline.workspace import PROBE_PACKAGE
 from acceptance.planning.builtin_data import as_pairs
 from acceptance.planning.case_rows import in_form_of
 from acceptance.planning.row_forms import Row, texts_of
+from acceptance.probe.job import IMPORTS
 
 _TRACE = "trace"
 """Any run may come to be compared with another."""
@@ -125,6 +128,15 @@ class CaseRun(Jobs):
         if not launch_problem(train) and 0 in train.ranks and train.ranks[0].steps:
             self._trained = train
         return self._trained is not None
+
+    def awaiting_layers(self) -> AbstractContextManager[None]:
+        """Within the block, torch is imported for that launch while the case still trains."""
+        if not applies("model.layers", self.plan):
+            return nullcontext()
+        (folder := self.folder / "listings").mkdir()
+        entry = {"module": f"{PROBE_PACKAGE}.reference.layers", "read": {}}
+        (folder / f"rank-0.{IMPORTS}").write_text(json.dumps(entry), encoding="utf-8")
+        return self.forking(LAYERS, folder)
 
     def rebuild_layers(self) -> None:
         """It takes no GPU, and can run beside the other launches."""

@@ -165,6 +165,7 @@ class CaseRunner:
             case = CaseRun(ready, preparation, journal)
             watch, layers = partial(_ensure_standing, head_start), None
             with (
+                ExitStack() as warm,
                 _one_thread() as beside,
                 self.lease(plan.name, Want.of(ready.planned.case), watch) as granted,
             ):
@@ -173,6 +174,7 @@ class CaseRunner:
                 if plan.settings.serve:
                     case.serve(adapter)
                 else:
+                    warm.enter_context(case.awaiting_layers())
                     layers = self._train(case, baseline, head_start, beside)
                 watch(wait=True)
                 self.stop_if_rejected(plan)  # Before the next case can take these GPUs.

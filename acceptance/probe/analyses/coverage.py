@@ -33,6 +33,15 @@ def _disturbed(replayer: Replayer, values: Tensors, idle: Values) -> Pairs:
         yield name, (value + noise).to(value.dtype)
 
 
+def _may_reach_the_loss(replayer: Replayer, idle: Values, snapshot: Snapshot) -> bool:
+    """If the head is given the same, bit for bit, its costly logits need not be made."""
+    replayer.restore(snapshot.values)
+    before = list(map(replayer.task.digest_of_inputs, snapshot.batches))
+    replayer.subject.set_values(_disturbed(replayer, snapshot.values, idle))
+    after = list(map(replayer.task.digest_of_inputs, snapshot.batches))
+    return any(replayer.peers.gather(None in before or before != after))
+
+
 def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> tuple[float, float]:
     """An expert is unrouted if the loss does not depend on it. That needs no knowledge of the router."""
     replayer.set_mode(training=True)
@@ -44,6 +53,8 @@ def _influence(replayer: Replayer, idle: Values, snapshots: list[Snapshot]) -> t
         if not known:
             raise NotUnderstoodError("No step's loss is known, so idle experts cannot be judged.")
         snapshots = [snapshot for snapshot in snapshots if snapshot.facts.number in known]
+    if not any(_may_reach_the_loss(replayer, idle, snapshot) for snapshot in snapshots):
+        return 0.0, 0.0
     weights = [task.weights(snapshot.batches)[task.default_objective] for snapshot in snapshots]
 
     def losses(*, disturbed: bool) -> Iterator[float]:

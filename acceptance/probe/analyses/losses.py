@@ -26,7 +26,7 @@ def _before_and_after(
     return wire.Losses(**facts, tokens=int(tokens))
 
 
-@analysis("falls", after=("rows",))
+@analysis("falls", after=("rows", "replay"))
 def first_step_losses(replayer: Replayer, task: Task | None = None) -> wire.Losses:
     # A few rows may all be of one class, whose loss rightly rises as the others are learnt.
     steps = replayer.snapshots if replayer.job.head.endswith("classification") else replayer.snapshots[:1]

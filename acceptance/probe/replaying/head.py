@@ -16,7 +16,7 @@ from ..encoding import IGNORED
 from ..layouts import shape_of
 from ..patching import wrap
 from ..subject.architecture import Architecture
-from ..tensors import relative_error
+from ..tensors import digest, relative_error
 
 Pass = Callable[[], torch.Tensor]
 """Runs the model, and returns its logits."""
@@ -136,6 +136,8 @@ class Head:
         self._transform: Transform | None = None
         """What the model does to its head's output. None if logits are made whole."""
         self._keeps_slopes = False
+        self._known: dict[tuple[str, float, float], torch.Tensor] | None = None
+        """A frozen head's losses by what it was given. Several analyses make the same pass."""
         weight = getattr(self._module, "weight", None)
         self._vocabulary = 0 if weight is None else shape_of(weight)[0]
         if most_tokens * self._vocabulary > MOST_LOGITS:
@@ -170,6 +172,8 @@ class Head:
         is_frozen = not any(parameter.requires_grad for parameter in self._module.parameters())
         # In fp16 a gradient that is not scaled yet would underflow.
         self._keeps_slopes = is_frozen and raw[0].dtype != torch.float16
+        # A GPU computes a head faster than its input is hashed.
+        self._known = {} if is_frozen and logits.device.type == "cpu" else None
         return next((change for change in known if relative_error(change(raw[0]), logits) < _SAME), None)
 
     def logits_at(self, run: Pass, places: torch.Tensor) -> torch.Tensor:
@@ -178,6 +182,20 @@ class Head:
             return logits[places.to(logits.device)]
         with self._intercepted(lambda forward, hidden: forward(_at(hidden, places)[:, None])):
             return run()[:, 0]
+
+    def digest_of_input(self, run: Pass, places: torch.Tensor) -> str | None:
+        """Of all that the logits at those places depend on, without making them. None for a small head."""
+        digests = []
+
+        def note(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+            digests.append(digest([_at(hidden, places)]))
+            return forward(hidden[:, :1])
+
+        if self._transform is None:
+            return None
+        with torch.no_grad(), self._intercepted(note):
+            run()
+        return "".join(digests)
 
     def cross_entropy(
         self, run: Pass, targets: torch.Tensor, smoothing: float = 0.0
@@ -201,13 +219,21 @@ class Head:
 
         transform = self._transform
         if transform is not None:
-            return self._in_pieces(run, targets, combine, smoothing, lambda raw: tempered(transform(raw)))
+            settings = (smoothing, temperature)
+            return self._in_pieces(run, targets, combine, settings, lambda raw: tempered(transform(raw)))
         exact, losses = _cross_entropies(tempered(run()).flatten(0, 1), targets.flatten(), smoothing)
         return exact.view_as(targets), combine(losses.view_as(targets))
 
     def _in_pieces(
-        self, run: Pass, targets: torch.Tensor, combine: Transform, smoothing: float, transform: Transform
+        self,
+        run: Pass,
+        targets: torch.Tensor,
+        combine: Transform,
+        settings: tuple[float, float],
+        transform: Transform,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`settings` are the smoothing, and the temperature that `transform` applies."""
+        known = {} if self._known is None else self._known
         supervised = targets != IGNORED
         size = max(MOST_LOGITS // self._vocabulary, 1)
         exact: dict[int, torch.Tensor] = {}
@@ -215,9 +241,13 @@ class Head:
 
         def head(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
             def losses_of(number: int, wanted: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
+                key = (str(number) if self._known is None else digest([piece, wanted]), *settings)
+                if key in known and not torch.is_grad_enabled():
+                    exact[number] = known[key]
+                    return known[key].float()
                 logits = transform(forward(piece[None]))[0]
-                losses = _PieceCrossEntropy.apply(logits, wanted.to(logits.device), smoothing)
-                exact[number] = losses.detach().cpu()
+                losses = _PieceCrossEntropy.apply(logits, wanted.to(logits.device), settings[0])
+                exact[number] = known[key] = losses.detach().cpu()
                 return losses.float()
 
             keeps_slopes = self._keeps_slopes and hidden.requires_grad

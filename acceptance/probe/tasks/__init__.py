@@ -61,6 +61,10 @@ class Task(ABC):
     def summed(self, batch: Batch) -> tuple[float, torch.Tensor]:
         """Returns the sum of those terms: its exact value, and a scalar that has its gradient."""
 
+    def digest_of_inputs(self, batch: Batch) -> str | None:
+        """Of all that `summed` would depend on, if that is cheaper to get than the sum."""
+        return None
+
     def auxiliary_loss(self, batch: Batch) -> torch.Tensor | None:
         """Returns a further term of the pass that `summed` made. A step has its mean over all batches."""
         return None

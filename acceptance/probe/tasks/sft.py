@@ -69,6 +69,11 @@ class Sft(CrossEntropy):
     def logits(self, batch: Batch) -> torch.Tensor:
         return self.passes.logits(batch, router_logits=bool(self._auxiliary_loss_weight))
 
+    def digest_of_inputs(self, batch: Batch) -> str | None:
+        if self._auxiliary_loss_weight:
+            return None
+        return self.passes.head.digest_of_input(partial(self.logits, batch), self.targets(batch) != IGNORED)
+
     def auxiliary_loss(self, batch: Batch) -> torch.Tensor | None:
         weight = self._auxiliary_loss_weight
         if not weight:
