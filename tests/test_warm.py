@@ -30,7 +30,8 @@ else:
 exec(Path(job).read_text())
 """
 LIBRARIES = {
-    "ranked": "import os\nRANK, PID, ALL = os.environ['RANK'], os.getpid(), dict(os.environ)",
+    "ranked": "import os\nRANK, PID, ALL = os.environ['RANK'], os.getpid(), dict(os.environ)\n"
+    "os.get_exec_path(os.environ)",
     "ported": "import os\nPORT = os.environ.get('MASTER_PORT')",
     "threaded": "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
 }

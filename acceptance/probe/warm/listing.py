@@ -24,7 +24,7 @@ def _variables_read() -> Iterator[set[str]]:
     def get(original: Callable[..., str], variables: Any, name: str) -> str:
         if name in listed:
             listed.remove(name)
-        elif variables is os.environ:
+        elif variables is os.environ and isinstance(name, str):
             read.add(name)
         return original(variables, name)
 
