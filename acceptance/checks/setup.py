@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
+from acceptance.checks.epochs import UNKNOWN
 from acceptance.checks.findings import Mismatch, finding
 from acceptance.checks.methods import unasked_start
 from acceptance.checks.optimizer import rate_mismatches, stays_far_below
@@ -86,6 +87,19 @@ def _largest_rates(expected: Expected, facts: RankEvidence) -> Iterator[Mismatch
                 return
 
 
+def _unasked(expected: Expected, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:
+    if expected.without_bf16_autocast and setup.autocast and setup.dtype == "bf16":
+        yield "mixed precision", "on, in bf16", "off"
+    if expected.without_packing and expected.batch_size and expected.task == "sft" and facts.rows:
+        most = max((len(set(rows) - {UNKNOWN}) for rows in facts.rows.batches), default=0)
+        if most > expected.batch_size:
+            yield "packing", f"on, with {most} rows in a micro-batch of {expected.batch_size}", "off"
+    if facts.trainer and facts.trainer.seeded is False:
+        yield "torch's generator", "never seeded", "seeded by the Trainer"
+    elif expected.seeds_the_adapter and facts.trainer and facts.trainer.seeded_before is False:
+        yield "torch's generator", "not seeded yet as the model was made", "seeded first"
+
+
 def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:
     expected = case.with_reported
     if not isinstance(expected.kt, Unknown) and expected.kt != bool(setup.kt_layers):
@@ -116,6 +130,7 @@ def _mismatches(case: CaseFacts, facts: RankEvidence, setup: Setup) -> Iterator[
     elif expected.adapter:
         yield from _lora_mismatches(expected.adapter, setup.lora, tiny=case.plan.settings.tiny)
     yield from unasked_start(case.expected, setup)
+    yield from _unasked(expected, facts, setup)
     yield from _step_mismatches(expected, facts)
     if setup.groups is None:
         yield from _largest_rates(expected, facts)

@@ -152,6 +152,10 @@ class Expected:
     may_sum_over_ranks: bool = False
     true_gradient: Condition = True
     dtypes: tuple[str, ...] | Unknown = UNSTATED
+    without_bf16_autocast: bool = False
+    without_packing: bool = False
+    """Each says that the case switches it off."""
+    seeds_the_adapter: bool = False
     sharding: Sharding | Unknown = UNSTATED
     kt: bool | Unknown = UNSTATED
     checkpointing: bool = False

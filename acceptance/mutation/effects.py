@@ -47,6 +47,8 @@ def would_catch(effect: Effect, unedited: CaseFacts) -> Iterator[str]:
         if (extent := getattr(judged, part)).reason:
             how = "is not judged" if extent.extent == "none" else "is judged in part"
             yield f"In case {unedited.plan.name}, '{part}' {how}. {extent.reason}"
+    if unedited.plan.settings.script:
+        yield "If a setting is ignored: state it under 'args'. A script is held only to what its case states."
     if why_no_release(unedited):
         yield "'same-as: last-release' in the case, which stops any change to training that is not stated."
     else:

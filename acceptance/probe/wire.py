@@ -161,6 +161,8 @@ class Setup(Fact):
     """Under ZeRO-3: how many tensors stay whole on every rank between their uses."""
     roles: dict[RecordedRole, list[str]] | None = None
     """The folded names that have each role, among all those that are listed here."""
+    autocast: bool | None = None
+    """Whether `dtype` is that of autocast."""
 
 
 class TrainerReport(Fact):
@@ -177,6 +179,10 @@ class TrainerReport(Fact):
     """Some that it was given. Those of the optimizer and the schedule, only if it made them itself."""
     steered: bool | None = None
     """Whether the probe can make it save and resume, and sees its evaluations."""
+    seeded: bool | None = None
+    """For one that seeds torch's generator: whether that had another seed than at the process's start."""
+    seeded_before: bool | None = None
+    """The same as it was given its model, whose adapter had been drawn by then."""
 
 
 class Step(Fact):

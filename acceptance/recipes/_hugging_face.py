@@ -231,6 +231,9 @@ class WithArguments(Recipe):
             and (int(stated.number("per_device_train_batch_size")) or UNSTATED),
             **_evaluation(stated),
             dtypes=(dtype,) if (dtype := asked_dtype(stated)) else UNSTATED,
+            without_bf16_autocast=settings.args.get("bf16") is False
+            and not (dtype or _deepspeed.config_of(settings) or stated.any_of("use_kt")),
+            without_packing=settings.args.get("packing") is False and not stated.any_of("neat_packing"),
             sharding="fsdp2" if sharded else settings.sharding or UNSTATED,
             checkpointing=stated.any_of("gradient_checkpointing"),
             supervision=usual and _supervision(stated),
@@ -323,6 +326,7 @@ class OnTrainer(WithArguments):
             known,
             sharding=known.sharding or "replicated",
             kt=False,
+            seeds_the_adapter=True,
             deterministic=unless(
                 random or not stated.settings.tiny, "The case or its model may have dropout."
             ),

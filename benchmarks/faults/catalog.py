@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.faults import (
     beyond_formulas,
+    from_misses,
     in_excuses,
     in_images,
     in_kt,
@@ -665,6 +666,7 @@ RELEASED = [
 ]
 
 CONTROLLED = [
+    *from_misses.FAULTS,
     *in_settings.FAULTS,
     *in_rows.FAULTS,
     *in_methods.FAULTS,
@@ -674,6 +676,7 @@ CONTROLLED = [
     *in_objectives.FAULTS,
     *in_images.FAULTS,
     *in_pretraining.FAULTS,
+    *from_misses.FAULTS,
 ]
 """Each is run beside a healthy control with its own settings."""
 

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from acceptance.probe.analyses import replay
 from acceptance.probe.analyses import replayer as replayer_module
+from acceptance.probe.analyses.coverage import measure_coverage
 from acceptance.probe.analyses.slope import measure_slopes
 from acceptance.probe.observers import history
 from acceptance.probe.reference.streaming import Streamed
@@ -112,3 +113,45 @@ def test_a_costly_model_is_replayed_at_a_sample_of_steps(tmp_path, monkeypatch, 
     assert [step.step for step in replay.replay_steps(replayer)] == [1, 5]
     errors = [min(map(abs, slope.errors)) for slope in measure_slopes(replayer)]
     assert [error > 0.1 for error in errors] == [factor != 1] * 2
+
+
+def _count_logits(model):
+    made = []
+    head_layer = model.get_output_embeddings()
+    forward = head_layer.forward
+    head_layer.forward = lambda hidden: made.append(hidden.shape[:-1].numel()) or forward(hidden)
+    return made
+
+
+@pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}], ids=["frozen", "trained"])
+def test_a_frozen_heads_losses_are_made_once_for_the_same_input(tmp_path, monkeypatch, lora):
+    monkeypatch.setattr(head, "MOST_LOGITS", 16 * WORDS)
+    model = load(folder := family("llama", tmp_path / "model", vocab_size=WORDS), **lora)
+    replayer = train(model, folder, tmp_path)
+    made = _count_logits(model)
+
+    def loss_at(values):
+        replayer.restore(values)
+        made.clear()
+        return replayer.summed(replayer.first_batch).loss, bool(made)
+
+    first, other, again = map(loss_at, (replayer.initial, replayer.final, replayer.initial))
+    assert (first[1], other[1], again[1]) == (True, True, bool(lora))
+    assert first[0] == again[0] != other[0]
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True], ids=["unrouted", "routed, with no gradient"])
+def test_idle_experts_are_judged_at_the_heads_input(tmp_path, monkeypatch, is_cut_off):
+    monkeypatch.setattr(head, "MOST_LOGITS", WORDS)
+    folder = family("qwen3_moe", tmp_path / "model", vocab_size=WORDS)
+    model = load(folder, target_modules=[], target_parameters=["down_proj"])
+    if is_cut_off:
+        for name, tensor in model.named_parameters():
+            if tensor.requires_grad and "lora_A" in name:  # Its rows are by expert.
+                tensor.register_hook(lambda gradient: gradient * (torch.arange(len(gradient))[:, None] < 8))
+    replayer = train(model, folder, tmp_path, steps=2, shape=(2, 24) if is_cut_off else (1, 6))
+    assert replayer.head
+    made = _count_logits(model)
+    idle = measure_coverage(replayer).no_gradient
+    assert idle.experts.count > 0
+    assert (idle.influence > 0, sum(made) > 10) == (is_cut_off, is_cut_off)

@@ -56,6 +56,7 @@ class Record:
         self.unsampled = Unsampled(subject.unsampled, subject.layout, self.history.stash)
         self.groups = optimizer_groups(optimizers, subject)
         self.setup = describe_setup(subject, self.groups, precision.device, self.compute_dtype, called)
+        self.setup.autocast = precision.autocast is not None
         self.base = Base(subject.base, subject.layout, recorder.heartbeat)
         self.loaded: wire.Base | None = None
         """Of weights that are trained, as they began."""

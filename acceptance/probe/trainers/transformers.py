@@ -33,6 +33,11 @@ _JOB_FIELDS = {
 _INPUTS_OF_THE_LOSS = ("completion_mask", "ref_")
 # It leaves the averaging to any model that takes keyword arguments, and only causal models do it.
 _AVERAGES = ("batch-sum", "batch-sum over ranks")
+_SEED_AT_THE_START = torch.initial_seed()
+
+
+def _is_seeded() -> bool:
+    return bool(torch.initial_seed() != _SEED_AT_THE_START)
 
 
 def _arguments(trainer: Any, base_class: type, job: Job) -> dict[str, Any]:
@@ -94,9 +99,11 @@ class Trainer(Watch):
     modules = ("transformers.trainer",)
     _running: Evaluation | None = None
     _ended: Evaluation | None = None
+    _was_seeded: bool | None = None
 
     def attach(self, module: Any) -> None:
         self._module = module
+        before(module.Trainer, "__init__", self._note_seed)
         wrap(module.Trainer, "train", self._train)
         before(module.Trainer, "save_model", self._note_save)
         if not hasattr(module.Trainer, "_prepare_inputs"):
@@ -105,6 +112,9 @@ class Trainer(Watch):
         if {"rows", "evaluations"} & set(self.job.analyses) and hasattr(module.Trainer, "evaluation_loop"):
             wrap(module.Trainer, "evaluation_loop", self._evaluate)
             before(module.CallbackHandler, "on_evaluate", self._note_metrics)
+
+    def _note_seed(self, *_args: object, **_kwargs: object) -> None:
+        self._was_seeded = _is_seeded()
 
     def _train(self, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         handlers: dict[str, Callable[..., None]] = {
@@ -147,6 +157,8 @@ class Trainer(Watch):
             ended=False,
             arguments=arguments,
             steered=True,
+            seeded=_is_seeded(),
+            seeded_before=self._was_seeded,
         )
 
     def _on_step_end(self, _args: object, state: Any, control: Any, **_kwargs: object) -> None:
