@@ -149,10 +149,8 @@ class Bench:
                 return problem.message if problem else None
         raise RunnerError(f"Case {trial.plan.name}: {phase.launch and phase.launch.trouble}")
 
-    def _effect(self, trial: Trial) -> Effect | None:
+    def _other_config(self, trial: Trial) -> Effect | None:
         unedited = self._unedited[trial.plan.name]
-        if effect := effect_on(unedited.facts, trial.facts):
-            return effect
         configs = trial.saved_configs()
         for name in (name for name, config in unedited.configs.items() if configs.get(name) != config):
             return Effect(stage="saved", description=f"It saves another {name}.", distance=1)
@@ -187,12 +185,16 @@ class Bench:
             with self._leased(trial):
                 if crash := self._crash(trial):
                     return "crashed", {"case": name, "message": crash}
-                if not (effect := self._effect(trial)):
+                unedited = self._unedited[name]
+                in_training = effect_on(unedited.facts, trial.facts)
+                if not (effect := in_training or self._other_config(trial)):
                     trial.restore_evidence(keeps_repeat=True)
                     continue
-                effects[name] = effect
                 if lost := self._lost(trial):
                     return "caught", _caught(name, effect, lost)
+                # Another config is no change if the same model is loaded from it.
+                if in_training or "adapter.reload" not in unedited.passed:
+                    effects[name] = effect
         for name, effect in effects.items():
             if parted := self._parted_twins():
                 return "caught", _caught(parted[0], effect, [parted[1]])

@@ -6,7 +6,9 @@ from benchmarks.stacks.cases import FACTORY, with_trl
 from benchmarks.stacks.wheels import replace
 
 _ALONE = {"same-as": "none"}
-_SWITCHED_OFF = with_trl("completion", args={"bf16": False, "packing": False}) | _ALONE
+_SWITCHED_OFF = (
+    with_trl("completion", supervise="last-answer", args={"bf16": False, "packing": False}) | _ALONE
+)
 
 FAULTS = [
     Fault(
