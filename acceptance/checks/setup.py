@@ -90,10 +90,13 @@ def _largest_rates(expected: Expected, facts: RankEvidence) -> Iterator[Mismatch
 def _unasked(expected: Expected, facts: RankEvidence, setup: Setup) -> Iterator[Mismatch]:
     if expected.without_bf16_autocast and setup.autocast and setup.dtype == "bf16":
         yield "mixed precision", "on, in bf16", "off"
-    if expected.without_packing and expected.batch_size and expected.task == "sft" and facts.rows:
+    if expected.without_packing and expected.task == "sft" and facts.rows:
         most = max((len(set(rows) - {UNKNOWN}) for rows in facts.rows.batches), default=0)
-        if most > expected.batch_size:
-            yield "packing", f"on, with {most} rows in a micro-batch of {expected.batch_size}", "off"
+        sequences = max((size for step in facts.steps for size in step.batch_sizes), default=0)
+        # A micro-batch of any size is one sequence if it is only free of padding.
+        size = expected.batch_size or (sequences if sequences > 1 else most)
+        if most > size:
+            yield "packing", f"on, with {most} rows in a micro-batch of {size}", "off"
     if facts.trainer and facts.trainer.seeded is False:
         yield "torch's generator", "never seeded", "seeded by the Trainer"
     elif expected.seeds_the_adapter and facts.trainer and facts.trainer.seeded_before is False:

@@ -67,9 +67,7 @@ class Usage:
         elif event == "call":
             code = frame.f_code
             key = (code.co_filename, code.co_firstlineno, code.co_name)
-            if key in self._awaited:
-                self._changed.add(self._awaited.pop(key))
-                self._rest_if_done()
+            self._note_change(key)
             if key not in self._seen and code.co_name not in _PASSIVE:
                 if code.co_filename in self._owners and _serves_an_import(frame):
                     return
@@ -83,6 +81,21 @@ class Usage:
                 namespace = getattr(sys.modules.get(module), "__dict__", {})
                 self._note(namespace.get("__file__") or "", module, argument.__name__)
 
+    def _note_change(self, key: tuple[str, int, str]) -> None:
+        if key in self._awaited:
+            self._changed.add(self._awaited.pop(key))
+            self._rest_if_done()
+
+    def _on_event_for_changes(self, frame: FrameType, event: str, _argument: Any) -> None:
+        """This one may stay for the whole job, so it does as little as it can."""
+        if event != "call":
+            return
+        code = frame.f_code
+        if not self._active:
+            sys.setprofile(None)
+        elif code.co_filename in self._owners:
+            self._note_change((code.co_filename, code.co_firstlineno, code.co_name))
+
     def _note(self, file: str, module: str, function: str) -> None:
         if owner := self._owners.get(file):
             self._ran.setdefault(owner, f"{module}.{function}")
@@ -93,7 +106,11 @@ class Usage:
 
     def _rest_if_done(self) -> None:
         has_exercised = len(self._exercised) == len(set(self._job.exercises))
-        if self._expected <= self._ran.keys() and has_exercised and not self._awaited:
+        if not (self._expected <= self._ran.keys() and has_exercised):
+            return
+        if self._awaited:
+            sys.setprofile(self._on_event_for_changes)
+        else:
             self._active = False
 
     def _libraries(self) -> list[str]:
