@@ -80,6 +80,11 @@ def format_5_objectives(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def format_5_images(tmp_path_factory):
+    return unpack("5-images", tmp_path_factory.mktemp("format-5-images"))
+
+
+@pytest.fixture(scope="session")
 def format_5(tmp_path_factory):
     return unpack(5, tmp_path_factory.mktemp("format-5"))
 
@@ -93,11 +98,21 @@ def recorded(
     format_4,
     format_5_earlier,
     format_5_objectives,
+    format_5_images,
     format_5,
 ):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    roots = (format_1, format_3, format_4_earlier, format_4, format_5_earlier, format_5_objectives, format_5)
+    roots = (
+        format_1,
+        format_3,
+        format_4_earlier,
+        format_4,
+        format_5_earlier,
+        format_5_objectives,
+        format_5_images,
+        format_5,
+    )
     runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from acceptance.planning import hub
 from acceptance.planning.host_file import host_settings_applied
 from benchmarks.stacks.cases import write_config
 from benchmarks.stacks.wheels import small_wheel
+from tests.conftest import read
 from tests.index_server import serving
 
 OLD, NEW = (f"candidates/{digit * 64}" for digit in "01")
@@ -152,3 +154,26 @@ def test_the_hosts_model_cache_and_proxy_reach_children_and_are_put_back(host, m
         ".internal,localhost",
     )
     assert dict(os.environ) == before
+
+
+def _environment_with_bytecode(cli, folder, output):
+    """Its job crashes as it loads. Returns the files of the dependency's bytecode, and its source's stamp."""
+    write_config(folder, {"find-links": ["links"]}, {"a": {"recipe": "llamafactory", "same-as": "none"}})
+    shipped = f"helper/__pycache__/__init__.{sys.implementation.cache_tag}.pyc"
+    small_wheel(folder / "links", "helper", {"helper/__init__.py": "", shipped: "outdated"})
+    sources = {"llamafactory/__init__.py": "import helper\nraise ImportError"}
+    wheel = small_wheel(folder, "lib", sources, metadata="Requires-Dist: helper\n")
+    assert cli("run", "--wheel", wheel, "--offline", "--output", output).code == 1
+    (manifest,) = Path("cache").glob("environments/*/manifest.json")
+    stamps = read(manifest)
+    return [name for name in stamps if name.endswith(shipped)], next(
+        stamp for name, stamp in stamps.items() if name.endswith("helper/__init__.py")
+    )
+
+
+def test_an_environment_is_kept_and_compiled_only_after_a_crash_has_its_verdict(cli, host, tmp_path):
+    host("min-free: 0")
+    compiled, first = _environment_with_bytecode(cli, tmp_path, "first")
+    assert compiled == []
+    compiled, second = _environment_with_bytecode(cli, tmp_path, "second")
+    assert (len(compiled), second) == (1, first)

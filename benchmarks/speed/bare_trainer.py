@@ -1,8 +1,9 @@
-"""python bare_trainer.py JOB: the trainer recipe's job, with no observer and no analysis."""
+"""python bare_trainer.py JOB: a recipe's job, with no observer and no analysis."""
 
 import sys
+from importlib import import_module
 
 from acceptance.probe.job import Job
-from acceptance.probe.recipes.trainer import train
 
-train(Job.read(sys.argv[1]))
+job = Job.read(sys.argv[1])
+import_module(f"acceptance.probe.recipes.{job.recipe}").train(job)

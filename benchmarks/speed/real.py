@@ -19,11 +19,11 @@ from acceptance.storage import read_evidence
 from benchmarks.speed.gauge import Cost, gauged
 from benchmarks.stacks import cases
 from benchmarks.stacks.bare import BareStack
-from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, append, plant, released
+from benchmarks.stacks.wheels import PEFT, TRAINER_STACK, TRL, append, plant, released
 
 HERE = Path(__file__).parent
-TARGETS = {"smoke": 1.25, "standard": 1.5, "full": 3}
-MOST_MEMORY, MOST_GROWTH = 1.1, 12
+TARGETS = {"smoke": 1.25, "standard": 1.5, "full": 2.5}
+MOST_MEMORY, MOST_GROWTH = 1.05, 12
 SIZES = {
     "vocab_size": 151_936,
     "hidden_size": 256,
@@ -41,12 +41,15 @@ class Shape:
     rows: int = 10
     rank: int = 64
     depths: tuple[str, ...] = tuple(TARGETS)
+    script_steps: int = 0
+    """If set, a script trains with TRL's SFTTrainer, for that many steps."""
 
 
 _ONCE = Shape(depths=("standard",))
 SHAPES = {
     "dense": Shape(),
     "moe": Shape("qwen3-moe"),
+    "script": replace(_ONCE, script_steps=2),
     "tokens-x10": replace(_ONCE, tokens=3000),
     "rows-x10": replace(_ONCE, rows=100),
     "adapter-x10": replace(_ONCE, rank=640),
@@ -67,7 +70,11 @@ def _rows(shape: Shape) -> list[dict]:
 
 class Bench:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._scratch, self._stack = folder, folder / "scratch", BareStack(folder / "bare")
+        self._folder, self._scratch, self._stack = (
+            folder,
+            folder / "scratch",
+            BareStack(folder / "bare", [*TRAINER_STACK, TRL]),
+        )
 
     def case(self, shape: Shape, depth: str) -> dict:
         if not (model := self._folder / shape.family).exists():
@@ -75,7 +82,11 @@ class Bench:
             self._stack.run(HERE.parent / "memory/make_model.py", model, json.dumps(SIZES))
         (data := self._folder / "rows.jsonl").write_text(as_json_lines(_rows(shape)))
         lora = {"r": shape.rank, "lora_alpha": shape.rank}
-        return {"model": str(model), "data": str(data), "device": "cpu", "depth": depth, "lora": lora}
+        keys = {"model": str(model), "data": str(data), "device": "cpu", "depth": depth, "lora": lora}
+        if not shape.script_steps:
+            return keys
+        args = {"max_steps": shape.script_steps}
+        return cases.with_trl("completion", supervise="last-answer", args=args) | keys
 
     def _empty_scratch(self) -> Path:
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -85,7 +96,8 @@ class Bench:
     def bare(self, keys: dict) -> Cost:
         case, scratch = Case.model_validate(keys), self._empty_scratch()
         job = {key: keys[key] for key in ("model", "data", "device")}
-        job |= {"stamp": {"world_size": 1}, "recipe": "trainer", "script": []}
+        job |= {"stamp": {"world_size": 1}, "recipe": case.recipe, "script": case.script or []}
+        job |= {"script_file": case.script and case.script[0]}
         job |= {"args": trainer_arguments("bare", case), "lora": lora_arguments(case)}
         job |= dict.fromkeys(("holdout", "output", "folder", "kept"), str(scratch))
         (scratch / "job.json").write_text(json.dumps(job))
@@ -98,7 +110,7 @@ class Bench:
     def gate(self, keys: dict) -> Cost:
         scratch = self._empty_scratch()
         wheel = plant(released(PEFT), {"peft/__init__.py": append(f"BUILD = {time.time_ns()}")}, scratch)
-        cases.write_config(scratch, {"requirements": TRAINER_STACK}, {"a": keys})
+        cases.write_config(scratch, {"requirements": [*TRAINER_STACK, TRL]}, {"a": keys})
 
         def run() -> None:
             code = cases.run(scratch, ["--wheel", wheel], {"PYTHONDONTWRITEBYTECODE": ""})
@@ -116,6 +128,21 @@ def _median(costs: list[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*(vars(cost).values() for cost in costs), strict=True)))
 
 
+def _medians(bench: Bench, shape: Shape, rounds: int) -> dict[str, tuple[Cost, Cost]]:
+    """Of the bare job and the gate, by depth. They take turns, since a machine's speed drifts."""
+    costs: dict[str, list[tuple[Cost, Cost]]] = {depth: [] for depth in shape.depths}
+    for _ in range(rounds):
+        bares: dict[bool, Cost] = {}
+        for depth in shape.depths:
+            keys, is_smoke = bench.case(shape, depth), depth == "smoke"
+            bares[is_smoke] = bares.get(is_smoke) or bench.bare(keys)
+            costs[depth].append((bares[is_smoke], bench.gate(keys)))
+    return {
+        depth: (_median([bare for bare, _ in pairs]), _median([gate for _, gate in pairs]))
+        for depth, pairs in costs.items()
+    }
+
+
 def measure(folder: Path, rounds: int, names: list[str]) -> bool:
     """One run of each kind warms the caches, and is not counted."""
     bench, met, added = Bench(folder), True, {}
@@ -124,11 +151,7 @@ def measure(folder: Path, rounds: int, names: list[str]) -> bool:
     print("| Shape | Depth | Bare job | Gate | Times | Devices held | Peak memory, times | Scratch |")
     print("|---|---|---|---|---|---|---|---|")
     for name in names or SHAPES:
-        bares: dict[bool, Cost] = {}
-        for depth in SHAPES[name].depths:
-            keys, is_smoke = bench.case(SHAPES[name], depth), depth == "smoke"
-            bare = bares[is_smoke] = bares.get(is_smoke) or _median([bench.bare(keys) for _ in range(rounds)])
-            gate = _median([bench.gate(keys) for _ in range(rounds)])
+        for depth, (bare, gate) in _medians(bench, SHAPES[name], rounds).items():
             times, memory, added[name, depth] = (
                 gate.seconds / bare.seconds,
                 gate.peak / bare.peak,
