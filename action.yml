@@ -21,6 +21,9 @@ inputs:
     description: With model, cuda (the default) or cpu.
   ranks:
     description: With model, how many. Default 1.
+  executor:
+    description: Where jobs run. Either local, or slurm for a runner on a login node.
+    default: local
   gpu-wait:
     description: How long to wait for each lease of GPUs.
     default: 2h
@@ -81,6 +84,7 @@ runs:
         ACCEPT_RECIPE: ${{ inputs.recipe }}
         ACCEPT_DEVICE: ${{ inputs.device }}
         ACCEPT_RANKS: ${{ inputs.ranks }}
+        ACCEPT_EXECUTOR: ${{ inputs.executor }}
         ACCEPT_GPU_WAIT: ${{ inputs.gpu-wait }}
         ACCEPT_OUTPUT: ${{ inputs.output }}
         ACCEPT_UPLOAD_EVIDENCE: ${{ inputs.upload-evidence }}

@@ -1,5 +1,7 @@
 """Did the job run, on every rank, to its end?"""
 
+from collections import Counter
+
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.declaration import check
 from acceptance.checks.findings import NotRunError, finding
@@ -87,6 +89,26 @@ def ranks_complete(case: CaseFacts) -> CheckResult:
     return finding("passed", f"Ranks 0 to {size - 1} reported, from one group and this run.", observed=size)
 
 
+def _misplaced(case: CaseFacts) -> CheckResult | None:
+    """Ranks that all ran on one machine would leave the way between machines untried."""
+    settings, launch = case.plan.settings, case.phase().launch
+    if settings.nodes == 1:
+        return None
+    hosts = {rank: facts.host for rank, facts in case.present().items()}
+    names = {node.name for node in launch.nodes} if launch else set()
+    if len(names) != settings.nodes or not names.issuperset(hosts.values()):
+        return finding(
+            "not-run", f"The evidence does not name the case's {settings.nodes} nodes. {LOST_CURE}"
+        )
+    due = settings.ranks // settings.nodes
+    for name, count in Counter(hosts.values()).items():
+        if count > due:
+            ranks = [rank for rank, host in hosts.items() if host == name]
+            message = f"{count} ranks ran on node {name}, and each node is to have {due}."
+            return finding("failed", message, observed=count, limit=due, ranks=ranks)
+    return None
+
+
 @check("ranks.devices", "smoke", "setup")
 def ranks_devices(case: CaseFacts) -> CheckResult:
     planned, launch = case.plan.settings.device, case.phase().launch
@@ -102,9 +124,11 @@ def ranks_devices(case: CaseFacts) -> CheckResult:
             return finding("failed", f"Rank {rank} used {device.uuid}, which was not leased.", ranks=[rank])
         if planned == "cuda" and (first := holders.setdefault(device.uuid, rank)) != rank:
             return finding("failed", f"Ranks {first} and {rank} shared {device.uuid}.", ranks=[first, rank])
-    return finding(
-        "passed", "Each rank had its own leased GPU." if planned == "cuda" else "Each rank ran on the CPU."
-    )
+    if problem := _misplaced(case):
+        return problem
+    where = f", on {', '.join(node.name for node in launch.nodes)}" if launch and launch.nodes else ""
+    what = "had its own leased GPU" if planned == "cuda" else "ran on the CPU"
+    return finding("passed", f"Each rank {what}{where}.")
 
 
 def _count_problem(case: CaseFacts, facts: RankEvidence) -> tuple[str, int, int] | None:

@@ -76,6 +76,7 @@ def carry_out_run(
 @click.option("--output", type=PATH, default="acceptance-output", show_default=True, help="For the evidence.")
 @click.option("--offline", is_flag=True, help="Use cached packages and models only.")
 @click.option("--keep-checkpoints", is_flag=True, help="Keep what the trainer saved, in the output.")
+@options.executor
 @options.gpu_wait
 @click.option("--fail-fast", is_flag=True, help="Stop the other cases once one is rejected.")
 @click.option("--resume", is_flag=True, help="Keep the cases that an unfinished run in --output passed.")

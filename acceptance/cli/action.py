@@ -85,6 +85,7 @@ def action() -> None:
 @_input("config", type=PATH)
 @_input("cases")
 @_quick_start
+@_input("executor", type=options.EXECUTOR, default="local")
 @_input("gpu-wait", type=Duration(), default="2h")
 @_input("output", type=PATH)
 @_input("upload-evidence", type=bool, default=True)

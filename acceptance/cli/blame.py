@@ -71,6 +71,7 @@ def carry_out_blame(
 @options.cases
 @click.option("--output", type=PATH, default="acceptance-blame", show_default=True, help="For each try.")
 @click.option("--offline", is_flag=True, help="Use cached packages and models only.")
+@options.executor
 @options.gpu_wait
 @options.releases_index
 @options.quick_start

@@ -49,6 +49,15 @@ gpu_wait = click.option(
     "--gpu-wait", type=Duration(), default="2h", show_default=True, help="For each lease."
 )
 
+EXECUTOR = click.Choice(["local", "slurm"])
+executor = click.option(
+    "--executor",
+    type=EXECUTOR,
+    default="local",
+    show_default=True,
+    help="Where jobs run: here, or on a cluster.",
+)
+
 releases_index = click.option(
     "--index-url", metavar="URL", help="Where the project's own releases are, if not on the default index."
 )

@@ -219,6 +219,7 @@ class Training(Section):
     recipe: Recipe = "trainer"
     model: Name
     ranks: int = Field(1, ge=1, le=64, strict=True)
+    nodes: int = Field(1, ge=1, le=64, strict=True)
     device: Literal["cuda", "cpu"] = "cuda"
     depth: Depth = "full"
     args: dict[str, JsonValue] = {}
@@ -287,6 +288,11 @@ class Case(Training, Policy):
     def _consistent(self) -> "Case":
         if self.needs.gpu_memory and self.device == "cpu":
             raise ValueError("'needs' asks for GPU memory, and the device is cpu. Remove one of the two.")
+        if self.ranks % self.nodes:
+            raise ValueError("'ranks' counts the ranks of all nodes, so it must be a multiple of 'nodes'.")
+        if self.nodes > 1 and (self.serve or self.environment.container):
+            what = "a server" if self.serve else "a case in a container"
+            raise ValueError(f"{what} runs on one machine. Remove 'nodes'.")
         if self.ranks % self.sequence_parallel:
             raise ValueError("'ranks' must be a multiple of 'sequence-parallel'.")
         for key in sorted(self.model_fields_set & _FOR_TRAINING) if self.serve else ():

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, StringConstraints
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt, StringConstraints
 
 from acceptance.contracts.base import FormatVersion
-from acceptance.contracts.fields import Command, Name, Names, Section, Words, seconds_of
+from acceptance.contracts.fields import Command, Duration, Name, Names, Section, Words, seconds_of
 
 Query = Literal["memory", "load", "processes"]
 
@@ -34,6 +34,21 @@ class Containers(Section):
     install_network: Name = "host"
 
 
+class Slurm(Section):
+    """What `--executor slurm` asks of the cluster. Without a value, the cluster's default holds."""
+
+    partition: Name | None = None
+    account: Name | None = None
+    qos: Name | None = None
+    constraint: Name | None = None
+    gpu_type: Name | None = None
+    time_limit: Duration | None = None
+    cpus_per_rank: PositiveInt = 1
+    memory_per_rank: ByteSize | None = None
+    options: Words = []
+    file_delay: Duration = 90
+
+
 class Proxy(Section):
     """For the runner, installs, models, indexes and GitHub."""
 
@@ -47,6 +62,7 @@ class Host(Section):
     format: FormatVersion = 1
     gpus: GpuLimits = GpuLimits()
     containers: Containers = Containers()
+    slurm: Slurm = Slurm()
     models: dict[Name, Name] = {}
     cache: Name | None = None
     model_cache: Name | None = None

@@ -42,6 +42,15 @@ class Stranger(Record):
     memory: int | None = None
 
 
+class Node(Record):
+    """A machine of a Slurm cluster."""
+
+    name: str
+    gpus: list[str] = []
+    """Their UUIDs."""
+    gpu_model: str | None = None
+
+
 class Launch(Record):
     format: EvidenceFormat
     field_count: int | None = None
@@ -54,6 +63,9 @@ class Launch(Record):
     """Whether each rank was forked from a process that had made the imports already."""
     lease: list[str]
     """UUIDs of the leased GPUs."""
+    slurm_job: str | None = None
+    nodes: list[Node] = []
+    """Under Slurm: those of this launch, in the order of their ranks."""
     strangers: list[Stranger] = []
     started: AwareDatetime | None = None
     timeout: float
@@ -72,5 +84,7 @@ class Launch(Record):
     checkpoint_problem: str | None = None
     oom_kills: int | None = None
     """How many processes the host's kernel killed for lack of memory during the launch."""
+    control: Literal["passed", "failed"] | None = None
+    """After a failure on GPUs or on several nodes: how torch alone did there."""
     trouble: str | None = None
     """A fault of the runner, such as a full disk."""

@@ -65,6 +65,9 @@ class Settings(Training):
         """A server is one process to us, however many GPUs it is given."""
         return 1 if phase in (LAYERS, RELOAD, SERVE) else self.ranks
 
+    def nodes_of(self, phase: str) -> int:
+        return min(self.nodes, self.world_size(phase))
+
     def provides(self, offer: str) -> bool:
         """Built-in recipes offer everything; a script offers what its case says."""
         return not self.script or offer in self.offers

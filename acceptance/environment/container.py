@@ -71,7 +71,8 @@ class ContainerSandbox(Sandbox):
         network = engine.settings.install_network if access.network else "none"
         command = [
             *(*engine.command, "run", f"--name={name}", *engine.labels(self._run), *_CONFINED),
-            *("--http-proxy=false",) * engine.is_podman,
+            # Its default of 2048 counts threads, of which eight ranks with their loaders have more.
+            *("--http-proxy=false", "--pids-limit=-1") * engine.is_podman,
             *engine.user_options(),
             *engine.gpu_options(list(access.gpus)),
             # gloo looks up the host's own name.

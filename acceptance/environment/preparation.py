@@ -74,7 +74,8 @@ class Preparation:
 
     @property
     def runtime(self) -> Runtime:
-        return Runtime(self.environment, self.installer, self.prefix, self.mounts, self.holds)
+        has_torch = any("torch" in wheel.candidate.modules for wheel in self.wheels)
+        return Runtime(self.environment, self.installer, self.prefix, self.mounts, self.holds, has_torch)
 
     def changed_in(self, wheel: Sealed) -> list[Function]:
         search = self.changes.get(wheel.candidate.sha256)

@@ -3,7 +3,9 @@
 import configparser
 import fnmatch
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
@@ -17,6 +19,7 @@ _OUTSIDE_CONTAINERS = (
     *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OPENBLAS_*"),
     *("TMPDIR", "RUNNER_TRACKING_ID"),
 )
+_FABRIC = ("NCCL_*", "GLOO_SOCKET_IFNAME", "UCX_*", "FI_*", "OFI_*")
 _NETWORK = ("*_PROXY", "*_proxy", "SSL_CERT_*", "SSL_CLIENT_CERT", "NETRC", "GIT_SSL_CAINFO")
 _INSTALLER = (
     *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_CONCURRENT_*", "UV_OFFLINE", "UV_INSECURE_HOST"),
@@ -77,6 +80,21 @@ def installer_variables(cache: Path, *, contained: bool) -> dict[str, str]:
     return defaults | translated | _inherit((*_MACHINE, *_NETWORK, *_INSTALLER)) | own
 
 
+def _fabric_variables(*, contained: bool) -> dict[str, str]:
+    """How this host's GPUs reach each other. NCCL's files are out of sight of a job with its own home."""
+    variables: dict[str, str] = {}
+    for path in (
+        Path("/etc/nccl.conf"),
+        Path(os.environ.get("NCCL_CONF_FILE") or Path.home() / ".nccl.conf"),
+    ):
+        with suppress(OSError):
+            text = path.read_text(encoding="utf-8", errors="replace")
+            variables |= dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
+    variables |= _inherit(_FABRIC)
+    # A container has no interface but its loopback.
+    return {name: value for name, value in variables.items() if not (contained and name.endswith("_IFNAME"))}
+
+
 def job_variables(
     environment: Environment, prefix: Path, home: Path, programs: str | None = None
 ) -> dict[str, str]:
@@ -88,7 +106,7 @@ def job_variables(
     outside = (
         {"USER": "job"} if environment.container else {"PATH": os.defpath} | _inherit(_OUTSIDE_CONTAINERS)
     )
-    variables = outside | _inherit(_MACHINE)
+    variables = outside | _inherit(_MACHINE) | _fabric_variables(contained=bool(environment.container))
     variables |= {
         "PATH": os.pathsep.join(filter(None, [str(prefix / "bin"), programs, variables.get("PATH")])),
         "VIRTUAL_ENV": str(prefix),
@@ -118,17 +136,19 @@ def job_variables(
 def lease_variables(lease: Lease, *, numbered: bool = False, contained: bool = False) -> dict[str, str]:
     """These go over the config's own. UUIDs cannot be mistaken, but vLLM reads numbers only."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(lease.gpus)} | ({MARK: lease.id} if lease.gpus else {})
-    if numbered and lease.gpus and (indices := bus_indices(lease.gpus)):
+    if numbered and lease.local_gpus and (indices := bus_indices(lease.gpus)):
         # A container is shown the leased GPUs alone.
         seen = [sorted(indices).index(index) for index in indices] if contained else indices
         variables |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, seen)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return variables
 
 
-def cpu_variables(ranks: int, *, tiny: bool) -> dict[str, str]:
+def cpu_variables(ranks: int, *, tiny: bool, cores: int | None = None) -> dict[str, str]:
+    """`cores` are those of one rank, where this machine's do not count."""
+    cores = cores or len(os.sched_getaffinity(0)) // ranks
     return {
         # Without it, several CPU ranks load a checkpoint onto the device "cpu:0", and crash.
         "ACCELERATE_TORCH_DEVICE": "cpu",
         # A tiny model gains nothing from threads, and on a busy machine they spin waiting for each other.
-        "OMP_NUM_THREADS": "1" if tiny else str(max(1, min(8, len(os.sched_getaffinity(0)) // ranks))),
+        "OMP_NUM_THREADS": "1" if tiny else str(max(1, min(8, cores))),
     }

@@ -139,7 +139,7 @@ class CaseRun(Jobs):
         return self.forking(LAYERS, folder)
 
     def rebuild_layers(self) -> None:
-        """It takes no GPU, and can run beside the other launches."""
+        """It takes no GPU. On one machine it can run beside the other launches, and outlast the lease."""
         if self._trained and all(facts.layers_recorded for facts in self._trained.ranks.values()):
             self.launch(LAYERS)
 

@@ -26,6 +26,7 @@ from acceptance.pipeline.workspace import remove
 from acceptance.scheduling.leases import Applicant, Lease, lease
 from acceptance.scheduling.needs import Want, ensure_disk
 from acceptance.scheduling.signals import checkpoint, halt, shielded
+from acceptance.scheduling.slurm.queueing import allocate
 
 _TIMED = {"perf.throughput", "baseline.drift"}
 
@@ -55,14 +56,21 @@ class CaseRunner:
     resumed: Resumption | None = None
 
     @contextmanager
-    def lease(self, subject: str, want: Want, watch: Callable[[], None] = lambda: None) -> Iterator[Lease]:
+    def lease(
+        self, subject: str, want: Want, preparation: Preparation, watch: Callable[[], None] = lambda: None
+    ) -> Iterator[Lease]:
         def on_wait(stage: str) -> None:
             watch()
             self.journal.progress.stage(subject, stage)
 
+        if self.request.executor == "slurm":
+            python, folder = preparation.prefix / "bin/python", preparation.runtime.new_home()
+            asked = allocate(self.applicant, self.request.host.slurm, want, python, folder, on_wait)
+        else:
+            asked = lease(self.applicant, subject, want, on_wait)
         with ExitStack() as held:
             with self.journal.span(subject, "wait"):
-                granted = held.enter_context(lease(self.applicant, subject, want, on_wait))
+                granted = held.enter_context(asked)
             yield granted
 
     def _verdict(self, plan: CasePlan) -> CaseVerdict:
@@ -113,6 +121,8 @@ class CaseRunner:
         trained = case.train()
         _ensure_standing(head_start, wait=True)
         layers = beside.submit(case.rebuild_layers)
+        if case.is_on_a_cluster:  # The steps of one allocation take turns.
+            layers.result()
         if trained:
             case.deepen(layers=False)
             if self._is_served(case.plan):
@@ -167,7 +177,7 @@ class CaseRunner:
             with (
                 ExitStack() as warm,
                 _one_thread() as beside,
-                self.lease(plan.name, Want.of(ready.planned.case), watch) as granted,
+                self.lease(plan.name, Want.of(ready.planned.case), preparation, watch) as granted,
             ):
                 for each in filter(None, (case, baseline)):
                     each.use(granted, watch)

@@ -54,7 +54,13 @@ class Dispatcher(CaseRunner):
         return False
 
     def _imports(
-        self, subject: str, cases: list[ReadyCase], check: Callable[[Lease], bool], *, tried: bool = False
+        self,
+        subject: str,
+        preparation: Preparation,
+        cases: list[ReadyCase],
+        check: Callable[[Lease], bool],
+        *,
+        tried: bool = False,
     ) -> bool:
         """With no GPU. Only if that fails, with one: a native module may open it as it is imported."""
         if not tried:
@@ -64,7 +70,10 @@ class Dispatcher(CaseRunner):
         if not (on_gpus := [ready.planned.case for ready in cases if ready.plan.settings.device == "cuda"]):
             return False
         want = Want(1, min(case.needs.gpu_memory for case in on_gpus))
-        with self.lease(subject, want) as granted, self.journal.span(subject, "import", "importing"):
+        with (
+            self.lease(subject, want, preparation) as granted,
+            self.journal.span(subject, "import", "importing"),
+        ):
             return check(granted)
 
     def _fit_cases(self, subject: str, preparation: Preparation, cases: list[ReadyCase]) -> None:
@@ -94,7 +103,7 @@ class Dispatcher(CaseRunner):
             return False
         self._fit_cases(subject, preparation, cases)
         if any(ready.plan.settings.baseline for ready in cases):
-            self._imports(subject, cases, partial(self.baselines.check_imports, preparation))
+            self._imports(subject, preparation, cases, partial(self.baselines.check_imports, preparation))
         return True
 
     def _start(
@@ -133,7 +142,9 @@ class Dispatcher(CaseRunner):
                 return None
         tried = not outdated and head_start.passed.get("import") is False
         return (
-            ([], cases) if self._imports(subject, cases, preparation.import_for_jobs, tried=tried) else None
+            ([], cases)
+            if self._imports(subject, preparation, cases, preparation.import_for_jobs, tried=tried)
+            else None
         )
 
     def _finish(
@@ -155,7 +166,7 @@ class Dispatcher(CaseRunner):
         with self.journal.attempt(preparation.record):
             begun = self._begin(subject, preparation, cases, tasks)
             if preparation.record.as_user:
-                self._imports(subject, cases, preparation.import_as_user)
+                self._imports(subject, preparation, cases, preparation.import_as_user)
         if not begun:
             self.stop_if_rejected(cases[0].plan)
         jobs, waiting = begun or ([], [])

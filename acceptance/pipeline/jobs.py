@@ -113,7 +113,11 @@ class Jobs:
         """`watch` is called while a launch runs, and ends it by raising."""
         self._watch = watch
         case, holds = self.planned.case, [*lease.holds, *self.preparation.holds]
-        cuda = self.preparation.runtime.torch_cuda
+        runtime = self.preparation.runtime
+
+        def control(nodes: int) -> str | None:
+            return runtime.control(lease, nodes * case.ranks // case.nodes, nodes)
+
         self._site = Site(
             lease,
             holds,
@@ -121,9 +125,16 @@ class Jobs:
             case.stall,
             self._evidence,
             self._journal.redact,
-            cuda,
+            self.folder,
+            runtime.torch_cuda,
             states_gpu_memory=bool(case.needs.gpu_memory),
+            states_host_memory=bool(case.needs.host_memory),
+            control=control if runtime.can_control else None,
         )
+
+    @property
+    def is_on_a_cluster(self) -> bool:
+        return self._site.lease.allocation is not None
 
     @property
     def _user_folders(self) -> list[str]:
@@ -154,11 +165,10 @@ class Jobs:
         self._inputs.files = digests | self._inputs.files
 
     def _site_of(self, phase: str) -> Site:
-        return (
-            replace(self._site, lease=Lease(), holds=self.preparation.holds)
-            if phase == LAYERS
-            else self._site
-        )
+        if phase != LAYERS:
+            return self._site
+        without_gpus = Lease(id=self._site.lease.id, allocation=self._site.lease.allocation)
+        return replace(self._site, lease=without_gpus, holds=self.preparation.holds)
 
     def data(self, name: str, rows: list[Row]) -> str:
         path = self.folder / f"{name}.jsonl"
@@ -171,6 +181,7 @@ class Jobs:
         planned, settings, main = self.planned, self.plan.settings, phase == self.plan.settings.main_phase
         record = self._journal.record
         metapackages = record.publish.metapackages
+        allocation = self._site.lease.allocation if settings.nodes_of(phase) > 1 else None
         stamp = {
             "format": EVIDENCE_FORMAT,
             "run_id": self._journal.record.run_id,
@@ -180,6 +191,8 @@ class Jobs:
             stamp=stamp | {"case": planned.name, "phase": phase, "world_size": settings.world_size(phase)},
             **planned.for_the_probe,
             device=settings.device,
+            nodes=settings.nodes_of(phase),
+            file_delay=allocation.settings.file_delay if allocation else 0,
             model=str(self.model),
             data=self._rows,
             holdout=self._held_out,
@@ -224,14 +237,17 @@ class Jobs:
     def _launcher(self, phase: str) -> Launcher:
         if phase in _ALONE or self._starts_ranks:
             return Direct()
-        return Torchrun() if self.planned.accelerate is None else Accelerate(self.planned.accelerate)
+        nodes, settings = self.plan.settings.nodes, self.planned.accelerate
+        return Torchrun(nodes) if settings is None else Accelerate(settings, nodes)
 
     def _is_zero_on_cpu(self, phase: str) -> bool:
         return bool(self.expected.uses_zero) and self.plan.settings.device == "cpu" and phase not in _ALONE
 
     def _variables(self, phase: str) -> dict[str, str]:
         settings, lease = self.plan.settings, self._site_of(phase).lease
-        variables = {} if lease.gpus else cpu_variables(settings.world_size(phase), tiny=settings.tiny)
+        cores = lease.allocation.settings.cpus_per_rank if lease.allocation else None
+        on_the_cpu = cpu_variables(settings.world_size(phase), tiny=settings.tiny, cores=cores)
+        variables = {} if lease.gpus else on_the_cpu
         variables |= {"DS_ACCELERATOR": "cpu"} if self._is_zero_on_cpu(phase) else {}
         home = self.folder / "home"
         return variables | self.preparation.runtime.variables(home, lease, serves=phase == SERVE)
@@ -244,7 +260,7 @@ class Jobs:
         return Invocation(words, self._variables(phase) | own, self.folder / "cwd")
 
     def _can_fork(self, phase: str) -> bool:
-        if self.preparation.environment.container or self._site_of(phase).lease.gpus:
+        if self.preparation.environment.container or self.is_on_a_cluster or self._site_of(phase).lease.gpus:
             return False
         if phase in _ALONE:
             return True

@@ -1,7 +1,6 @@
 """Keeps a release's side of a case on the host, so that it is run once."""
 
 import json
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +40,7 @@ def _stamp(folder: Path, run_id: str) -> None:
 
 
 class KeptSide:
-    def __init__(self, ready: ReadyCase, journal: Journal, gpu_model: str) -> None:
+    def __init__(self, ready: ReadyCase, journal: Journal, hardware: str) -> None:
         """`ready` and `journal` are the release's."""
         self._ready = ready
         self._record = record = journal.record
@@ -51,7 +50,7 @@ class KeptSide:
             record.identity_of(plan),
             plan.name,
             record.environments[plan.environment].image,
-            gpu_model or os.uname().nodename,
+            hardware,
             wanted(plan, TRAIN),
             _model_times(ready),
         ]

@@ -4,23 +4,26 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from acceptance.checks.launches import launch_problem
 from acceptance.contracts.base import EVIDENCE_FORMAT
 from acceptance.contracts.evidence import Phase
 from acceptance.contracts.launch import Ending, Launch
 from acceptance.contracts.plan import SERVE
+from acceptance.errors import RunnerError
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.gpu_monitor import GpuMonitor
-from acceptance.scheduling.host_faults import host_lack, oom_kills
+from acceptance.scheduling.host_faults import host_lack, oom_kills, unfit_host
 from acceptance.scheduling.launchers import free_port
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
 from acceptance.scheduling.processes import Invocation, Tree, running
 from acceptance.scheduling.signals import shielded
+from acceptance.scheduling.slurm.steps import Step, step
 from acceptance.scheduling.supervisor import Supervisor
 from acceptance.scheduling.warm import ForkedRanks, WarmProcess, forked
 from acceptance.storage import count_fields, read_phase, read_regular, write_atomically, write_document
@@ -40,10 +43,15 @@ class Site:
     stall: float
     evidence: Path
     redact: Callable[[str], str]
+    folder: Path
+    """The case's."""
     torch_cuda: int | None = None
     """The major version of CUDA that the environment's torch was built for."""
     states_gpu_memory: bool = False
     """Whether the case says how much it needs, and so got GPUs that are large enough."""
+    states_host_memory: bool = False
+    control: Callable[[int], str | None] | None = None
+    """Takes a number of nodes, and returns what goes wrong there with torch alone."""
 
 
 def _publish_rank_file(source: Path, target: Path, redact: Callable[[str], str]) -> None:
@@ -87,6 +95,24 @@ def _gpus_are_too_small(site: Site, record: Launch, logs: str, published: Phase)
     return all(len(facts.steps) < 2 for facts in published.ranks.values())
 
 
+def _is_off_the_gpus(record: Launch, published: Phase) -> bool:
+    """A trainer survives the lack of a GPU, and quietly takes the CPU."""
+    setups = (rank.setup for rank in published.ranks.values() if rank.setup)
+    return bool(record.lease) and any(setup.device.type != "cuda" for setup in setups)
+
+
+def _trouble_in_the_cluster(site: Site, record: Launch, step: Step) -> str | None:
+    if trouble := step.trouble():
+        return trouble
+    was_killed = record.oom_kills and any(rank.signal == "SIGKILL" for rank in record.ranks)
+    if was_killed and not site.states_host_memory:
+        return (
+            "The job did not fit in the memory that Slurm gave it. State host-memory under 'needs', "
+            "or raise 'memory-per-rank' under 'slurm' in the host settings."
+        )
+    return None
+
+
 def _trouble(
     site: Site, record: Launch, invocation: Invocation, folder: Path, monitor: GpuMonitor
 ) -> str | None:
@@ -95,15 +121,7 @@ def _trouble(
     logs = "\n".join(read_end(path) for path in sorted(folder.glob("*.log"))[:_MOST_FILES])
     if record.ending == "exited" and record.exit_code == 0:
         # A server survives running out of memory, and answers with an error.
-        # A trainer survives the lack of a GPU, and quietly takes the CPU.
-        off_gpu = (
-            any(
-                rank.setup and rank.setup.device.type != "cuda"
-                for rank in read_phase(published).ranks.values()
-            )
-            if record.lease
-            else False
-        )
+        off_gpu = bool(record.lease) and _is_off_the_gpus(record, read_phase(published))
         return monitor.excuse(logs, unused=off_gpu) if record.phase == SERVE or off_gpu else monitor.loss()
     if lacking := host_lack(logs):
         return lacking
@@ -119,6 +137,48 @@ def _trouble(
     if _ended_from_outside(record):
         return "The job was stopped from outside the run. Run again."
     return invocation.trouble(record.exit_code, "\n".join(record.log_tail))
+
+
+def _needs_control(site: Site, record: Launch) -> bool:
+    """No list of the host's faults is whole, so a failure on GPUs or across nodes may be one."""
+    if not site.control or record.trouble or not (record.lease or len(record.nodes) > 1):
+        return False
+    published = replace(read_phase(site.evidence / record.phase), launch=record)
+    problem = launch_problem(published)
+    return problem.status == "failed" if problem else _is_off_the_gpus(record, published)
+
+
+def _run_control(site: Site, record: Launch, on_stage: Callable[[str], None]) -> None:
+    assert site.control
+    on_stage("trying torch alone")
+    try:
+        fault = site.control(len(record.nodes) or 1)
+    except RunnerError as error:
+        record.trouble = site.redact(str(error))
+        return
+    record.control = "failed" if fault else "passed"
+    record.trouble = site.redact(unfit_host(fault)) if fault else None
+
+
+def _start(
+    site: Site, job: dict[str, Any], invocation: Invocation, parents: Sequence[WarmProcess]
+) -> AbstractContextManager[Tree | ForkedRanks | Step]:
+    folder = Path(job["folder"])
+    log = folder / "launcher.log"
+    if parents:
+        port = {"MASTER_PORT": str(free_port())} if "MASTER_ADDR" in invocation.variables else {}
+        return forked(parents, folder / "job.json", invocation.cwd, port)
+    if allocation := site.lease.allocation:
+        has_gpus = bool(site.lease.gpus)
+        return step(allocation, invocation, log, nodes=job["nodes"], has_gpus=has_gpus, shared=site.folder)
+    return running(invocation, log, site.holds)
+
+
+def _add_cluster(record: Launch, site: Site, step: Step) -> None:
+    record.slurm_job = site.lease.id
+    record.nodes = step.nodes
+    record.oom_kills = step.oom_kills
+    record.lease = [uuid for node in step.nodes for uuid in node.gpus if uuid in record.lease]
 
 
 def launch(
@@ -143,16 +203,12 @@ def launch(
     ending: Ending = "cancelled"
     earlier_kills = oom_kills()
     now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
-    start: AbstractContextManager[Tree | ForkedRanks]
-    if parents:
-        port = {"MASTER_PORT": str(free_port())} if "MASTER_ADDR" in invocation.variables else {}
-        start = forked(parents, folder / "job.json", invocation.cwd, port)
-    else:
-        start = running(invocation, log, site.holds)
     try:
-        with start as tree:
+        with _start(site, job, invocation, parents) as tree:
             seen = supervisor.watch(tree, on_tick)
             monitor.look(now=True)
+            if isinstance(tree, Step) and seen in ("interrupted", "exited"):
+                tree.catch_up()
             if seen == "interrupted" or (seen == "exited" and job.get("hands_over")):
                 mark = mark_complete(saved, stamp["identity"], job["save_step"])
         unfit = why_not_resumable(saved, stamp["identity"]) if seen == "interrupted" else None
@@ -183,7 +239,16 @@ def launch(
                 oom_kills=oom_kills() - earlier_kills,
             )
             _publish(folder, site.evidence / stamp["phase"], site.redact)
-            if ending not in ("cancelled", "interrupted"):
+            if isinstance(tree, Step):
+                _add_cluster(record, site, tree)
+                trouble = None if ending == "cancelled" else _trouble_in_the_cluster(site, record, tree)
+                record.trouble = trouble and site.redact(trouble)
+            if ending not in ("cancelled", "interrupted") and not record.trouble:
                 record.trouble = _trouble(site, record, invocation, folder, monitor)
+            if needs_control := _needs_control(site, record):
+                record.trouble = "The job failed, and the run ended before the host was tried. Run again."
             write_document(site.evidence / stamp["phase"] / "launch.json", record)
+    if needs_control:
+        _run_control(site, record, on_stage)
+        write_document(site.evidence / stamp["phase"] / "launch.json", record)
     return read_phase(site.evidence / stamp["phase"])

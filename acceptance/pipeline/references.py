@@ -1,5 +1,6 @@
 """Runs the other side of each comparison, once the candidates' own launches have shown what is needed."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from acceptance.checks.catalog import DECLARED
 from acceptance.checks.judge import failed_checks
 from acceptance.checks.sameness import is_unrepeatable, release_to_repeat, twins_to_repeat, wants_release
+from acceptance.contracts.launch import Launch
 from acceptance.contracts.plan import REPEAT, CasePlan
 from acceptance.contracts.run import EnvironmentRecord
 from acceptance.environment.preparation import Preparation
@@ -52,12 +54,23 @@ class References:
         self._releases = releases
         self._preparations = preparations
 
+    def _first_launch(self, name: str) -> Launch | None:
+        plan = next(plan for plan in self._main.record.cases if plan.name == name)
+        return self._main.facts_of(plan).phase().launch
+
+    def _hardware(self, name: str) -> str:
+        """What a release must have run on, for its side to be used again."""
+        launch = self._first_launch(name)
+        nodes = ",".join(node.name for node in launch.nodes) if launch else ""
+        return self._gpu_model(name) or nodes or os.uname().nodename
+
     def _gpu_model(self, name: str) -> str:
         """That of the GPUs on which the candidates trained the case."""
-        plan = next(plan for plan in self._main.record.cases if plan.name == name)
-        launch = self._main.facts_of(plan).phase().launch
+        launch = self._first_launch(name)
         if not (launch and launch.lease):
             return ""
+        if launch.nodes:
+            return launch.nodes[0].gpu_model or ""
         with driver():
             return next(
                 (gpu.name for gpu in inventory(self._runner.request.host.gpus) if gpu.uuid in launch.lease),
@@ -67,7 +80,7 @@ class References:
     @contextmanager
     def _leased(self, run: CaseRun, subject: str) -> Iterator[None]:
         want = replace(Want.of(run.planned.case), gpu_model=self._gpu_model(run.plan.name))
-        with self._runner.lease(subject, want) as granted:
+        with self._runner.lease(subject, want, run.preparation) as granted:
             run.use(granted)
             yield
 
@@ -139,12 +152,15 @@ class References:
                 run.deepen(layers=False)
             if due.is_timed:
                 run.measure()
+            if run.is_on_a_cluster:
+                run.rebuild_layers()
+                return
         run.rebuild_layers()
 
     def _run_case(self, due: _Due, own: CasePlan, release: Preparation, dues: list[_Due]) -> None:
         plan, journal = due.ready.plan, self._releases.journal
         ready = replace(due.ready, plan=own, folder=due.ready.folder / BASELINE)
-        kept = KeptSide(ready, journal, self._gpu_model(plan.name))
+        kept = KeptSide(ready, journal, self._hardware(plan.name))
         is_kept = not due.is_timed and kept.restore(self._runner.request.config, deep=due.is_deep)
         journal.save()
         if is_kept and (

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from acceptance.contracts.host import Host
 from acceptance.contracts.lock import SharedLock
@@ -23,6 +24,7 @@ class Request:
     offline: bool
     gpu_wait: float
     fail_fast: bool
+    executor: Literal["local", "slurm"] = "local"
     keep_checkpoints: bool = False
     index_url: str | None = None
     lock: SharedLock | None = None
@@ -48,4 +50,5 @@ class Request:
         is_added = case == self.config.added_case
         words += ["--model", self.config.config.cases[case].model] if is_added else ["--case", case]
         words += ["--output", f"{self.output.name}-{case}", *["--offline"] * self.offline]
+        words += ["--executor", self.executor] if self.executor != "local" else []
         return shlex.join(words)

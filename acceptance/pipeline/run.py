@@ -57,6 +57,7 @@ from acceptance.reporting.progress import Progress
 from acceptance.scheduling.leases import Applicant
 from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible
 from acceptance.scheduling.signals import shielded
+from acceptance.scheduling.slurm.queueing import ensure_fit_for_slurm
 from acceptance.storage import Output, read_evidence, write_atomically
 
 
@@ -218,7 +219,10 @@ class Run:
 
     def _make_ready(self, plan: CasePlan) -> ReadyCase:
         planned, folder = self._planned[plan.name], self._scratch / "cases" / plan.name
-        ensure_possible(Want.of(planned.case), self._request.host.gpus)
+        if self._request.executor == "slurm":
+            ensure_fit_for_slurm(planned.case)
+        else:
+            ensure_possible(Want.of(planned.case), self._request.host.gpus)
         ensure_disk(planned.case.needs.disk, self._scratch)
         folder.mkdir(parents=True, exist_ok=True)
         with self._journal.span(plan.name, "model", f"preparing the model {plan.settings.model}"):

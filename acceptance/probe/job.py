@@ -15,6 +15,8 @@ IMPORTS = "imports"
 """The suffix of a rank's file that lists its imports."""
 LINES = "lines"
 """The suffix of a rank's file that lists the candidates' lines that it ran."""
+NODE = "TRAIN_ACCEPTANCE_NODE"
+"""The variable that holds Slurm's name for the machine."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Job:
     """This launch's own files: evidence, logs and what ranks tell each other."""
     kept: str
     """Files that a later launch of the case reads."""
+    nodes: int = 1
+    file_delay: float = 0
+    """How many seconds a file may take to show on another node."""
     holds: list[str] = field(default_factory=list)
     """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
     analyses: list[str] = field(default_factory=list)
@@ -122,7 +127,13 @@ class Job:
 
     @property
     def rank(self) -> int:
-        return int(os.environ.get("RANK", "0"))
+        """A command that starts its node's ranks counts as the first of them."""
+        first = int(os.environ["NODE_RANK"]) * self.ranks_per_node if self.nodes > 1 else 0
+        return int(os.environ.get("RANK", first))
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size // self.nodes
 
     @property
     def world_size(self) -> int:

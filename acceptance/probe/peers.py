@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .job import Job, replace_file
+from .late_files import await_files, list_files, look_again, newest
 
 
 class PeerError(Exception):
@@ -35,17 +36,25 @@ class Peers:
         self._sent = []
 
     def batches_of(self, rank: int) -> int:
-        return int(json.loads(self._job.rank_file("progress", rank).read_bytes())["batches"])
+        try:
+            return int(json.loads(self._job.rank_file("progress", rank).read_bytes())["batches"])
+        except OSError:  # Another node has just replaced it.
+            return 0
 
     def _receive(self, rank: int, give_up: Callable[[int], bool]) -> Any:
         message = self._folder / f"{self._topic}.{self._round}-{rank}"
         endings = (self._job.rank_file("exit", rank), self._folder / f"{self._topic}.ended-{rank}")
         pause = 0.0002
         while not message.exists():
-            if (any(path.exists() for path in endings) or give_up(rank)) and not message.exists():
-                raise PeerError(f"rank {rank} did not take part in '{self._topic}'")
+            if any(path.exists() for path in endings) or give_up(rank):
+                # From another node, the news of its end may come before its last message.
+                if await_files({str(message): (0, 0)}, self._job.file_delay):
+                    raise PeerError(f"rank {rank} did not take part in '{self._topic}'")
+                break
             time.sleep(pause)
             pause = min(pause * 1.2, 0.02)
+            if self._job.nodes > 1:
+                look_again(self._folder)
         return pickle.loads(message.read_bytes())
 
     def gather(self, value: Any, give_up: Callable[[int], bool] = lambda _rank: False) -> list[Any]:
@@ -62,6 +71,14 @@ class Peers:
         if len(self._sent) > 1:  # All ranks have reached this round, so all have read the one before.
             self._sent.pop(0).unlink()
         return values
+
+    def catch_up(self, folder: str) -> None:
+        """Waits until this rank sees all that the others have written there."""
+        if self._job.nodes == 1:
+            return
+        listing = newest(entry for files in self.gather(list_files(folder)) for entry in files.items())
+        if lacking := await_files(listing, self._job.file_delay):
+            raise PeerError(f"another node wrote {lacking[0]}, which does not show on this one")
 
     def total(self, value: float) -> float:
         return float(sum(self.gather(value)))

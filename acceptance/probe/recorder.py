@@ -11,7 +11,7 @@ from typing import Any
 from . import wire
 from .blame import candidates_in
 from .following import stop_following
-from .job import Job, replace_file
+from .job import NODE, Job, replace_file
 
 _LISTED = 12
 
@@ -47,7 +47,7 @@ def describe(error: BaseException) -> str:
 class Recorder:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.facts = wire.RankEvidence(**job.stamp, rank=job.rank, state="started")
+        self.facts = wire.RankEvidence(**job.stamp, rank=job.rank, host=os.environ.get(NODE), state="started")
         self.stage = "starting"
         self.batches = 0
         self._beats = 0

@@ -81,6 +81,7 @@ def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -
     from .analyses.registry import in_order
     from .analyses.replayer import Replayer
 
+    peers.catch_up(job.output)
     record = training.finish()
     if record is None:
         return

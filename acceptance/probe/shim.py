@@ -79,7 +79,7 @@ def main() -> None:
         run_rank(job)
         return
     if job.starts_ranks:
-        os.environ.setdefault("NPROC_PER_NODE", str(job.world_size))
+        os.environ.setdefault("NPROC_PER_NODE", str(job.ranks_per_node))
     if job.starts_ranks and job.world_size > 1 and not job.followed:
         from .recipes.script import launch
 

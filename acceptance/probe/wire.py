@@ -680,6 +680,8 @@ class RankEvidence(Fact):
     rank: int
     world_size: int
     state: Literal["started", "trained", "finished", "waiting", "non-finite", "failed"]
+    host: str | None = None
+    """Under Slurm: its name for the rank's node."""
     field_count: int | None = None
     """From format 4 on: how many fields the file has, at any depth. The controller adds it."""
     error: str | None = None

@@ -18,14 +18,14 @@ def _seconds(case: Case, gpu_wait: float) -> float:
     """Beyond every limit of the run's own, so that the run ends itself, and leaves a verdict."""
     launches = 1 if case.serve else _LAUNCHES[case.depth] + (case.overfit is not None)
     launches += 2 * len(case.perf.lengths) if case.perf else 0
-    leases = 2 if case.device == "cuda" else int(case.needs.host_memory > 0)
+    leases = 2 if case.device == "cuda" or case.nodes > 1 else int(case.needs.host_memory > 0)
     own = leases * gpu_wait + _SETUP_SECONDS + case.stall + launches * case.timeout
     sides = 1 if case.forbids_releases and not case.baseline else 2
     return sides * (own + case.timeout)  # Each side may be repeated, and any failure is tried on a release.
 
 
 def _runner(name: str, cases: list[Case]) -> list[str] | dict[str, Any]:
-    asked = [case.runs_on or _ON_GPUS * (case.device == "cuda") for case in cases]
+    asked = [case.runs_on or _ON_GPUS * (case.device == "cuda" or case.nodes > 1) for case in cases]
     every = (label for one in asked for label in (one.labels if isinstance(one, RunnerGroup) else one))
     labels = list(dict.fromkeys(every))
     groups = {one.group for one in asked if isinstance(one, RunnerGroup) and one.group}

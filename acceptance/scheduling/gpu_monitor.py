@@ -56,7 +56,7 @@ class GpuMonitor:
         return pid not in self._ours
 
     def look(self, *, now: bool = False) -> None:
-        if not self._lease.gpus or not (now or time.monotonic() - self._last > _INTERVAL_SECONDS):
+        if not self._lease.local_gpus or not (now or time.monotonic() - self._last > _INTERVAL_SECONDS):
             return
         self._last = time.monotonic()
         self._still_lost = False
@@ -64,7 +64,7 @@ class GpuMonitor:
             self._lease.restore()
         with suppress(RunnerError):
             gpus = {gpu.uuid: gpu for gpu in inventory(self._lease.limits)}
-            for uuid in self._lease.gpus:
+            for uuid in self._lease.local_gpus:
                 if uuid not in gpus or gpus[uuid].unusable:
                     self._lost, self._still_lost = uuid, True
                     continue
@@ -94,7 +94,7 @@ class GpuMonitor:
             self.look(now=True)
         if lost := self.loss(lasting=False):
             return lost
-        if self._lease.gpus and (
+        if self._lease.local_gpus and (
             fault := gpu_fault(output, driver_version(), self._torch_cuda, unused=unused)
         ):
             return fault

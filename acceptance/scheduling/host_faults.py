@@ -64,6 +64,13 @@ def host_lack(output: str) -> str | None:
     return None
 
 
+def unfit_host(control: str) -> str:
+    return (
+        f"torch alone fails there too, with no code of the wheel: {control}. "
+        "Mend the host, or choose another build of torch, then run again. 'train-acceptance doctor' tries it."
+    )
+
+
 def is_older(driver: str, cuda: int | None) -> bool:
     """Than a major version of CUDA needs."""
     major = driver.partition(".")[0]

@@ -52,11 +52,11 @@ def _descendants() -> list[int]:
     return found
 
 
-class _Keeper:
+class Keeper:
     def __init__(self, line: int, command: list[str], *, adopt: bool) -> None:
-        self._line, self._adopt, self._asked_to_end = line, adopt, False
+        self._line, self._adopt, self.asked_to_end = line, adopt, False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "_asked_to_end", True))
+            signal.signal(number, lambda *_: setattr(self, "asked_to_end", True))
         # torchrun gives each worker a session of its own, so a process group would miss them. A container
         # engine's helpers, though, also serve the user's other containers, and must not be adopted.
         if adopt:
@@ -84,7 +84,7 @@ class _Keeper:
 
     def watch(self) -> bool:
         """Whether the command ended by itself."""
-        while self._any_left() and self._child and not self._asked_to_end:
+        while self._any_left() and self._child and not self.asked_to_end:
             if select.select([self._line], [], [], _POLL_SECONDS)[0]:
                 break
         return self._child is None
@@ -106,7 +106,7 @@ def main() -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")) if cleanup else [line]:
         with suppress(OSError):  # The listing's own descriptor is closed by now.
             os.set_inheritable(descriptor, descriptor <= 2)
-    keeper = _Keeper(line, sys.argv[4:], adopt=not cleanup)
+    keeper = Keeper(line, sys.argv[4:], adopt=not cleanup)
     ended_by_itself = keeper.watch()
     keeper.end(grace)
     # A container that ended by itself is usually gone already, which some engines report as a failure.

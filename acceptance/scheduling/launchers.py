@@ -13,12 +13,17 @@ _MAIN = (
     "import gc, importlib, sys; gc.disable(); sys.argv.pop(0); "
     "module = importlib.import_module(sys.argv[0]); gc.freeze(); gc.enable(); module.main()"
 )
-_FILE_KEY, _ONE_HOST = "deepspeed_config_file", {"deepspeed_multinode_launcher": "standard"}
+_FILE_KEY, _BY_TORCHRUN = "deepspeed_config_file", {"deepspeed_multinode_launcher": "standard"}
 
 
 class Launcher(Protocol):
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
         """What goes before the script and its arguments. `folder` may be written to."""
+
+
+def _of_the_node(number: str, address: str, port: str) -> list[str]:
+    """Each node's agent fills in the values."""
+    return [number, "$NODE_RANK", address, "$MASTER_ADDR", port, "$MASTER_PORT"]
 
 
 class Direct:
@@ -27,8 +32,14 @@ class Direct:
 
 
 class Torchrun:
+    def __init__(self, nodes: int = 1) -> None:
+        self._nodes = nodes
+
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
         options = ["--standalone", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+        if self._nodes > 1:
+            options = [f"--nnodes={self._nodes}", f"--nproc-per-node={ranks // self._nodes}"]
+            options += _of_the_node("--node-rank", "--master-addr", "--master-port")
         return [
             str(python),
             "-c",
@@ -60,8 +71,9 @@ def free_port() -> int:
 
 
 class Accelerate:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], nodes: int = 1) -> None:
         self._settings = settings
+        self._nodes = nodes
 
     def command(self, python: Path, ranks: int, folder: Path) -> list[str]:
         settings: dict[str, Any] = {
@@ -69,10 +81,12 @@ class Accelerate:
             "distributed_type": "NO",
         } | self._settings
         # The case and its lease decide where ranks run, whatever machine the file was written on.
-        settings |= {"num_processes": ranks, "num_machines": 1, "machine_rank": 0, "gpu_ids": "all"}
+        settings |= {"num_processes": ranks, "num_machines": self._nodes, "machine_rank": 0, "gpu_ids": "all"}
         settings |= {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "use_cpu": False}
+        if self._nodes > 1:
+            settings |= {"rdzv_backend": "static", "same_network": True}
         if settings["distributed_type"] == "DEEPSPEED":
-            own = settings["deepspeed_config"] = settings["deepspeed_config"] | _ONE_HOST
+            own = settings["deepspeed_config"] = settings["deepspeed_config"] | _BY_TORCHRUN
             if content := own.get(_FILE_KEY):
                 own[_FILE_KEY] = str(folder / "deepspeed.json")
                 Path(own[_FILE_KEY]).write_text(json.dumps(content), encoding="utf-8")
@@ -81,4 +95,7 @@ class Accelerate:
             settings["distributed_type"] = "MULTI_GPU"
         path = folder / "accelerate.yaml"
         path.write_text(yaml.safe_dump(settings), encoding="utf-8")
-        return [str(python), "-c", _MAIN, "accelerate.commands.launch", f"--config_file={path}"]
+        options = [f"--config_file={path}"]
+        if self._nodes > 1:
+            options += _of_the_node("--machine_rank", "--main_process_ip", "--main_process_port")
+        return [str(python), "-c", _MAIN, "accelerate.commands.launch", *options]

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -18,6 +19,9 @@ from acceptance.scheduling.lock_folder import Claim, LockFolder, Ticket
 from acceptance.scheduling.needs import Shortage, Want, gibibytes
 from acceptance.scheduling.signals import checkpoint, shielded
 from acceptance.scheduling.survey import Lending, Survey, Surveyor
+
+if TYPE_CHECKING:
+    from acceptance.scheduling.slurm.allocation import Allocation
 
 _POLL_SECONDS = 0.1
 _in_use: set[str] = set()
@@ -38,6 +42,12 @@ class Lease:
     disturbed: bool = False
     restore: Callable[[], None] = lambda: None
     """Makes its files again, if something has removed them."""
+    allocation: "Allocation | None" = None
+    """Set if the job runs on a cluster's nodes, and not on this machine."""
+
+    @property
+    def local_gpus(self) -> list[str]:
+        return [] if self.allocation else self.gpus
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,16 @@ class Want:
     exclusive: bool = False
     gpu_model: str = ""
     """Set where a run is to be compared with another: models differ in the random numbers that they draw."""
+    ranks: int = 1
+    nodes: int = 1
 
     @classmethod
     def of(cls, case: Case) -> "Want":
         gpus = case.ranks if case.device == "cuda" else 0
-        return cls(gpus, case.needs.gpu_memory, case.needs.host_memory, case.exclusive)
+        needs = case.needs
+        return cls(
+            gpus, needs.gpu_memory, needs.host_memory, case.exclusive, ranks=case.ranks, nodes=case.nodes
+        )
 
     def why_unfit(self, gpu: Gpu) -> str | None:
         if gpu.is_instance and self.gpus > 1:
@@ -101,6 +106,10 @@ def ensure_disk(needed: int, folder: Path) -> None:
 
 def ensure_possible(want: Want, limits: GpuLimits) -> None:
     """Fails before any slow work if this machine could never run the case."""
+    if want.nodes > 1:
+        raise RunnerError(
+            f"The case needs {want.nodes} nodes, and this is one machine.", "Run it with --executor slurm."
+        )
     if (total := psutil.virtual_memory().total) < want.host_memory:
         raise RunnerError(
             f"The case needs {gibibytes(want.host_memory)} of memory, and the host has {gibibytes(total)}.",

@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from acceptance.contracts.launch import Ending, RankExit
 from acceptance.scheduling.logs import last_lines, read_end, signal_name
-from acceptance.scheduling.processes import Tree
 from acceptance.scheduling.tracebacks import excerpt
-from acceptance.scheduling.warm import ForkedRanks
 from acceptance.storage import read_regular
 
 _POLL_SECONDS = 0.1
@@ -20,6 +18,11 @@ _NOTE_BYTES = 2**20
 _TAIL_LINES = 15
 _STACK_LINES = 80
 _WAITING = "waiting for SIGTERM"
+
+
+class Running(Protocol):
+    def wait(self, seconds: float, /) -> bool:
+        """Whether it has ended."""
 
 
 class Supervisor:
@@ -38,7 +41,7 @@ class Supervisor:
     def _log_bytes(self) -> int:
         return sum(path.lstat().st_size for path in self._folder.glob("*.log"))
 
-    def watch(self, tree: Tree | ForkedRanks, on_stage: Callable[[str], None]) -> Ending:
+    def watch(self, tree: Running, on_stage: Callable[[str], None]) -> Ending:
         started = moved = time.monotonic()
         last: object = None
         training = False

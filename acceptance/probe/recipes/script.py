@@ -46,7 +46,8 @@ def _write_for_load_dataset(job: Job, path: Path) -> None:
 
 def _tell(job: Job) -> list[str]:
     """Sets the variables, and returns the command with its placeholders filled in."""
-    places = {"model": job.model, "data": job.data, "output": job.output, "ranks": str(job.world_size)}
+    places = {"model": job.model, "data": job.data, "output": job.output, "nodes": str(job.nodes)}
+    places["ranks"] = str(job.ranks_per_node)
     variables = places | {"args": json.dumps(job.args), "device": job.device}
     variables |= {"lora": json.dumps(job.lora), "holdout": job.holdout}
     if job.save_step:
@@ -56,7 +57,9 @@ def _tell(job: Job) -> list[str]:
     if job.resume_from:
         variables["resume"] = job.resume_from
     os.environ.update({f"TRAIN_ACCEPTANCE_{name.upper()}": value for name, value in variables.items()})
-    if job.starts_ranks:  # Otherwise two runs on one host would both take torchrun's usual port.
+    if (
+        job.starts_ranks and job.nodes == 1
+    ):  # Otherwise two runs on one host would both take torchrun's usual port.
         os.environ.update(dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), _free_port()))
     if any("{dataset_dir}" in word for word in job.script):
         places["dataset_dir"] = write_dataset(job)

@@ -1,0 +1,1 @@
+"""Runs launches in allocations of a Slurm cluster. Slurm does the queueing and the leasing."""
