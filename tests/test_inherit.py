@@ -89,6 +89,14 @@ def test_the_old_release_does_not_supply_what_the_candidate_forgot(project, tmp_
     assert f"No module named '{module}'" in preparation.record.installation.imports[0].error
 
 
+def test_a_plain_script_of_the_base_runs_with_the_candidate(project, tmp_path):
+    files = {"tool-1.0.data/scripts/tool": "#!python\nimport lib, sys\nprint(lib.release, *sys.argv[1:])\n"}
+    install_in_base(project, small_wheel(tmp_path / "old", "tool", files))
+    _, preparation = prepare(project, candidate(tmp_path), INHERIT)
+    said = subprocess.check_output([preparation.prefix / "bin/tool", "a b"], text=True)
+    assert said == "new a b\n"
+
+
 def make_editable(tmp_path, is_listed):
     """As `pip install -e` leaves the base: a .pth file that leads to the checkout."""
     (tmp_path / "checkout/lib").mkdir(parents=True)

@@ -14,6 +14,11 @@ LOST_CURE = "Fetch the evidence again, or run the case again."
 _QUIET_SHARE = 1 / 3
 _LOADING = (None, "starting", "loading", "starting the server")
 _SHORT_OF_MEMORY = re.compile(r"(?i)MemoryError|out of memory|allocate memory|enough memory|bad_alloc")
+_COMPILER = re.compile(
+    r"/torch/(_inductor/(compile_fx|codecache|async_compile|cpp_builder|graph|scheduler|select_algorithm)"
+    r"|_dynamo/(convert_frame|symbolic_convert|output_graph)|utils/cpp_extension)\.py"
+    r"|/triton/(compiler/|runtime/(autotuner|build)\.py)"
+)
 _MORE_MEMORY = "Run again with more free memory."
 
 
@@ -34,10 +39,21 @@ def log_of(launch: Launch | None, rank: int | None) -> str:
     return f"{who} in the {launch.phase} phase" if launch else who
 
 
-def _innermost(stack: list[str]) -> list[str]:
+def _main_thread(stack: list[str]) -> list[str]:
     """faulthandler prints the main thread last, with its most recent call first."""
     start = max((at for at, line in enumerate(stack) if "(most recent call first)" in line), default=0)
-    return stack[start : start + 10]
+    return stack[start:]
+
+
+def _innermost(stack: list[str]) -> list[str]:
+    return _main_thread(stack)[:10]
+
+
+def _is_compiling(phase: Phase, rank: RankExit) -> bool:
+    """A second shape makes torch compile once more. A wheel that compiles later does so without end."""
+    facts = phase.ranks.get(rank.rank)
+    is_early = facts is None or len(facts.steps) < 2
+    return is_early and any(map(_COMPILER.search, _main_thread(rank.stack)))
 
 
 def _probe_failure(phase: Phase, rank: RankExit, how: str) -> CheckResult:
@@ -79,6 +95,13 @@ def _hang(phase: Phase, launch: Launch) -> CheckResult:
             "the rank's stack in the evidence."
         )
         return finding("not-run", message, log=_innermost(hung[0].stack), log_of=log_of(launch, hung[0].rank))
+    if compiling := [rank for rank in launch.ranks if _is_compiling(phase, rank)]:
+        message = (
+            f"The job was compiling its first kernels when its limit of {limit:g} s ran out. "
+            f"Raise '{'timeout' if timed_out else 'stall'}'."
+        )
+        stack = _innermost(compiling[0].stack)
+        return finding("not-run", message, log=stack, log_of=log_of(launch, compiling[0].rank))
     what = (
         f"did not end within its timeout of {limit:g} s" if timed_out else f"made no progress for {limit:g} s"
     )

@@ -24,6 +24,12 @@ import importlib, operator, sys
 if __name__ == "__main__":
     sys.exit(operator.attrgetter({function!r})(importlib.import_module({module!r}))())
 """
+# The base may be an image's, so what kind of program it is can only be told where it runs.
+_PLAIN_SCRIPT = """#!/bin/sh
+read -r first < {original}
+case "$first" in '#!'*python*) exec {python} {original} "$@" ;; esac
+exec {original} "$@"
+"""
 
 
 class Package(BaseModel):
@@ -33,6 +39,7 @@ class Package(BaseModel):
     extras: list[str]
     modules: list[str]
     scripts: dict[str, str]
+    programs: list[str] = []
     path_files: list[str] = []
     """Its .pth files, through which an editable install leads to its checkout."""
 
@@ -125,6 +132,12 @@ class Base(BaseModel):
                 path.write_text(
                     _LAUNCHER.format(python=python, module=module, function=function), encoding="utf-8"
                 )
+                path.chmod(0o755)
+        for name in (name for package in used for name in package.programs):
+            if not (path := prefix / "bin" / name).exists():
+                python = shlex.quote(str(prefix / "bin/python"))
+                original = shlex.quote(str(Path(self.programs, name)))
+                path.write_text(_PLAIN_SCRIPT.format(python=python, original=original), encoding="utf-8")
                 path.chmod(0o755)
 
 

@@ -57,7 +57,8 @@ class Runtime:
     def variables(self, home: Path, lease: Lease, *, serves: bool = False) -> dict[str, str]:
         base, contained = self.installer.base, bool(self.environment.container)
         own = job_variables(self.environment, self.prefix, home, base.programs if base else None)
-        return own | lease_variables(lease, numbered=serves or self.provides("vllm"), contained=contained)
+        numbered = serves or self.provides("vllm") or self.provides("deepspeed")
+        return own | lease_variables(lease, numbered=numbered, contained=contained)
 
     def new_home(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.installer.folder))

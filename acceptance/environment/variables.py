@@ -134,7 +134,7 @@ def job_variables(
 
 
 def lease_variables(lease: Lease, *, numbered: bool = False, contained: bool = False) -> dict[str, str]:
-    """These go over the config's own. UUIDs cannot be mistaken, but vLLM reads numbers only."""
+    """These go over the config's own. UUIDs cannot be mistaken, but vLLM and DeepSpeed read numbers only."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(lease.gpus)} | ({MARK: lease.id} if lease.gpus else {})
     if numbered and lease.local_gpus and (indices := bus_indices(lease.gpus)):
         # A container is shown the leased GPUs alone.

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -39,11 +40,17 @@ def own_work(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     return marked
 
 
+def _is_untraceable_probe(error: BaseException) -> bool:
+    """Under `fullgraph`, the compiler has met an observer that had to stand inside the graph."""
+    return type(error).__module__.startswith("torch._dynamo") and str(Path(__file__).parent) in str(error)
+
+
 def is_own(error: BaseException | None) -> bool:
     """Also where the trainer caught it, and raised another."""
-    return error is not None and (
-        getattr(error, _MARK, False) or is_own(error.__cause__ or error.__context__)
-    )
+    if error is None:
+        return False
+    is_marked = getattr(error, _MARK, False) or _is_untraceable_probe(error)
+    return is_marked or is_own(error.__cause__ or error.__context__)
 
 
 def files_in(error: BaseException | None) -> Iterator[str]:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from .job import STARTS_RANKS, Job
+from .leased import remember_what_is_given
 
 IN_RANK = "TRAIN_ACCEPTANCE_IN_RANK"
 _FOLLOW = "TRAIN_ACCEPTANCE_FOLLOW"
@@ -32,6 +33,7 @@ def follow(job: Job) -> None:
     """From now on, a Python file or module that is started in a rank runs under the probe."""
     if os.environ.get(_FOLLOW):
         return
+    remember_what_is_given()
     folder = job.rank_file("hook")
     folder.mkdir(exist_ok=True)
     places = {"entry": str(Path(__file__).parents[1] / "start_rank.py"), "job": f"{job.folder}/job.json"}

@@ -72,13 +72,17 @@ class Peers:
             self._sent.pop(0).unlink()
         return values
 
-    def catch_up(self, folder: str) -> None:
+    def catch_up(self, folder: str | Path) -> None:
         """Waits until this rank sees all that the others have written there."""
         if self._job.nodes == 1:
             return
         listing = newest(entry for files in self.gather(list_files(folder)) for entry in files.items())
         if lacking := await_files(listing, self._job.file_delay):
             raise PeerError(f"another node wrote {lacking[0]}, which does not show on this one")
+
+    def share_of(self, work: list[str]) -> list[str]:
+        """This rank's part of a list that all ranks have."""
+        return work[self._job.rank :: self._job.world_size]
 
     def total(self, value: float) -> float:
         return float(sum(self.gather(value)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .blame import NotUnderstoodError, candidates_in, files_in, is_own, own_work
+from .compiling import prepare_compiling
 from .editing import apply_edit
 from .following import start_again_as_launcher
 from .job import IMPORTS, Job
@@ -19,6 +20,7 @@ from .observers.lines import Lines
 from .observers.usage import Usage
 from .patching import Imports, before
 from .peers import PeerError, Peers
+from .recipes.hub_kernels import watch_hub_kernels
 from .recipes.zero import prepare_zero
 from .recorder import Recorder, describe
 from .user_files import UserFiles
@@ -102,6 +104,7 @@ def _analyse(job: Job, recorder: Recorder, peers: Peers, training: "Training") -
 def _observe(job: Job, recorder: Recorder, imports: Imports) -> None:
     from .observers.training import Training
 
+    prepare_compiling(imports)
     peers = Peers(job)
     usage = Usage(job)
     training = Training(job, recorder, peers, imports)
@@ -198,6 +201,7 @@ def run_rank(job: Job) -> None:
     user_files = UserFiles(job)
     user_files.watch()
     prepare_zero(job, imports)
+    watch_hub_kernels(imports)
     try:
         _do_the_launch(job, recorder, imports)
     except BaseException as error:

@@ -19,6 +19,7 @@ from types import FrameType
 
 from .following import IN_RANK
 from .job import Job, replace_file
+from .leased import keep_to_what_is_given
 from .recorder import Recorder
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
@@ -70,6 +71,8 @@ def main() -> None:
 
         sys.argv[1:] = [wait_for_a_job(*sys.argv[2:])]
     job = replace(Job.read(sys.argv[1]), followed=sys.argv[2:])
+    if job.followed:
+        keep_to_what_is_given()
     if job.followed and IN_RANK in os.environ:
         from .session import run_rank
 

@@ -13,6 +13,7 @@ from .weight_files import Stored, read_elements
 class Stash(Mapping[str, torch.Tensor]):
     def __init__(self, path: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._path = path
+        self.folder = path.parent
         self.factor = 1.0
         self._stored: dict[str, Stored] = {}
         with path.open("wb") as file:

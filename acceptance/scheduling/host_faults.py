@@ -27,6 +27,11 @@ _OLD_DRIVER = re.compile(
 _LOST_GPU = re.compile(r"fallen off the bus|GPU is lost|uncorrectable ECC error")
 _NO_KERNELS = re.compile(
     r"(?s)[/\\]kernels[/\\].*(OfflineModeIsEnabled|LocalEntryNotFoundError|[Oo]ffline mode)"
+    r"|Hub kernels are disabled through"
+)
+_NO_TOOLKIT = re.compile(
+    r"MissingCUDAException|CUDAMismatchException|CUDA_HOME (does not exist|environment variable is not set)"
+    r"|No such file or directory: '[^']*\bnvcc'|Ninja is required to load"
 )
 
 
@@ -50,6 +55,11 @@ def host_lack(output: str) -> str | None:
         return (
             "The job needs a C compiler and Python's headers, as Triton does, and found none. "
             "Install gcc and python3-dev, in the image if there is one, then run again."
+        )
+    if _NO_TOOLKIT.search(output):
+        return (
+            "The job builds a CUDA extension, as DeepSpeed does, and found no ninja or no CUDA toolkit that "
+            "matches torch's. Install them, and set CUDA_HOME, then run again."
         )
     if _NO_SHARED_MEMORY.search(output) or _shared_memory_is_full():
         return (

@@ -19,6 +19,11 @@ def _modules(distribution: metadata.Distribution) -> list[str]:
     return sorted({name for top in (*tops, *declared) if (name := top.partition(".")[0]).isidentifier()})
 
 
+def _programs(distribution: metadata.Distribution) -> list[str]:
+    """The names of its files beside the interpreter, entry points or not."""
+    return [path.rpartition("/")[2] for path in _paths(distribution) if "../bin/" in path]
+
+
 def _described(distribution: metadata.Distribution) -> dict[str, Any]:
     return {
         "name": distribution.metadata["Name"],
@@ -27,6 +32,7 @@ def _described(distribution: metadata.Distribution) -> dict[str, Any]:
         "extras": distribution.metadata.get_all("Provides-Extra") or [],
         "modules": _modules(distribution),
         "path_files": [path for path in _paths(distribution) if path.endswith(".pth") and "/" not in path],
+        "programs": _programs(distribution),
         "scripts": {e.name: e.value for e in distribution.entry_points if e.group == "console_scripts"},
     }
 

@@ -22,7 +22,7 @@ def compare_base(replayer: Replayer) -> wire.Base:
     subject = replayer.subject
     facts = training.base.facts(subject, training.compute_dtype, replayer.initial)
     facts.incomparable = sum(
-        name in subject.inactive or not tensor.is_floating_point() or tensor.element_size() == 1
+        name in subject.inactive or subject.holds_codes(tensor) or tensor.element_size() == 1
         for name, tensor in subject.base.items()
         if not tensor.is_meta
     )
@@ -43,11 +43,8 @@ def digest_layers(replayer: Replayer) -> wire.Sync:
             layer = layer_of(name)
             layers[layer if layer in layers or len(layers) < _MOST_LAYERS else "others"].append(name)
     digests = {layer: digest(replayer.final[name] for name in names) for layer, names in layers.items()}
-    whole = [
-        name for name, tensor in replayer.subject.unsampled.items() if not replayer.layout.is_split(tensor)
-    ]
-    if whole:
-        digests["the unsampled tensors"] = digest(replayer.training.unsampled.final[name] for name in whole)
+    if unsampled := replayer.training.unsampled.digest:
+        digests["the unsampled tensors"] = unsampled
     return wire.Sync(layers=digests)
 
 

@@ -14,6 +14,8 @@ from ..tensors import dtype_name, is_sharded, tensors_in
 
 _DUMPED_TENSORS = 4
 _DUMPED_VALUES = 64
+_KEY = -1
+"""torch numbers hooks from 0."""
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
@@ -43,14 +45,23 @@ class Anomalies:
         self.first: dict[str, Any] | None = None
         self.called: set[int] = set()
         self._last_finite: tuple[str, torch.Tensor] | None = None
+        self._names: dict[int, str] = {}
         self._undo: list[Callable[[], None]] = []
 
     def watch(self, model: torch.nn.Module, around: list[torch.nn.Module]) -> None:
         if any(is_compiled(module) for outer in around for module in outer.modules()):
             return  # Hooks inside a compiled model would split its graph, and so change what is tested.
+
+        def hook(module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._after_forward(self._names.get(id(module), "a copy"), module, args, kwargs, output)
+
+        # One hook under one key: a compiled function that all layers share must see no difference in them.
         for name, module in model.named_modules():
-            hook = partial(self._after_forward, canonical_name(name) or type(module).__name__)
-            self._undo.append(module.register_forward_hook(hook, with_kwargs=True).remove)
+            self._names[id(module)] = canonical_name(name) or type(module).__name__
+            for table, entry in ((module._forward_hooks, hook), (module._forward_hooks_with_kwargs, True)):
+                table[_KEY] = entry
+                self._undo.append(partial(table.pop, _KEY, None))
 
     def close(self) -> None:
         for undo in self._undo:

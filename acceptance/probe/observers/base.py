@@ -103,7 +103,7 @@ class Base:
         for name, tensor in self._tensors.items():
             stored = subject.stored(name)
             offset = self._layout.part(tensor)[1]
-            if stored is None or offset is None or not tensor.is_floating_point():
+            if stored is None or offset is None or subject.holds_codes(tensor):
                 unmatched.append(name)
                 continue
             if name in changed:  # What it held before is no longer known.

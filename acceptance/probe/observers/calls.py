@@ -38,6 +38,8 @@ def watch_calls(found: Found, before: Callable[[Call], None], after: Callable[[A
     undos = [wrap(torch.nn.Module, "__getstate__", _state_without_the_probe)]
     if found.is_called_directly:
         undos.append(wrap(found.called, "forward", around))
+    elif getattr(found.called, "_compiled_call_impl", None):  # `model.compile()` would compile hooks too.
+        undos.append(wrap(found.called, "_compiled_call_impl", around))
     else:
         undos.append(found.called.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True).remove)
         undos.append(found.called.register_forward_hook(hook).remove)

@@ -98,6 +98,8 @@ class OwnLoss:
 
     @own_work
     def _note_call(self, module: torch.nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         given = args[0] if len(args) == 1 else None
         if self._output is None or not (isinstance(given, torch.Tensor) and isinstance(result, torch.Tensor)):
             return

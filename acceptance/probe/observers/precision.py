@@ -27,7 +27,9 @@ class Precision:
             if isinstance(output, torch.Tensor) and output.dtype in (torch.bfloat16, torch.float16):
                 self.activations = output.dtype
             self.note_autocast(device)
-            undo()
+            # The compiler follows all of the above without adding to its graph. It would notice a removal.
+            if not torch.compiler.is_compiling():
+                undo()
 
         def undo() -> None:
             for hook in hooks:
@@ -36,7 +38,5 @@ class Precision:
         model = architecture.model
         # Some models hold an embedding that they never call, beside those that share its weight.
         embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        hooks = [
-            module.register_forward_hook(torch.compiler.disable(note)) for module in embeddings or [model]
-        ]
+        hooks = [module.register_forward_hook(note) for module in embeddings or [model]]
         return undo

@@ -7,6 +7,7 @@ import torch
 
 from .. import wire
 from ..job import Job
+from ..peers import Peers
 from ..recorder import Recorder
 from ..stash import Stash
 from ..subject.batch import Batch
@@ -34,6 +35,7 @@ class Record:
         precision: Precision,
         statement: Statement,
         recorder: Recorder,
+        peers: Peers,
         *,
         largest_adapter: int,
         called: set[int],
@@ -53,7 +55,7 @@ class Record:
         """How many tensors each pattern of the job froze."""
         self.modes = [(module, module.training) for module in subject.model.modules()]
         self.history = History(subject, job.rank_file("history"), largest_adapter, recorder.heartbeat)
-        self.unsampled = Unsampled(subject.unsampled, subject.layout, self.history.stash)
+        self.unsampled = Unsampled(subject.unsampled, subject.layout, self.history.stash, peers)
         self.groups = optimizer_groups(optimizers, subject)
         self.setup = describe_setup(subject, self.groups, precision.device, self.compute_dtype, called)
         self.setup.autocast = precision.autocast is not None

@@ -8,6 +8,7 @@ import torch
 
 from .. import wire
 from ..blame import own_work
+from ..compiling import stop_compiling
 from ..job import Job
 from ..layouts import has_flat_shards, layout_of
 from ..patching import Imports
@@ -42,6 +43,7 @@ class Training:
         self._recorder = recorder
         self._steps = recorder.facts.steps
         self._statement = Statement()
+        self._peers = peers
         self._votes = Votes(peers)
         self._non_finite = NonFiniteStop(recorder, self._statement, self._votes)
         self._checkpoints = Checkpoints(job, recorder, self._statement, self._votes)
@@ -106,6 +108,7 @@ class Training:
         """Stops observing. Without an optimizer step there is nothing to analyse."""
         for observer in (self._non_finite.anomalies, self._optimizers, self._batches, self._sampling):
             observer.close()
+        stop_compiling()
         if self.record:
             self.record.seen = self._seen
             self.record.generations = self._sampling.generations
@@ -180,6 +183,7 @@ class Training:
             self._batches.precision,
             self._statement,
             self._recorder,
+            self._peers,
             largest_adapter=self._votes.largest("size", subject.adapter_bytes),
             called=self._non_finite.anomalies.called,
         )
@@ -221,7 +225,9 @@ class Training:
     def _on_sharded_step_made(self, squared_norm: float) -> None:
         self._is_in_sharded_step = False
         if self.record and self._steps[-1].skipped_at_scale is None:
-            given_norm = math.sqrt(sum(self._votes.of_all(f"given-{self._number}", squared_norm)))
+            # Not by a vote, which gives up on a slow rank. All of them have just made this step together.
+            self._peers.begin(f"given-{self._number}")
+            given_norm = math.sqrt(self._peers.total(squared_norm))
             rescale(self.record.history.snapshots[-1], given_norm)
 
     # What the trainer reports.

@@ -15,7 +15,7 @@ class Votes:
         self._peers = peers
         self._all_answer = True
 
-    def of_all(self, topic: str, value: float) -> list[float]:
+    def _of_all(self, topic: str, value: float) -> list[float]:
         if self._all_answer:
             self._peers.begin(topic)
             deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -25,4 +25,4 @@ class Votes:
         return [value]
 
     def largest(self, topic: str, value: int) -> int:
-        return int(max(self.of_all(topic, value)))
+        return int(max(self._of_all(topic, value)))

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ..patching import wrap
-
-_INITIAL_SCALE = 2.0**10
+from .zero import INITIAL_SCALE
 
 
 def start_fp16_scale_low() -> None:
@@ -16,6 +15,6 @@ def start_fp16_scale_low() -> None:
     def construct(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         if args[0].is_enabled():
-            args[0]._init_scale = min(args[0]._init_scale, _INITIAL_SCALE)
+            args[0]._init_scale = min(args[0]._init_scale, INITIAL_SCALE)
 
     wrap(torch.amp.GradScaler, "__init__", construct)

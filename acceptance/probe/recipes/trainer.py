@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from typing import Any
 
 import torch
@@ -78,6 +79,8 @@ def _loaded(job: Job, arguments: Any) -> Any:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             **{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
+        if os.environ.get("ACCELERATE_USE_FSDP") == "true":  # It shards only floating-point tensors.
+            options["quantization_config"].bnb_4bit_quant_storage = dtype
         options["device_map"] = {"": arguments.device}
     remote = bool(job.args.get("trust_remote_code"))
     if job.head.endswith("classification"):

@@ -30,7 +30,8 @@ def watch_cross_entropy(observer: Callable[[Chunk], None]) -> Undo:
 
     def note(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         nonlocal is_inside
-        if is_inside:  # Under a default device, torch calls the function a second time.
+        # Under a default device, torch calls the function a second time.
+        if torch.compiler.is_compiling() or is_inside:
             return function(*args, **kwargs)
         is_inside = True
         try:

@@ -15,6 +15,7 @@ import torch
 
 from ..job import Job
 from ..patching import Undo, before, wrap
+from ..tensors import is_sharded
 from ..trainers import held_by_engine, is_trainers_wrapper
 from .adapters import Adapters, NamedModules
 from .architecture import Architecture, token_ids
@@ -40,6 +41,18 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
         return unwrapped(module._orig_mod)
     held = held_by_engine(module)
     return module if held is None else unwrapped(held)
+
+
+def device_of(module: torch.nn.Module, given: torch.Tensor) -> torch.device:
+    """Returns where a call computes. DDP, FSDP2 and accelerate move a batch that is given on the CPU."""
+    if not given.is_cpu:
+        return given.device
+    for parameter in module.parameters():
+        if parameter.is_cuda:
+            return parameter.device
+        if is_sharded(parameter) and parameter.device_mesh.device_type == "cuda":  # It is offloaded.
+            return torch.device("cuda", torch.cuda.current_device())
+    return given.device
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -172,9 +185,9 @@ class Search:
         ids = token_ids(module, call)
         if ids is not None:
             self.end()
-            self._on_found(Found(called, ids.device))
+            self._on_found(Found(called, device_of(called, ids)))
         elif self._on_candidate and (first := next(call.tensors(), None)) is not None:
-            self._on_candidate(Found(called, first.device), call)
+            self._on_candidate(Found(called, device_of(called, first)), call)
 
     def _trapped(
         self, model: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -185,6 +198,6 @@ class Search:
         if ids is None:
             return forward(*args, **kwargs)
         self.end()
-        self._on_found(Found(model, ids.device, is_called_directly=True))
+        self._on_found(Found(model, device_of(model, ids), is_called_directly=True))
         self._called_directly = model
         return self._pass_on(model, *args, **kwargs)

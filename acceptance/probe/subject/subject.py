@@ -20,6 +20,7 @@ from .libraries import exported
 from .masters import find_masters
 from .model_files import ModelFiles
 from .names import canonical_name
+from .quantisation import packed_weights
 from .roles import has_role
 
 SAMPLED_ABOVE = 2**26
@@ -92,6 +93,7 @@ class Subject:
         kernels = next((kind for kind in exported("KERNELS") if kind.is_in(self.model)), Kernels)
         self.kernels: Kernels = kernels(self.model, self.job)
 
+        self._packed = packed_weights(self.model)
         self._stored = {name: self._look_up(name) for name in self.tensors}
         self.trains_weights = self._trains_weights()
         """As is seen, whatever the case says. The trained weights then stand in the adapter's place."""
@@ -128,6 +130,9 @@ class Subject:
     def stored(self, name: str) -> Stored | None:
         """Returns a tensor's counterpart in the model's files."""
         return self._stored.get(name)
+
+    def holds_codes(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._packed or not tensor.is_floating_point()
 
     def _trains_weights(self) -> bool:
         trainable = [name for name, tensor in self.tensors.items() if tensor.requires_grad]

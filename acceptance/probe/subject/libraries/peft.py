@@ -252,7 +252,7 @@ class Peft(Adapters):
         if lora.packed or not (a.any() and b.any()) or lora.a in mapping.external:
             return None
         weight = layer.get_base_layer().weight
-        if is_bitsandbytes(weight):
+        if is_bitsandbytes(layer.get_base_layer(), weight):
             raise CannotRebuildError(f"{name} is quantised, and its adapter may have been taken out of it")
         loaded = mapping.sampled_rows(name, mapping.layout.whole(weight)).flatten()[:_WEIGHT_SAMPLE]
         return mapping.sampled_rows(name, a), mapping.sampled_rows(name, b), loaded.clone()
