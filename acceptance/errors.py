@@ -32,6 +32,10 @@ class RunnerError(AcceptanceError):
     exit_code = EXIT_CODES["inconclusive"]
 
 
+class BusyError(RunnerError):
+    """Others held the GPUs or the nodes for as long as there was time to wait."""
+
+
 class NoRoomError(RunnerError):
     """A disk lacks `needed` free bytes, which pruning may find."""
 

@@ -29,9 +29,12 @@ TROUBLES = {
     "shared-memory-full": ("/dev/shm is full", "remount it larger"),
     "old-driver": ("(470.256.02) is too old", "Update the driver"),
     "gpu-lost": ("GPU-stand-in-1 was lost", "Reset it"),
+    "gpu-does-not-start": ("torch alone fails there too", "Mend the host"),
+    "slow-compiler": ("was compiling its first kernels", "Raise 'stall'"),
+    "hub-kernels-off": ("asks for use_kernels", "USE_HUB_KERNELS"),
 }
 """Each with the cause and the cure that its message must hold."""
-ON_GPUS = ("old-driver", "gpu-lost", "gpu-too-small")
+ON_GPUS = ("old-driver", "gpu-lost", "gpu-too-small", "gpu-does-not-start")
 _WITH_CUDA = [LLAMAFACTORY_STACK[0], *TRAINER_STACK[1:]]
 
 
@@ -43,13 +46,13 @@ def run(name: str, folder: Path) -> None:
     script = folder / "train.py"
     script.write_text(f"import mishaps\n\nmishaps.arrange()\n{Path(cases.FSDP2['script'][0]).read_text()}")
     case = cases.FSDP2 | {"script": [script], "depth": "standard"}
-    variables = {} if name in (GOOD, "old-driver") else {"MISHAP": name}
+    variables = {} if name in (GOOD, "old-driver", "gpu-does-not-start") else {"MISHAP": name}
     if name in ON_GPUS:
         case["device"] = "cuda"
         variables |= ScriptedGpus(folder, "ii", old_driver=name == "old-driver").variables
     if name == "slow-host":
         case["timeout"] = "60s"
-    if name == "silent-load":
+    if name in ("silent-load", "slow-compiler"):
         case["stall"] = "30s"
     environment = {"requirements": _WITH_CUDA, "pass-env": ["MISHAP", "STAND_IN_GPUS"]}
     cases.write_config(folder, environment, {"a": case})

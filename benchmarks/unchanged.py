@@ -15,7 +15,7 @@ from typing import Any
 from acceptance.checks.judge import judge_run
 from acceptance.probe.preference import OBJECTIVES
 from acceptance.storage import read_evidence
-from benchmarks.faults import from_misses, in_images, in_objectives, in_pretraining
+from benchmarks.faults import from_misses, in_gpu_methods, in_images, in_objectives, in_pretraining
 from benchmarks.faults.catalog import FAULTS
 from benchmarks.faults.fault import Fault
 from benchmarks.running import ensure_run, parse_options
@@ -35,7 +35,13 @@ _OTHER_KINDS = (
     *("adapter.reload", "adapter.merge", "resume.", "eval.", "perf.", "baseline.", "serve."),
     *("same.", "loss.judged"),
 )
-_NEED_NO_RELEASE = [*in_objectives.FAULTS, *in_images.FAULTS, *in_pretraining.FAULTS, *from_misses.FAULTS]
+_NEED_NO_RELEASE = [
+    *in_objectives.FAULTS,
+    *in_images.FAULTS,
+    *in_pretraining.FAULTS,
+    *from_misses.FAULTS,
+    *in_gpu_methods.FAULTS,
+]
 _LEFT_OUT = {
     "kt-silently-off": "the unedited wheel needs KTransformers to train at all",
     "kt-quantises-unasked": "it crashes where KT has its native kernels",

@@ -11,6 +11,7 @@ from hypothesis import settings
 from acceptance.cli.main import invoke
 from acceptance.storage import count_fields
 from benchmarks.snapshot import unpack
+from benchmarks.stacks.slurm import two_nodes
 
 collect_ignore = ["probe"]  # They need torch. tests/live/test_probe.py runs them.
 
@@ -130,6 +131,22 @@ def need(program):
     """Skips on a developer's machine. .ci/run installs every such program, so there it fails."""
     if not shutil.which(program):
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"{program} is not installed.")
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    need("sbatch")
+    with two_nodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(slurm, monkeypatch):
+    """A real Slurm with two idle nodes, which this process and its commands find."""
+    for name, value in slurm.variables.items():
+        monkeypatch.setenv(name, value)
+    slurm.await_idle()
+    return slurm
 
 
 def eventually(condition, seconds=180):

@@ -76,6 +76,7 @@ def test_each_engine_is_asked_for_the_leased_gpus_alone(tmp_path, version, acces
 
 def test_an_old_driver_and_a_missing_compiler_are_pointed_out(tmp_path):
     variables = ScriptedGpus(tmp_path, "i", old_driver=True).variables | {"PATH": str(tmp_path)}
+    variables["TRAIN_ACCEPTANCE_CACHE"] = str(tmp_path / "cache")
     found = findings(cases.command(tmp_path, "doctor", "--json", "--offline", variables=variables))
     assert "470.256.02 is too old for CUDA 13" in found["driver", "warning"]
     assert "A C compiler is missing" in found["compiler", "warning"]

@@ -32,9 +32,19 @@ def gpus(as_json: bool) -> int:
 @options.as_json
 @click.option("--markdown", type=PATH, metavar="FILE", help="Also write a record of the validation.")
 @click.option("--offline", is_flag=True, help="Check that cached packages, images and models will do.")
+@options.executor
+@click.option("--gpu-wait", type=options.Duration(), default="1m", show_default=True, help="For each trial.")
 @click.pass_obj
-def doctor(redact: Redactor, config: Path | None, as_json: bool, markdown: Path | None, offline: bool) -> int:
-    """Check that this host can run the cases, and fetch their images and models."""
+def doctor(
+    redact: Redactor,
+    config: Path | None,
+    as_json: bool,
+    markdown: Path | None,
+    offline: bool,
+    executor: str,
+    gpu_wait: float,
+) -> int:
+    """Check that this host or its cluster can run the cases, and fetch their images and models."""
     from acceptance.host.doctor import Doctor
     from acceptance.planning.config_file import load_config
     from acceptance.planning.host_file import load_host
@@ -46,9 +56,9 @@ def doctor(redact: Redactor, config: Path | None, as_json: bool, markdown: Path 
     loaded = load_config(config or default) if config or default.exists() else None
     redact.learn(loaded and loaded.config.model_dump(mode="json"))
     with Progress(LastingConsole(stderr=True)) as progress:
-        found = Doctor(loaded, load_host(), redact, offline=offline).examine(
-            lambda topic: progress.stage("checking", topic)
-        )
+        on_slurm = executor == "slurm"
+        examiner = Doctor(loaded, load_host(), redact, offline=offline, on_slurm=on_slurm, gpu_wait=gpu_wait)
+        found = examiner.examine(lambda topic: progress.stage("checking", topic))
     if as_json:
         click.echo(found.model_dump_json(indent=1))
     else:

@@ -20,6 +20,7 @@ from acceptance.environment.installer import Installer, InstallError
 from acceptance.environment.sandbox import Access, writable
 from acceptance.errors import AcceptanceError, RunnerError, describe_os_error
 from acceptance.host.findings import Examination, Finding
+from acceptance.host.trial import LEAST_SHARED_MEMORY, Trial, examine_cluster
 from acceptance.pipeline.workspace import workspace
 from acceptance.planning.cases import plan_case
 from acceptance.planning.config_file import ConfigFile
@@ -27,24 +28,39 @@ from acceptance.planning.models import model_source, provide_model
 from acceptance.redaction import Redactor
 from acceptance.scheduling.host_faults import DEFAULT_CUDA, SHARED_MEMORY, is_older
 from acceptance.scheduling.inventory import driver, driver_version, inventory
+from acceptance.scheduling.leases import Applicant
 from acceptance.scheduling.lock_folder import LockFolder
 from acceptance.scheduling.needs import Want, ensure_disk, ensure_possible, gibibytes
 from acceptance.scheduling.processes import run_to_end
+from acceptance.scheduling.slurm.client import ask
+from acceptance.scheduling.slurm.queueing import ensure_fit_for_slurm, request_for
 
-_LEAST_SHARED_MEMORY = 2**30
 _LEAST_DISK = 20 * 2**30
+_Examination = tuple[str, Callable[[], Iterator[Finding]], bool]
+"""Its topic, itself, and whether the cases depend on it."""
 
 
 class Doctor:
     _scratch: Path
 
-    def __init__(self, config: ConfigFile | None, host: Host, redact: Redactor, *, offline: bool) -> None:
+    def __init__(
+        self,
+        config: ConfigFile | None,
+        host: Host,
+        redact: Redactor,
+        *,
+        offline: bool,
+        on_slurm: bool,
+        gpu_wait: float,
+    ) -> None:
         self._config = config or ConfigFile(Path(), Config.model_construct(cases={}))
         self._host, self._redact, self._offline = host, redact, offline
         self._cases = self._config.select()
         self._planned = {name: plan_case(name, case, self._config) for name, case in self._cases.items()}
         self._run = secrets.token_hex(8)
         self._gpus: list[str] = []
+        self._on_slurm = on_slurm
+        self._applicant = Applicant(self._run, host.gpus, gpu_wait)
 
     def _driver(self) -> Iterator[Finding]:
         with driver():
@@ -93,7 +109,7 @@ class Doctor:
         yield Finding.ok(f"{container.image} starts{', with a GPU' if access.gpus else ''}.")
 
     def _shared_memory(self) -> Iterator[Finding]:
-        if (free := shutil.disk_usage(SHARED_MEMORY).free) < _LEAST_SHARED_MEMORY:
+        if (free := shutil.disk_usage(SHARED_MEMORY).free) < LEAST_SHARED_MEMORY:
             raise RunnerError(
                 f"{SHARED_MEMORY} has {gibibytes(free)} free, too little for NCCL and data loaders.",
                 "Remount it larger. In a container or pod, set --shm-size or mount a memory-backed emptyDir.",
@@ -126,13 +142,16 @@ class Doctor:
             message = f"{folder.path} has mode {mode:04o}, so some users cannot lease GPUs."
             yield Finding(status="warning", message=message, fix=f"chmod 0777 {folder.path}")
 
-    def _index(self, environment: Environment) -> Iterator[Finding]:
+    def _installer(self, environment: Environment) -> Installer:
         folder, sandbox = self._scratch / secrets.token_hex(4), environment.container
-        installer = Installer(
+        return Installer(
             *(environment, self._config, cache_folder(), folder, self._redact),
             offline=self._offline,
             sandbox=self._sandbox(sandbox) if sandbox else None,
         )
+
+    def _index(self, environment: Environment) -> Iterator[Finding]:
+        installer = self._installer(environment)
         installer.variables["UV_NO_CACHE"] = str(not self._offline).lower()  # Or the cache would answer.
         try:
             (found,) = installer.resolve(["packaging"], deps=False)
@@ -149,15 +168,33 @@ class Doctor:
         yield Finding.ok(f"{case.model} is ready, at revision {facts.revision[:12]}.")
 
     def _needs(self, case: Case) -> Iterator[Finding]:
-        ensure_possible(Want.of(case), self._host.gpus)
+        if self._on_slurm:
+            ensure_fit_for_slurm(case)
+            ask("sbatch", "--test-only", *request_for(Want.of(case), self._host.slurm), "--wrap=true")
+        else:
+            ensure_possible(Want.of(case), self._host.gpus)
         ensure_disk(case.needs.disk, self._scratch)
-        yield Finding.ok(f"The host has what {case.ranks} {case.device} rank(s) need.")
+        place = "cluster" if self._on_slurm else "host"
+        yield Finding.ok(f"The {place} has what {case.ranks} {case.device} rank(s) need.")
 
-    def _examinations(self) -> Iterator[tuple[str, Callable[[], Iterator[Finding]], bool]]:
-        """Each with its topic, and whether the cases depend on it."""
+    def _torch(self) -> Iterator[Finding]:
+        """With each environment, on the largest of its cases. Without cases, on two GPUs if there are."""
+        wants = [(case.environment, Want.of(case)) for case in self._cases.values()]
+        ranks = max(min(len(self._gpus), 2), 1)
+        largest = {
+            (environment.model_dump_json(), bool(want.gpus)): (environment, want)
+            for environment, want in sorted(wants, key=lambda pair: (pair[1].nodes, pair[1].ranks))
+        }
+        for environment, want in largest.values() or [(Environment(), Want(ranks, ranks=ranks))]:
+            if self._on_slurm or (want.nodes == 1 and 0 < want.gpus <= len(self._gpus)):
+                cluster = self._host.slurm if self._on_slurm else None
+                yield from Trial(environment, self._installer(environment), self._applicant, cluster).examine(
+                    want
+                )
+
+    def _of_this_machine(self) -> Iterator[_Examination]:
         cases = self._cases.values()
         on_gpus = not cases or any(case.device == "cuda" for case in cases)
-        environments = {case.environment.model_dump_json(): case.environment for case in cases}
         images = {
             c.environment.container.image: c.environment.container for c in cases if c.environment.container
         }
@@ -172,14 +209,22 @@ class Doctor:
             on_gpus and not (cases and all(c.environment.container for c in cases)),
         )
         yield "compiler", self._compiler, False
-        yield "disk", self._disk, True
         yield "lock folder", self._locks, on_gpus
+
+    def _examinations(self) -> Iterator[_Examination]:
+        environments = {case.environment.model_dump_json(): case.environment for case in self._cases.values()}
+        if self._on_slurm:
+            yield "slurm", partial(examine_cluster, self._host.slurm), True
+        else:
+            yield from self._of_this_machine()
+        yield "disk", self._disk, True
         yield from (
             ("index", partial(self._index, entry), True) for entry in environments.values() or [Environment()]
         )
         for name, case in {case.model: (name, case) for name, case in self._cases.items()}.values():
             yield "models", partial(self._model, name, case), True
         yield from ((f"case {name}", partial(self._needs, case), True) for name, case in self._cases.items())
+        yield "trial", self._torch, True
 
     def _findings(self, on_topic: Callable[[str], None]) -> Iterator[Finding]:
         for topic, examine, needed in self._examinations():

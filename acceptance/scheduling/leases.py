@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from acceptance.contracts.host import GpuLimits
-from acceptance.errors import RunnerError
+from acceptance.errors import BusyError
 from acceptance.scheduling.inventory import Gpu, NvmlError, driver, inventory
 from acceptance.scheduling.lock_folder import Claim, LockFolder, Ticket
 from acceptance.scheduling.needs import Shortage, Want, gibibytes
@@ -179,7 +179,7 @@ class _Waiter:
             if isinstance(result := attempt(), Lease):
                 return result
             if left < -2 * _POLL_SECONDS:
-                raise RunnerError(
+                raise BusyError(
                     f"The machine did not come free within {self._applicant.patience:g} s: {result}.",
                     "Run again later, or raise --gpu-wait.",
                 )

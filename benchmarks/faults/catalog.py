@@ -7,6 +7,7 @@ from benchmarks.faults import (
     beyond_formulas,
     from_misses,
     in_excuses,
+    in_gpu_methods,
     in_images,
     in_kt,
     in_methods,
@@ -676,7 +677,7 @@ CONTROLLED = [
     *in_objectives.FAULTS,
     *in_images.FAULTS,
     *in_pretraining.FAULTS,
-    *from_misses.FAULTS,
+    *in_gpu_methods.FAULTS,
 ]
 """Each is run beside a healthy control with its own settings."""
 

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from acceptance.checks.catalog import CASE_CHECKS
 from acceptance.contracts.verdict import CheckResult
 from benchmarks.stacks import cases, kt
-from benchmarks.stacks.nvml import ScriptedGpus
+from benchmarks.stacks.nvml import WORKING, ScriptedGpus
 from benchmarks.stacks.wheels import TRAINER_STACK, Edit, append, plant, released
 
 _OPT_INS = ("overfit", "holdout", "perf", "budgets", "baseline")
@@ -102,7 +102,7 @@ class Fault:
         chosen = {
             depth: {**(self.case if depth == depths[-1] else shallow), "depth": depth} for depth in depths
         }
-        cases.write_config(folder, self.environment_section(), {**self.others, **chosen})
-        return cases.run(
-            folder, self._candidate(folder), ScriptedGpus(folder, self.gpus).variables if self.gpus else None
-        )
+        variables = ScriptedGpus(folder, self.gpus).that_work() if self.gpus else {}
+        environment = {**self.environment_section(), **(WORKING if self.gpus else {})}
+        cases.write_config(folder, environment, {**self.others, **chosen})
+        return cases.run(folder, self._candidate(folder), variables)

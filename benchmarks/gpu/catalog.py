@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchmarks.faults import catalog
 from benchmarks.healthy.catalog import CLIPPED, OPT_INS, RECOMPUTED, TIMED, case
 from benchmarks.stacks import cases
-from benchmarks.stacks.wheels import ACCELERATE, PEFT, TRANSFORMERS
+from benchmarks.stacks.wheels import ACCELERATE, PEFT, TRANSFORMERS, append
 
 _WIDE = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 SHAPES = {
@@ -26,6 +26,13 @@ SHAPES = {
 
 _STANDARD = {"depth": "standard"}
 _SLOWLY = {"learning_rate": 1e-4}
+_COMPILED = case("llama", 1, _STANDARD, bf16=True, torch_compile=True)
+EDITS = {
+    "compiled-without-cudnn": {
+        "peft/mapping_func.py": append("import torch\ntorch.backends.cuda.enable_cudnn_sdp(False)")
+    }
+}
+"""For healthy cases that need a setting which has no variable."""
 HEALTHY = {
     "deep-bf16": case("deep", 1, bf16=True, **_SLOWLY, **RECOMPUTED),
     "deep-moe-bf16": case("deep-moe", 1, bf16=True, **_SLOWLY),
@@ -41,7 +48,13 @@ HEALTHY = {
     "fsdp2-bf16": case("llama", 1, {"accelerate": cases.ACCELERATE_FSDP2}, bf16=True),
     "fsdp2-script": case("qwen3", 1, cases.FSDP2, bf16=True),
     "dora-bf16": case("qwen2", 1, _STANDARD | {"lora": {"use_dora": True}}, bf16=True),
-    "compiled-bf16": case("llama", 1, _STANDARD, bf16=True, torch_compile=True),
+    "compiled-bf16": _COMPILED,
+    "compiled-without-cudnn": _COMPILED,
+    "compiled-without-padding": _COMPILED
+    | {"environment": {"env": {"TORCHINDUCTOR_COMPREHENSIVE_PADDING": "0"}}},
+    "fullgraph-dropout": cases.with_compile("model", 0.1),
+    "compiled-functions": cases.with_compile("functions", 0.1),
+    "batches-on-the-cpu": cases.with_compile("ddp"),
     "timed-bf16": case("llama", 1, TIMED | {"budgets": {"max-allocated-memory": "1GiB"}}, bf16=True),
 }
 FAULTS = {
@@ -58,6 +71,8 @@ FAULTS = {
     and not fault.check.startswith(("wheel.", "env.", "baseline.", "same.", "perf.throughput"))
 }
 CORE = [
+    *("compiled-bf16", "compiled-without-cudnn", "compiled-without-padding"),
+    *("fullgraph-dropout", "compiled-functions", "batches-on-the-cpu", "compiled-adapter-has-no-dropout"),
     *("dropout-bf16", "moe-bf16", "fp32", "fp16", "fsdp2-bf16"),
     *("resume-forgets-the-generator", "doubled-backward-in-bf16", "moments-reset-every-step"),
     *("dense-forward-off-in-bf16", "moe-backward-off-in-bf16", "optimizer-does-nothing"),

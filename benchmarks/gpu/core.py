@@ -12,7 +12,7 @@ from acceptance.contracts.evidence import Evidence
 from acceptance.planning.tiny import build_tiny_model
 from acceptance.storage import read_evidence
 from benchmarks.faults.fault import Fault
-from benchmarks.gpu.catalog import HEALTHY, SHAPES
+from benchmarks.gpu.catalog import EDITS, HEALTHY, SHAPES
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import plant, write_wheel
 
@@ -70,7 +70,8 @@ class Core:
         print(f"{folder.name} ended with {code} after {time.monotonic() - started:.0f} s")
 
     def healthy(self, name: str) -> Evidence:
-        self._run(self._folder / name, self._wheels["peft"], {name: HEALTHY[name]})
+        wheel = plant(self._wheels["peft"], EDITS.get(name, {}), self._folder / name / "dist")
+        self._run(self._folder / name, wheel, {name: HEALTHY[name]})
         return read_evidence(self._folder / name / "out")
 
     def fault(self, fault: Fault) -> Path:

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from benchmarks.healthy import equivalent, images, methods, objectives, pretraining, trainers
+from benchmarks.healthy import equivalent, gpu_methods, images, methods, objectives, pretraining, trainers
 from benchmarks.healthy.stack import Stack, released
 from benchmarks.healthy.sweep import drawn
 from benchmarks.stacks import kt, rows, wheels
@@ -248,4 +248,4 @@ SWEEP = {
     )
 }
 STACKS |= SWEEP | methods.STACKS | trainers.STACKS | equivalent.STACKS | objectives.STACKS
-STACKS |= images.STACKS | pretraining.STACKS
+STACKS |= images.STACKS | pretraining.STACKS | gpu_methods.STACKS

@@ -64,6 +64,20 @@ def with_trainer(*variant: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trainer", *variant) | keys
 
 
+def with_compile(what: str, dropout: float = 0.0, **keys: Any) -> dict[str, Any]:
+    """Each step takes all four rows, so that there is one shape to compile."""
+    lora = {"r": 8, "lora_alpha": 24, "target_modules": ["q_proj", "up_proj"], "lora_dropout": dropout}
+    own = {"offers": ["model", "data", "peft", "chat"], "depth": "standard", "rows": 4, "lora": lora}
+    args = split(4, 1, num_train_epochs=3, max_grad_norm=0)["args"]
+    return _script("with_compile", what) | own | {"args": args} | keys
+
+
+def sharded_qlora(ranks: int = 2, **keys: Any) -> dict[str, Any]:
+    args = split(2, 1, num_train_epochs=3, max_grad_norm=0, quantization_bit=4)["args"]
+    own = {"offers": ["model", "data", "peft", "chat"], "objective": "batch-mean", "sharding": "fsdp2"}
+    return _script("with_sharded_qlora") | own | {"ranks": ranks, "rows": 2 * ranks, "args": args} | keys
+
+
 def with_trl(*form: str, **keys: Any) -> dict[str, Any]:
     return _script("with_trl", *form) | keys
 
@@ -152,6 +166,10 @@ def zero(stage: int) -> dict[str, Any]:
     sizes = {"reduce_bucket_size": 100_000} | (own if stage == 3 else {"allgather_bucket_size": 100_000})
     names = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     return dict.fromkeys(names, "auto") | {"zero_optimization": {"stage": stage} | sizes}
+
+
+def zero_in(dtype: str, stage: int) -> dict[str, Any]:
+    return {"ranks": 2, "args": {dtype: True, "deepspeed": zero(stage) | {dtype: {"enabled": True}}}}
 
 
 def serving_adapter_of(case: str) -> dict[str, Any]:

@@ -65,6 +65,19 @@ def no_compiler():
     compile_module_from_src("", "launcher")
 
 
+def slow_compiler():
+    def backend(_graph, _inputs):
+        time.sleep(600)
+
+    _in_each_layer(lambda: torch.compile(lambda ones: ones + 1, backend=backend)(torch.ones(2)), where="")
+
+
+def hub_kernels_off():
+    from transformers import AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_pretrained(os.environ["TRAIN_ACCEPTANCE_MODEL"], use_kernels=True)
+
+
 def shared_memory_full():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, 2**24))  # Other users of /dev/shm keep their room.
     torch.zeros(2**23).share_memory_()

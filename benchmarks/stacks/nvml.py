@@ -8,6 +8,14 @@ import yaml
 
 from acceptance.storage import write_atomically
 
+WORKING = {"pass-env": ["PYTHONPATH"]}
+"""For the environment of a run that has the variables of `that_work`."""
+_CONTROL_ON_THE_CPU = """import sys
+
+if sys.argv[0].endswith("/control.py"):
+    sys.argv[1] = "cpu"
+"""
+
 
 class ScriptedGpus:
     """Under `variables`, NVML shows one GPU for each state; nvml.c lists the states."""
@@ -29,6 +37,11 @@ class ScriptedGpus:
             "TRAIN_ACCEPTANCE_LOCKS": str(self.folder / "locks"),
             "TRAIN_ACCEPTANCE_HOST": str(self.folder / "host.yml"),
         }
+
+    def that_work(self) -> dict[str, str]:
+        """Returns variables under which the control with torch alone passes, since the CPU stands in."""
+        write_atomically(self.folder / "python/sitecustomize.py", _CONTROL_ON_THE_CPU)
+        return self.variables | {"PYTHONPATH": str(self.folder / "python")}
 
     def set(self, states: Iterable[str]) -> None:
         write_atomically(self.folder / "states", "".join(f"{state}\n" for state in states))

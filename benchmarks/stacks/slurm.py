@@ -2,12 +2,13 @@
 
 import getpass
 import os
+import shlex
 import shutil
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -136,13 +137,21 @@ def two_nodes() -> Iterator[Cluster]:
             cluster.stop()
 
 
+def on_every_node(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns a PATH under which each step has these, as it would from a cluster's prolog."""
+    srun = folder / "bin/srun"
+    srun.parent.mkdir()
+    words = ["env", *(f"{name}={value}" for name, value in variables.items()), str(shutil.which("srun"))]
+    srun.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    srun.chmod(0o755)
+    return {"PATH": os.pathsep.join([str(srun.parent), os.environ["PATH"]])}
+
+
 def showing_files_late(folder: Path, seconds: float) -> dict[str, str]:
     """Returns variables for the run. A case needs the same LD_PRELOAD under `env`."""
-    library, notes, srun = folder / "late_files.so", folder / "notes", folder / "bin/srun"
+    library, notes = folder / "late_files.so", folder / "notes"
     notes.mkdir()
     options = ["-shared", "-fPIC", f'-DNOTES="{notes}"', f"-DLATE_SECONDS={seconds}"]
     subprocess.run(["cc", *options, "-o", library, Path(__file__).with_name("late_files.c")], check=True)
-    srun.parent.mkdir()
-    srun.write_text(f'#!/bin/sh\nLD_PRELOAD={library} exec {shutil.which("srun")} "$@"\n')
-    srun.chmod(0o755)
-    return {"LD_PRELOAD": str(library), "PATH": os.pathsep.join([str(srun.parent), os.environ["PATH"]])}
+    preload = {"LD_PRELOAD": str(library)}
+    return preload | on_every_node(folder, preload)

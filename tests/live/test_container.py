@@ -79,6 +79,7 @@ def test_a_lora_case_passes_and_cancelling_the_next_leaves_no_container(podman, 
         2**34,
     )
     assert not found["EffectiveCaps"]
+    assert (host["PidsLimit"] or 0) <= 0
     assert [mount["RW"] for mount in found["Mounts"] if "tiny-llama" in mount["Destination"]] == [False]
     assert "not-in-argv" not in json.dumps(found)
     verdict = read(tmp_path / "out/verdict.json")

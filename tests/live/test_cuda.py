@@ -105,6 +105,14 @@ def test_running_out_of_memory_rejects_unless_a_stranger_is_on_the_gpu(python, t
     assert "memory" in checks_of(verdict)["job.exit"]["message"]
 
 
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_doctor_tries_torch_alone(python, tmp_path, is_broken):
+    environment = {"inherit": str(python), "env": {"NCCL_SOCKET_IFNAME": "=none0"} if is_broken else {}}
+    cases.write_config(tmp_path, environment, {"a": {"device": "cuda"}})
+    said = cases.command(tmp_path, "doctor", "--offline", "--gpu-wait", "10m").stdout
+    assert ("torch alone fails" if is_broken else "torch computes and all-reduces") in said
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("contained", [False, True])
 def test_two_cases_get_their_own_gpus_and_see_no_stranger(tmp_path, contained):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.stacks import cases
-from benchmarks.stacks.nvml import ScriptedGpus
+from benchmarks.stacks.nvml import WORKING, ScriptedGpus
 from benchmarks.stacks.wheels import COMMAND, PEFT, TRAINER_STACK
 from tests.conftest import checks_of, eventually, read
 
@@ -28,12 +28,12 @@ def running(folder, gpus, keys, *options):
         on_gpus = {"device": "cuda", "needs": {"gpu-memory": "1GiB"}}
         return {"recipe": "script", "script": script, "depth": "smoke"} | on_gpus | keys[name]
 
-    cases.write_config(folder, {"requirements": TRAINER_STACK}, {name: case(name) for name in keys})
+    cases.write_config(folder, {"requirements": TRAINER_STACK} | WORKING, {name: case(name) for name in keys})
     words = [*COMMAND, "run", "--from-index", PEFT, "--output", "out", *options]
     variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(words, cwd=folder, env=variables | gpus.variables, stdout=log, stderr=log) as run,
+        subprocess.Popen(words, cwd=folder, env=variables | gpus.that_work(), stdout=log, stderr=log) as run,
     ):
         try:
             yield run
@@ -95,6 +95,7 @@ def test_cases_share_a_host_with_each_other_and_with_a_stranger(tmp_path):
     ):
         assert reason in checks_of(verdict, case)["job.exit"]["message"]
     a, b = (read(tmp_path / f"out/cases/{name}/train/launch.json")["strangers"] for name in "ab")
+    assert read(tmp_path / "out/cases/a/train/launch.json")["control"] == "passed"
     assert (a, [stranger["pid"] for stranger in b]) == ([], [STRANGER])
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from acceptance.contracts.config import Case
 from acceptance.contracts.host import Slurm
-from acceptance.errors import RunnerError
+from acceptance.errors import BusyError, RunnerError
 from acceptance.scheduling.leases import Applicant, Lease
 from acceptance.scheduling.needs import Want, gibibytes
 from acceptance.scheduling.processes import Invocation, running
@@ -110,7 +110,7 @@ def _await_start(job: str, patience: float, on_wait: Callable[[str], None]) -> N
                 "Make the case smaller, or change 'slurm' in the host settings.",
             )
         if left < 0:
-            raise RunnerError(
+            raise BusyError(
                 f"Slurm did not start the job within {patience:g} s: {state.reason}.",
                 "Run again later, or raise --gpu-wait.",
             )

@@ -37,6 +37,7 @@ class Step:
         self._shared = shared
         self.nodes = allocation.nodes[:nodes]
         self._stopped_at: float | None = None
+        self._signalled_by_others: set[str] = set()
         self._late: str | None = None
         self._has_all_files = False
 
@@ -62,6 +63,7 @@ class Step:
     def _stop(self) -> None:
         """srun would pass SIGTERM on as SIGKILL."""
         if self._stopped_at is None:
+            self._signalled_by_others = {name for name, one in self._reports().items() if one.signalled}
             self._stopped_at = time.monotonic()
             with suppress(RunnerError):  # The job is over already.
                 client.ask("scancel", "--signal=TERM", self._allocation.job)
@@ -108,7 +110,7 @@ class Step:
                 return (
                     f"Node {node.name} could not start the job: {report.problem}. Check the shared storage."
                 )
-            if report.signalled and self._stopped_at is None:
+            if report.signalled and (self._stopped_at is None or node.name in self._signalled_by_others):
                 return f"The job on node {node.name} was stopped from outside the run. Run again."
         return None
 
