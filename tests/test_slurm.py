@@ -110,6 +110,15 @@ def test_what_the_cluster_does_to_a_job_is_trouble(cluster, tmp_path, words, sai
         assert said in trouble_after(tmp_path, lease, lambda: cluster(*words.format(job=lease.id).split()))
 
 
+def test_a_node_that_lacks_an_input_starts_nothing(cluster, tmp_path):
+    keys = {"nodes": 2, "has_gpus": False, "shared": tmp_path, "inputs": [tmp_path / "model"]}
+    with allocated(tmp_path, **{"file-delay": 1}) as lease:
+        with step(lease.allocation, shell(tmp_path, "touch ran"), tmp_path / "log", **keys) as started:
+            eventually(lambda: started.wait(0.1))
+        assert f"did not see {tmp_path}/model" in started.trouble()
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.slow
 def test_a_time_limit_is_trouble(cluster, tmp_path):
     with allocated(tmp_path, **{"time-limit": "1m"}) as lease:

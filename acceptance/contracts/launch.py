@@ -85,6 +85,6 @@ class Launch(Record):
     oom_kills: int | None = None
     """How many processes the host's kernel killed for lack of memory during the launch."""
     control: Literal["passed", "failed"] | None = None
-    """After a failure on GPUs or on several nodes: how torch alone did there."""
+    """After a failure on GPUs or on a cluster: how torch alone did there."""
     trouble: str | None = None
     """A fault of the runner, such as a full disk."""

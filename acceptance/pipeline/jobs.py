@@ -129,8 +129,14 @@ class Jobs:
             runtime.torch_cuda,
             states_gpu_memory=bool(case.needs.gpu_memory),
             states_host_memory=bool(case.needs.host_memory),
+            inputs=self._read_elsewhere() if lease.allocation else (),
             control=control if runtime.can_control else None,
         )
+
+    def _read_elsewhere(self) -> list[Path]:
+        mounts = (mount.source for mount in self.preparation.mounts)
+        paths = (self.model, *self.model.iterdir(), *self.planned.named_files, *mounts)
+        return [path.resolve() for path in paths if path.exists()]
 
     @property
     def is_on_a_cluster(self) -> bool:
@@ -181,7 +187,7 @@ class Jobs:
         planned, settings, main = self.planned, self.plan.settings, phase == self.plan.settings.main_phase
         record = self._journal.record
         metapackages = record.publish.metapackages
-        allocation = self._site.lease.allocation if settings.nodes_of(phase) > 1 else None
+        allocation = self._site.lease.allocation
         stamp = {
             "format": EVIDENCE_FORMAT,
             "run_id": self._journal.record.run_id,

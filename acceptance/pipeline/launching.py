@@ -17,7 +17,7 @@ from acceptance.contracts.plan import SERVE
 from acceptance.errors import RunnerError
 from acceptance.pipeline.checkpoints import mark_complete, why_not_resumable
 from acceptance.scheduling.gpu_monitor import GpuMonitor
-from acceptance.scheduling.host_faults import host_lack, oom_kills, unfit_host
+from acceptance.scheduling.host_faults import cluster_glitch, host_lack, oom_kills, unfit_host
 from acceptance.scheduling.launchers import free_port
 from acceptance.scheduling.leases import Lease
 from acceptance.scheduling.logs import last_lines, ran_out_of_disk, ran_out_of_gpu_memory, read_end
@@ -50,6 +50,8 @@ class Site:
     states_gpu_memory: bool = False
     """Whether the case says how much it needs, and so got GPUs that are large enough."""
     states_host_memory: bool = False
+    inputs: Sequence[Path] = ()
+    """What a job reads outside that folder."""
     control: Callable[[int], str | None] | None = None
     """Takes a number of nodes, and returns what goes wrong there with torch alone."""
 
@@ -104,13 +106,16 @@ def _is_off_the_gpus(record: Launch, published: Phase) -> bool:
 def _trouble_in_the_cluster(site: Site, record: Launch, step: Step) -> str | None:
     if trouble := step.trouble():
         return trouble
-    was_killed = record.oom_kills and any(rank.signal == "SIGKILL" for rank in record.ranks)
-    if was_killed and not site.states_host_memory:
+    if record.ending == "interrupted" or record.exit_code == 0:
+        return None
+    if record.oom_kills and not site.states_host_memory:
         return (
             "The job did not fit in the memory that Slurm gave it. State host-memory under 'needs', "
             "or raise 'memory-per-rank' under 'slurm' in the host settings."
         )
-    return None
+    return cluster_glitch(
+        "\n".join([*record.log_tail, *(line for rank in record.ranks for line in rank.log_tail)])
+    )
 
 
 def _trouble(
@@ -140,8 +145,8 @@ def _trouble(
 
 
 def _needs_control(site: Site, record: Launch) -> bool:
-    """No list of the host's faults is whole, so a failure on GPUs or across nodes may be one."""
-    if not site.control or record.trouble or not (record.lease or len(record.nodes) > 1):
+    """No list of the host's faults is whole, so a failure on GPUs or on a cluster may be one."""
+    if not site.control or record.trouble or not (record.lease or record.nodes):
         return False
     published = replace(read_phase(site.evidence / record.phase), launch=record)
     problem = launch_problem(published)
@@ -170,7 +175,15 @@ def _start(
         return forked(parents, folder / "job.json", invocation.cwd, port)
     if allocation := site.lease.allocation:
         has_gpus = bool(site.lease.gpus)
-        return step(allocation, invocation, log, nodes=job["nodes"], has_gpus=has_gpus, shared=site.folder)
+        return step(
+            allocation,
+            invocation,
+            log,
+            nodes=job["nodes"],
+            has_gpus=has_gpus,
+            shared=site.folder,
+            inputs=site.inputs,
+        )
     return running(invocation, log, site.holds)
 
 
@@ -205,6 +218,8 @@ def launch(
     now, started, tree, mark, unfit = datetime.now(timezone.utc), time.monotonic(), None, None, None
     try:
         with _start(site, job, invocation, parents) as tree:
+            if isinstance(tree, Step):
+                supervisor.expect_late_files(job["file_delay"], tree.catch_up)
             seen = supervisor.watch(tree, on_tick)
             monitor.look(now=True)
             if isinstance(tree, Step) and seen in ("interrupted", "exited"):

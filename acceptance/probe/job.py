@@ -39,7 +39,7 @@ class Job:
     """Files that a later launch of the case reads."""
     nodes: int = 1
     file_delay: float = 0
-    """How many seconds a file may take to show on another node."""
+    """How many seconds a file may take to show on another machine."""
     holds: list[str] = field(default_factory=list)
     """Files to keep locked for as long as the rank lives, so that its GPUs are not leased again."""
     analyses: list[str] = field(default_factory=list)

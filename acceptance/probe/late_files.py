@@ -7,14 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 
 Listing = dict[str, tuple[int, int]]
-"""By each file's path: the second of its last change, and its size."""
+"""By each file's path: the time of its last change, and its size."""
 _PRIVATE = {"home", "peers", "__pycache__", "torchrun"}
 _POLL_SECONDS = 0.1
 
 
 def _state(path: str) -> tuple[int, int]:
     status = os.lstat(path)
-    return int(status.st_mtime), status.st_size
+    return status.st_mtime_ns, status.st_size
+
+
+def _is_passing(name: str) -> bool:
+    return name.endswith(".partial") or name.startswith(".nfs")
 
 
 def list_files(folder: str | Path) -> Listing:
@@ -22,7 +26,7 @@ def list_files(folder: str | Path) -> Listing:
     found: Listing = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name not in _PRIVATE]
-        for path in (str(Path(parent, name)) for name in names if not name.startswith(".")):
+        for path in (str(Path(parent, name)) for name in names if not _is_passing(name)):
             with suppress(FileNotFoundError):
                 found[path] = _state(path)
     return found

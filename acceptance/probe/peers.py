@@ -24,6 +24,7 @@ class Peers:
         self._job = job
         self._folder = Path(job.folder) / "peers"
         self._folder.mkdir(exist_ok=True)
+        self._delay = job.file_delay if job.nodes > 1 else 0
         self._topic = ""
         self._round = 0
         self._sent: list[Path] = []
@@ -48,7 +49,7 @@ class Peers:
         while not message.exists():
             if any(path.exists() for path in endings) or give_up(rank):
                 # From another node, the news of its end may come before its last message.
-                if await_files({str(message): (0, 0)}, self._job.file_delay):
+                if await_files({str(message): (0, 0)}, self._delay):
                     raise PeerError(f"rank {rank} did not take part in '{self._topic}'")
                 break
             time.sleep(pause)

@@ -19,6 +19,7 @@ from types import FrameType
 
 from .following import IN_RANK
 from .job import Job, replace_file
+from .late_files import look_again
 from .leased import keep_to_what_is_given
 from .recorder import Recorder
 
@@ -32,10 +33,16 @@ def _redirect_output(job: Job) -> None:
     os.close(log)
 
 
+def _await_stack_request(job: Job) -> None:
+    while not Path(job.folder, "stacks-wanted").exists():
+        time.sleep(1 if job.file_delay else 0.1)
+        if job.file_delay:
+            look_again(Path(job.folder))
+
+
 def _relay_stack_request(job: Job, child: int) -> None:
     """The supervisor asks through a file: in a container, process ids mean nothing to it."""
-    while not Path(job.folder, "stacks-wanted").exists():
-        time.sleep(0.1)
+    _await_stack_request(job)
     with suppress(ProcessLookupError):
         os.kill(child, signal.SIGUSR1)
 
@@ -59,8 +66,7 @@ def _watch(job: Job, child: int) -> int:
 
 
 def _dump_stacks_when_asked(job: Job) -> None:
-    while not Path(job.folder, "stacks-wanted").exists():
-        time.sleep(0.1)
+    _await_stack_request(job)
     with job.rank_file("stack").open("a") as file:
         faulthandler.dump_traceback(file)
 

@@ -94,9 +94,8 @@ class GpuMonitor:
             self.look(now=True)
         if lost := self.loss(lasting=False):
             return lost
-        if self._lease.local_gpus and (
-            fault := gpu_fault(output, driver_version(), self._torch_cuda, unused=unused)
-        ):
+        version = driver_version() if self._lease.local_gpus else "the node's"
+        if self._lease.gpus and (fault := gpu_fault(output, version, self._torch_cuda, unused=unused)):
             return fault
         for stranger in self.strangers if ran_out_of_gpu_memory(output) else ():
             who = stranger.process or f"pid {stranger.pid}"

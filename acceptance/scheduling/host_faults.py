@@ -24,6 +24,7 @@ _OLD_DRIVER = re.compile(
     r"NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime"
     r"|forward compatibility was attempted on non supported HW|unsupported display driver / cuda driver"
 )
+_CLUSTER_GLITCH = re.compile(r"Stale file handle|\[Errno 5\] Input/output error|EADDRINUSE")
 _LOST_GPU = re.compile(r"fallen off the bus|GPU is lost|uncorrectable ECC error")
 _NO_KERNELS = re.compile(
     r"(?s)[/\\]kernels[/\\].*(OfflineModeIsEnabled|LocalEntryNotFoundError|[Oo]ffline mode)"
@@ -72,6 +73,12 @@ def host_lack(output: str) -> str | None:
             "Set USE_HUB_KERNELS to YES under 'env', which lets them, then run again."
         )
     return None
+
+
+def cluster_glitch(output: str) -> str | None:
+    """For a process that failed on a cluster. A control would come too late to meet these."""
+    found = _CLUSTER_GLITCH.search(output)
+    return found and f"The shared storage or a port failed the job ({found[0]}). Run again with --resume."
 
 
 def unfit_host(control: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from acceptance.contracts.launch import Ending, RankExit
 from acceptance.scheduling.logs import last_lines, read_end, signal_name
+from acceptance.scheduling.signals import checkpoint
 from acceptance.scheduling.tracebacks import excerpt
 from acceptance.storage import read_regular
 
@@ -29,6 +30,12 @@ class Supervisor:
     def __init__(self, folder: Path, ranks: int, timeout: float, stall: float) -> None:
         self._folder, self._ranks, self._timeout, self._stall = folder, range(ranks), timeout, stall
         self.quiet = self.slowest = 0.0
+        self._file_delay = 0.0
+        self._catch_up: Callable[[], None] | None = None
+
+    def expect_late_files(self, seconds: float, catch_up: Callable[[], None]) -> None:
+        self._file_delay = seconds
+        self._catch_up = catch_up
 
     def _file(self, rank: int, suffix: str) -> Path:
         return self._folder / f"rank-{rank}.{suffix}"
@@ -39,7 +46,11 @@ class Supervisor:
         return {}
 
     def _log_bytes(self) -> int:
-        return sum(path.lstat().st_size for path in self._folder.glob("*.log"))
+        total = 0
+        for path in self._folder.glob("*.log"):
+            with suppress(OSError):  # On shared storage, a file may be listed before it can be read.
+                total += path.lstat().st_size
+        return total
 
     def watch(self, tree: Running, on_stage: Callable[[str], None]) -> Ending:
         started = moved = time.monotonic()
@@ -58,14 +69,30 @@ class Supervisor:
                 self.slowest = max(self.slowest, round(now - moved, 1) if training else 0)
                 last, moved, training = state, now, not loading
             self.quiet = round(now - moved, 1)
+            if now - moved > self._stall and self._has_moved_unseen(progress):
+                continue
             if now - started > self._timeout or now - moved > self._stall:
                 self._ask_for_stacks()
                 return "timeout" if now - started > self._timeout else "stalled"
         return "exited"
 
+    def _has_moved_unseen(self, progress: list[dict[str, Any]]) -> bool:
+        if not self._catch_up:
+            return False
+        self._catch_up()
+        return progress != [self._read(rank, "progress") for rank in self._ranks]
+
+    def _has_all_stacks(self) -> bool:
+        living = (rank for rank in self._ranks if not self._read(rank, "exit"))
+        return all(read_end(self._file(rank, "stack")) for rank in living)
+
     def _ask_for_stacks(self) -> None:
         with suppress(OSError):
             (self._folder / "stacks-wanted").mkdir()
+        deadline = time.monotonic() + self._file_delay
+        while time.monotonic() < deadline and not self._has_all_stacks():
+            checkpoint()
+            time.sleep(_POLL_SECONDS)
         time.sleep(_STACK_SECONDS)
 
     def _log_tail(self, rank: int, code: int | None, redact: Callable[[str], str]) -> list[str]:

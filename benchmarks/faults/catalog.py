@@ -656,6 +656,7 @@ RELEASED = [
     _release("transformers-4.46.3", "grad.replay", "4.46.3", "1.1.1 0.14.0", model="tiny:gpt2"),
     _release("transformers-4.56.2", "resume.data", "4.56.2", "1.12.0 0.17.1"),
     _release("transformers-4.57.6", "resume.data", "4.57.6", "1.12.0 0.17.1"),
+    _release("transformers-5.5.0", "grad.replay", "5.5.0", "1.14.0 0.19.1"),
     _release("transformers-5.9.0", "grad.replay", "5.9.0", "1.14.0 0.19.1", data="builtin:unmasked"),
     Fault(
         "ktransformers-0.7.2",

@@ -93,7 +93,7 @@ def test_gradients_that_are_averaged_only_within_a_node_are_rejected(cluster, tm
     standard = WIDE | {"depth": "standard"}
     verdict = verdict_of(tmp_path, wheel, {"two": standard, "one": standard | {"nodes": 1}})
     assert statuses(verdict) == ["rejected", "passed"]
-    assert {"ranks.sync", "grad.replay"} <= failed(verdict)
+    assert {"ranks.in-sync", "grad.replay"} <= failed(verdict)
 
 
 @pytest.mark.slow
@@ -106,6 +106,17 @@ def test_a_crash_on_one_node_is_the_wheels_and_a_broken_network_is_not(cluster, 
     assert statuses(verdict) == ["rejected", "inconclusive"]
     assert "Rank 1 exited with 1" in checks_of(verdict)["job.exit"]["message"]
     assert "torch alone fails there too" in checks_of(verdict, 1)["job.exit"]["message"]
+
+
+@pytest.mark.slow
+def test_a_hang_on_one_node_is_rejected_with_its_stack(cluster, tmp_path):
+    hang = around(
+        "Accelerator.backward", "__import__('time').sleep(600 * RANK)\nreturn original(*args, **kwargs)"
+    )
+    wheel = plant(released(ACCELERATE), {"accelerate/accelerator.py": hang}, tmp_path / "dist")
+    verdict = verdict_of(tmp_path, wheel, {"a": WIDE | {"depth": "smoke", "stall": "30s"}})
+    assert verdict["status"] == "rejected"
+    assert "in planted" in "".join(read(tmp_path / "out/cases/a/train/launch.json")["ranks"][1]["stack"])
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import fnmatch
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from acceptance.probe.late_files import await_files, list_files
 from acceptance.scheduling.host_faults import SHARED_MEMORY, oom_kills
 from acceptance.scheduling.keeper import Keeper
 
+STOP = signal.SIGURG
+"""The controller's way to end a step. Other processes ignore it, and SIGTERM is then someone else's."""
 _GRACE_SECONDS = 2.5
 # A cluster's prolog sets these for the node that it runs on.
 _OF_THE_NODE = ("TMPDIR", "NCCL_*", "GLOO_SOCKET_IFNAME", "UCX_*", "FI_*", "OFI_*")
@@ -77,7 +80,7 @@ def _ensure_seen(listing: dict[str, Any], seconds: float) -> None:
 
 
 def _read(path: Path, seconds: float) -> Any:
-    _ensure_seen({str(path): (0, 1)}, seconds)
+    _ensure_seen({str(path): (0, 0)}, seconds)
     return json.loads(path.read_bytes())
 
 
@@ -111,6 +114,8 @@ def _variables(order: dict[str, Any]) -> dict[str, str]:
 
 
 def _carry_out(path: Path, seconds: float) -> dict[str, Any]:
+    ours, theirs = socket.socketpair()
+    signal.signal(STOP, lambda *_: ours.send(b"."))
     order = _read(path, seconds)
     _ensure_seen(order["files"], seconds)
     shared = _rendezvous(order, path.parent, seconds) if order["nodes"] > 1 else {}
@@ -120,12 +125,15 @@ def _carry_out(path: Path, seconds: float) -> dict[str, Any]:
     os.environ.clear()
     os.environ.update(variables)
     earlier_kills = oom_kills()
-    ours, theirs = socket.socketpair()
     keeper = Keeper(theirs.fileno(), words, adopt=True)
-    keeper.watch()
-    was_signalled = keeper.asked_to_end
+    was_stopped = not keeper.watch()
     keeper.end(_GRACE_SECONDS)
-    return {"code": int(ours.recv(16)), "signalled": was_signalled, "oom_kills": oom_kills() - earlier_kills}
+    return {
+        "code": int(ours.recv(16)),
+        "stopped": was_stopped,
+        "signalled": keeper.asked_to_end,
+        "oom_kills": oom_kills() - earlier_kills,
+    }
 
 
 def _run(order: str, seconds: str) -> None:

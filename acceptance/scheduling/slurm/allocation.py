@@ -71,7 +71,7 @@ class Allocation:
         return f"Slurm's job {self.job} {what}. {cure}Run again with --resume."
 
     def _answers(self, start: Invocation, cure: str) -> list[dict[str, Any]]:
-        with tempfile.NamedTemporaryFile(dir=self.agent.parent, prefix=".") as log:
+        with tempfile.NamedTemporaryFile(dir=self.agent.parent, suffix=".partial") as log:
             with running(start, Path(log.name)) as tree:
                 in_time = tree.wait(_ANSWER_SECONDS + self.settings.file_delay)
             lines = Path(log.name).read_text(encoding="utf-8", errors="replace").splitlines()

@@ -14,7 +14,7 @@ _COMMANDS = ("sbatch", "srun", "scontrol", "scancel", "sinfo")
 # Slurm stores a job's variables, so the runner's tokens stay out. So do those of a job that we run in.
 _PASSED = (
     *("PATH", "HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH", "RUNNER_TRACKING_ID"),
-    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
+    *("SLURM_CONF", "SLURM_CONF_SERVER"),
     *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION"),
 )
 _ANSWER_SECONDS = 120
@@ -100,7 +100,7 @@ def state_of(job: str, seconds: float = _ANSWER_SECONDS) -> JobState:
     fields = dict(re.findall(r"\b(JobState|Reason|PreemptTime|SuspendTime)=(\S+)", text))
     return JobState(
         fields.get("JobState", ""),
-        fields.get("Reason", ""),
+        fields.get("Reason", "None").replace("None", "it has not been considered yet"),
         was_preempted=fields.get("PreemptTime", "None") != "None",
         was_suspended=fields.get("SuspendTime", "None") != "None",
     )

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from acceptance.scheduling.logs import read_end
 from acceptance.scheduling.processes import Invocation, Outcome, Tree, running
 from acceptance.scheduling.signals import shielded, was_cancelled
 from acceptance.scheduling.slurm import client
-from acceptance.scheduling.slurm.agent import report_file
+from acceptance.scheduling.slurm.agent import STOP, report_file
 from acceptance.scheduling.slurm.allocation import Allocation
 from acceptance.storage import read_regular
 
@@ -24,7 +24,9 @@ _STOPPING_SECONDS = 20
 
 class _Report(BaseModel):
     code: int
+    stopped: bool = False
     signalled: bool = False
+    """Whether someone other than the controller did."""
     oom_kills: int = 0
     problem: str | None = None
 
@@ -37,7 +39,6 @@ class Step:
         self._shared = shared
         self.nodes = allocation.nodes[:nodes]
         self._stopped_at: float | None = None
-        self._signalled_by_others: set[str] = set()
         self._late: str | None = None
         self._has_all_files = False
 
@@ -53,7 +54,7 @@ class Step:
     @property
     def exit_code(self) -> int | None:
         """That of a node that failed by itself, if there is one."""
-        reports = sorted(self._reports().values(), key=lambda report: (not report.code, report.signalled))
+        reports = sorted(self._reports().values(), key=lambda report: (not report.code, report.stopped))
         return reports[0].code if len(reports) == len(self.nodes) else None
 
     @property
@@ -61,12 +62,10 @@ class Step:
         return sum(report.oom_kills for report in self._reports().values())
 
     def _stop(self) -> None:
-        """srun would pass SIGTERM on as SIGKILL."""
         if self._stopped_at is None:
-            self._signalled_by_others = {name for name, one in self._reports().items() if one.signalled}
             self._stopped_at = time.monotonic()
             with suppress(RunnerError):  # The job is over already.
-                client.ask("scancel", "--signal=TERM", self._allocation.job)
+                client.ask("scancel", f"--signal={STOP.value}", self._allocation.job)
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended. Under NCCL the other nodes would wait long for one that has failed."""
@@ -110,14 +109,14 @@ class Step:
                 return (
                     f"Node {node.name} could not start the job: {report.problem}. Check the shared storage."
                 )
-            if report.signalled and (self._stopped_at is None or node.name in self._signalled_by_others):
+            if report.signalled:
                 return f"The job on node {node.name} was stopped from outside the run. Run again."
         return None
 
 
 def _write_order(path: Path, order: dict[str, object]) -> None:
     """It holds the job's variables, which a command line would show to all."""
-    partial = path.with_name(f".{path.name}")
+    partial = path.with_name(f"{path.name}.partial")
     partial.touch(0o600)
     partial.write_text(json.dumps(order), encoding="utf-8")
     partial.rename(path)
@@ -125,9 +124,19 @@ def _write_order(path: Path, order: dict[str, object]) -> None:
 
 @contextmanager
 def step(
-    allocation: Allocation, command: Invocation, log: Path, *, nodes: int, has_gpus: bool, shared: Path
+    allocation: Allocation,
+    command: Invocation,
+    log: Path,
+    *,
+    nodes: int,
+    has_gpus: bool,
+    shared: Path,
+    inputs: Iterable[Path] = (),
 ) -> Iterator[Step]:
-    """The log's folder must be this step's own. The nodes and this machine both write within `shared`."""
+    """The log's folder must be this step's own. The nodes and this machine both write within `shared`.
+
+    The command starts only on a node that sees all `inputs`.
+    """
     if allocation.loss:
         raise RunnerError(allocation.loss)
     order = log.with_name("order")
@@ -141,7 +150,7 @@ def step(
             "nodes": nodes,
             "address": allocation.address,
             "has_gpus": has_gpus,
-            "files": list_files(shared),
+            "files": dict.fromkeys(map(str, inputs), (0, 0)) | list_files(shared),
         },
     )
     start = allocation.on_nodes(nodes, ["run", str(order), str(allocation.settings.file_delay)])
