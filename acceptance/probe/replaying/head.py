@@ -235,7 +235,8 @@ class Head:
         """`settings` are the smoothing, and the temperature that `transform` applies."""
         known = {} if self._known is None else self._known
         supervised = targets != IGNORED
-        size = max(MOST_LOGITS // self._vocabulary, 1)
+        # glibc gives blocks above 32 MiB back as they are freed. Smaller ones would fragment its heap.
+        size = MOST_LOGITS // self._vocabulary + 1
         exact: dict[int, torch.Tensor] = {}
         weight: list[torch.Tensor] = []
 
