@@ -1,6 +1,6 @@
 """python -m benchmarks.mutants FOLDER SEED [TARGET ...]
 
-Goes on where it stopped. Exits with 1 if the gate stops less than 95% of the harmful edits.
+Goes on where it stopped. Exits with 1 if the gate stops less than 95% of the edits that change training.
 """
 
 import argparse
@@ -10,13 +10,12 @@ from pathlib import Path
 
 from acceptance.contracts.mutants import Mutant, Mutants
 from acceptance.storage import read_document
-from benchmarks.mutants.harmless import HARMLESS
 from benchmarks.mutants.targets import TARGETS, Target
 from benchmarks.stacks import cases
 from benchmarks.stacks.wheels import released
 
 LEAST_STOPPED = 0.95
-_COLUMNS = ("crashed", "inert", "stopped", "harmless", "harmful")
+_COLUMNS = ("crashed", "inert", "stopped", "missed")
 
 
 def _mutated(folder: Path, target: Target, seed: int) -> Mutants:
@@ -39,7 +38,7 @@ def _kind(mutant: Mutant) -> str:
         return mutant.outcome
     if {"failed", "not-run"} & set(mutant.checks.values()):
         return "stopped"
-    return "harmless" if mutant.id in HARMLESS else "harmful"
+    return "missed"
 
 
 def _row(name: str, kinds: Counter[str], seconds: float) -> str:
@@ -55,10 +54,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in TARGETS]:
         parser.error(f"there is no target {unknown[0]!r}")
-    print(
-        "| Target | Edits | Crashed | Inert | Stopped | Missed, harmless | Missed, harmful | Edits a minute |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Target | Edits | Crashed | Inert | Stopped | Missed | Edits a minute |")
+    print("|---|---|---|---|---|---|---|")
     total: Counter[str] = Counter()
     seconds = 0.0
     for name in options.names or TARGETS:
@@ -68,11 +65,11 @@ def main() -> int:
         if not TARGETS[name].is_control:
             total += kinds
             seconds += document.seconds
-    if not (harmful := total["stopped"] + total["harmful"]):
+    if not (changing := total["stopped"] + total["missed"]):
         return 0
     print(_row("All but the control", total, seconds))
-    print(f"The gate stops {total['stopped']} of {harmful} harmful edits ({total['stopped'] / harmful:.1%}).")
-    return int(total["stopped"] < LEAST_STOPPED * harmful)
+    print(f"The gate stops {total['stopped']} of {changing} edits ({total['stopped'] / changing:.1%}).")
+    return int(total["stopped"] < LEAST_STOPPED * changing)
 
 
 if __name__ == "__main__":
