@@ -9,7 +9,7 @@ from benchmarks.faults.fault import around
 from benchmarks.stacks import cases
 from benchmarks.stacks.slurm import showing_files_late
 from benchmarks.stacks.wheels import ACCELERATE, COMMAND, PEFT, TRAINER_STACK, plant, released
-from tests.conftest import checks_of, eventually, failed, read
+from tests.conftest import checks_of, edit, eventually, failed, read
 
 pytestmark = [pytest.mark.live, pytest.mark.xdist_group("slurm")]
 
@@ -63,6 +63,9 @@ def test_a_case_over_two_nodes_passes_in_one_allocation(cluster, tmp_path):
     launches = [read(path) for path in evidence.glob("*/launch.json")]
     assert (len(launches), len({launch["slurm_job"] for launch in launches})) == (5, 1)
     assert cluster.jobs() == []
+    edit(evidence / "train/rank-1.json", lambda facts: facts.update(host="n1"))
+    judged = cases.command(tmp_path, "report", "--evidence", "out")
+    assert (judged.returncode, "2 ranks ran on node n1" in judged.stdout) == (1, True)
 
 
 @pytest.mark.slow
