@@ -32,6 +32,12 @@ def test_what_no_check_held_is_listed_in_the_verdict_and_the_reports(recorded):
     assert "Unchecked in smoke" in as_summary(verdict)
 
 
+@pytest.mark.parametrize(("rows", "status"), [(4, "passed"), (8, "failed")])
+def test_a_step_may_be_short_only_if_the_case_has_too_few_rows(recorded, rows, status):
+    case = restated(Case(recorded / "healthy/sampled-weights"), rows=rows)
+    assert case.check("setup.effective").status == status
+
+
 def test_a_waived_check_holds_nothing(recorded):
     case = control(recorded, "second-beta-ignored")
     assert judge_run(case.evidence).cases[0].unchecked == []

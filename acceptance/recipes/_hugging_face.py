@@ -102,6 +102,12 @@ def _validate_method(place: str, case: Case, *, pairs: bool) -> None:
         raise UsageError(f"{place}.supervise: of a pair, only the last answers count.", "Remove the key.")
 
 
+def _has_rows_for_a_step(stated: Stated) -> bool:
+    """Unless the case counts them itself, there are as many built-in rows as it needs."""
+    size = stated.number("per_device_train_batch_size") * stated.number("gradient_accumulation_steps")
+    return (stated.settings.rows or math.inf) >= size * stated.settings.data_parallel
+
+
 class WithArguments(Recipe):
     """A recipe that is handed such arguments."""
 
@@ -242,7 +248,7 @@ class WithArguments(Recipe):
             seeds=(args.get("seed"), args.get("data_seed")),
             packs=stated.any_of("packing", "neat_packing"),
             drops_last=stated.any_of("dataloader_drop_last") or UNSTATED,
-            full_windows=builtin and not stated.any_of("packing"),
+            full_windows=builtin and _has_rows_for_a_step(stated) and not stated.any_of("packing"),
             steps=steps if isinstance(steps, int) and steps > 0 else UNSTATED,
             epochs=stated.number("num_train_epochs"),
             ends_with_epochs="num_train_epochs" in args and stated.number("max_steps") <= 0,
