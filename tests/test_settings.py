@@ -38,6 +38,17 @@ def test_a_step_may_be_short_only_if_the_case_has_too_few_rows(recorded, rows, s
     assert case.check("setup.effective").status == status
 
 
+@pytest.mark.parametrize(
+    ("shared", "tokens", "status"), [(4, 279, "passed"), (8, 279, "not-run"), (4, 512, "failed")]
+)
+def test_ranks_may_share_packed_sequences_only_to_fill_their_batches(recorded, shared, tokens, status):
+    case = Case(recorded / "healthy/sweep-trl-0", "trl-1")
+    for rank in (0, 1):
+        case.rank(rank).rows.documents.rounds.shared = shared
+        case.rank(rank).rows.documents.times = {5: tokens}
+    assert case.check("data.sharding").status == status
+
+
 def test_a_waived_check_holds_nothing(recorded):
     case = control(recorded, "second-beta-ignored")
     assert judge_run(case.evidence).cases[0].unchecked == []

@@ -1,5 +1,7 @@
 """Where packing splits rows: was each token of the data seen once in each epoch, but for a remainder?"""
 
+import math
+
 from acceptance.checks.case_facts import CaseFacts
 from acceptance.checks.epochs import Stream, drops_last, planned_epochs
 from acceptance.checks.findings import NotRunError, finding, listing
@@ -107,9 +109,24 @@ def documents_covered(case: CaseFacts) -> CheckResult:
     return finding("passed", message, observed=never, limit=allowed.left_out)
 
 
+def _repeated_to_fill(case: CaseFacts, documents: Documents) -> int:
+    """Where the data makes fewer sequences than one round takes, a sampler repeats some in each round."""
+    sizes = [size for step in case.ranks()[0].steps for size in step.batch_sizes]
+    taken = (case.expected.batch_size or max(sizes)) * case.plan.settings.data_parallel
+    made = math.ceil(sum(documents.times.values()) / documents.limit)
+    return max(taken - made, 0) * len(sizes)
+
+
 def documents_sharded(case: CaseFacts) -> CheckResult:
-    if shared := documents_of(case).rounds.shared:
+    documents = documents_of(case)
+    shared = documents.rounds.shared
+    repeated = _repeated_to_fill(case, documents) if shared else 0
+    if 0 < shared <= repeated:
+        return finding("passed", f"The ranks shared only the {shared} sequence(s) that fill their batches.")
+    if shared:
         message = f"{shared} sequence(s) went to several ranks at once."
+        if repeated:
+            return finding("not-run", f"{message} The data is too short to fill their batches. Add rows.")
         return finding("failed", message, observed=shared, limit=0, ranks=case.ranks())
     message = f"{case.plan.settings.data_parallel} data-parallel group(s) saw different sequences."
     return finding("passed", message, observed=0, limit=0)
