@@ -86,6 +86,11 @@ def format_5_images(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def format_5_edits(tmp_path_factory):
+    return unpack("5-edits", tmp_path_factory.mktemp("format-5-edits"))
+
+
+@pytest.fixture(scope="session")
 def format_5(tmp_path_factory):
     return unpack(5, tmp_path_factory.mktemp("format-5"))
 
@@ -100,6 +105,7 @@ def recorded(
     format_5_earlier,
     format_5_objectives,
     format_5_images,
+    format_5_edits,
     format_5,
 ):
     """Of each run of the benchmarks, the latest evidence."""
@@ -112,6 +118,7 @@ def recorded(
         format_5_earlier,
         format_5_objectives,
         format_5_images,
+        format_5_edits,
         format_5,
     )
     runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
