@@ -25,6 +25,7 @@ def _files(run: Path) -> dict[Path, bytes]:
     files = {}
     for path in (path for path in texts if path.name != "verdict.json"):
         text = _WORKSPACE.sub("/workspace", path.read_text()).replace(f"{run}/", "")
+        text = text.replace(f"{run.parent}/***/", "")  # A trouble's name is a passed variable, and is masked.
         text = re.sub(r"/[\w./-]*/(candidates|lib/python3\.\d+/(?!site-packages))", r"/\1", text)
         files[path] = text.encode()
     wheels = (path for path in run.glob("dist/*.whl") if path.stat().st_size < _SMALL_WHEEL_BYTES)
