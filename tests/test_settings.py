@@ -57,9 +57,9 @@ def test_a_waived_check_holds_nothing(recorded):
 
 
 @pytest.fixture
-def slow_sgd(recorded):
-    """A healthy run in which one of four A matrices got updates below its rounding."""
-    return Case(recorded / "healthy/sweep-llamafactory-0", "llamafactory-1")
+def slow_sgd(format_4_earlier):
+    """A healthy run in which an A matrix got updates below its rounding. Its probe did not redo SGD's."""
+    return Case(format_4_earlier / "healthy/sweep-llamafactory-0", "llamafactory-1")
 
 
 def stand_still(case, *tensors):

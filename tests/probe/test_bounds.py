@@ -44,7 +44,7 @@ def test_logits_are_made_in_pieces_and_replay_the_same_step(tmp_path, monkeypatc
     )
     with Logits() as logits:
         steps = replay.replay_steps(replayer)
-    assert 0 < logits.largest <= 16 * WORDS
+    assert 0 < logits.largest <= 17 * WORDS  # A piece is one row above the size.
     assert [step.grad_error < 1e-5 for step in steps] == [True, True]
 
 
