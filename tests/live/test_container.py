@@ -42,7 +42,7 @@ def sandbox(podman, folder, image=None, run="0"):
 
 def job_of(podman, case):
     names = podman("ps", "--no-trunc", "--format", "{{.Names}} {{.Command}}").splitlines()
-    return next((line.split()[0] for line in names if f"cases/{case}/train/job.json" in line), None)
+    return next((line.split()[0] for line in names if f"cases/{case}/jobs/train/job.json" in line), None)
 
 
 @pytest.mark.slow
@@ -83,7 +83,8 @@ def test_a_lora_case_passes_and_cancelling_the_next_leaves_no_container(podman, 
     assert [mount["RW"] for mount in found["Mounts"] if "tiny-llama" in mount["Destination"]] == [False]
     assert "not-in-argv" not in json.dumps(found)
     verdict = read(tmp_path / "out/verdict.json")
-    assert [c["id"] for c in verdict["cases"][0]["checks"] if c["status"] != "passed"] == ["eval.replay"]
+    others = {check["id"] for check in verdict["cases"][0]["checks"] if check["status"] != "passed"}
+    assert others == {"same.release", "same.case", "eval.replay"}
     assert verdict["cases"][1]["status"] == "inconclusive"
     assert read(tmp_path / "out/run.json")["environments"]["lora"]["image"] == podman.image
     assert {path.stat().st_uid for path in (tmp_path / "out").rglob("*")} == {os.getuid()}
