@@ -70,3 +70,7 @@ int stat64(const char *path, struct stat64 *status) {
 int lstat64(const char *path, struct stat64 *status) {
     return is_hidden(path) ? -1 : syscall(SYS_newfstatat, AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
 }
+
+int faccessat(int folder, const char *path, int mode, int _flags) {
+    return is_hidden(path) ? -1 : syscall(SYS_faccessat, folder, path, mode);
+}
