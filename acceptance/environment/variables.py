@@ -1,15 +1,14 @@
 """The environment variables that each kind of child process gets. Everything else is withheld."""
 
 import configparser
-import fnmatch
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from acceptance.contracts.config import Environment
 from acceptance.scheduling.gpu_monitor import MARK
+from acceptance.scheduling.inheriting import FABRIC, inherit
 from acceptance.scheduling.inventory import bus_indices
 from acceptance.scheduling.leases import Lease
 
@@ -19,7 +18,6 @@ _OUTSIDE_CONTAINERS = (
     *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OPENBLAS_*"),
     *("TMPDIR", "RUNNER_TRACKING_ID"),
 )
-_FABRIC = ("NCCL_*", "GLOO_SOCKET_IFNAME", "UCX_*", "FI_*", "OFI_*")
 _NETWORK = ("*_PROXY", "*_proxy", "SSL_CERT_*", "SSL_CLIENT_CERT", "NETRC", "GIT_SSL_CAINFO")
 _INSTALLER = (
     *("UV_*INDEX*", "UV_FIND_LINKS", "UV_HTTP_*", "UV_CONCURRENT_*", "UV_OFFLINE", "UV_INSECURE_HOST"),
@@ -36,10 +34,6 @@ _FROM_PIP = {
     "cert": "SSL_CERT_FILE",
     "proxy": "HTTPS_PROXY",
 }
-
-
-def _inherit(patterns: Iterable[str]) -> dict[str, str]:
-    return {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(os.environ, pattern)}
 
 
 def _pip_settings() -> dict[str, str]:
@@ -75,9 +69,9 @@ def installer_variables(cache: Path, *, contained: bool) -> dict[str, str]:
     own = (
         {"HOME": "/tmp", "UV_PYTHON_INSTALL_DIR": str(cache / "python")}
         if contained
-        else _inherit((*_OUTSIDE_CONTAINERS, *_INSTALLER_OUTSIDE_CONTAINERS))
+        else inherit((*_OUTSIDE_CONTAINERS, *_INSTALLER_OUTSIDE_CONTAINERS))
     )
-    return defaults | translated | _inherit((*_MACHINE, *_NETWORK, *_INSTALLER)) | own
+    return defaults | translated | inherit((*_MACHINE, *_NETWORK, *_INSTALLER)) | own
 
 
 def _fabric_variables(*, contained: bool) -> dict[str, str]:
@@ -90,7 +84,7 @@ def _fabric_variables(*, contained: bool) -> dict[str, str]:
         with suppress(OSError):
             text = path.read_text(encoding="utf-8", errors="replace")
             variables |= dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
-    variables |= _inherit(_FABRIC)
+    variables |= inherit(FABRIC)
     # A container has no interface but its loopback.
     return {name: value for name, value in variables.items() if not (contained and name.endswith("_IFNAME"))}
 
@@ -104,9 +98,9 @@ def job_variables(
     """
     # torch asks for the user's name, which an image's /etc/passwd does not have.
     outside = (
-        {"USER": "job"} if environment.container else {"PATH": os.defpath} | _inherit(_OUTSIDE_CONTAINERS)
+        {"USER": "job"} if environment.container else {"PATH": os.defpath} | inherit(_OUTSIDE_CONTAINERS)
     )
-    variables = outside | _inherit(_MACHINE) | _fabric_variables(contained=bool(environment.container))
+    variables = outside | inherit(_MACHINE) | _fabric_variables(contained=bool(environment.container))
     variables |= {
         "PATH": os.pathsep.join(filter(None, [str(prefix / "bin"), programs, variables.get("PATH")])),
         "VIRTUAL_ENV": str(prefix),
@@ -124,12 +118,12 @@ def job_variables(
     }
     if environment.inherit:  # Until the start-up module lets bytecode be written outside the base.
         variables["PYTHONDONTWRITEBYTECODE"] = "1"
-    stated = _inherit(environment.pass_env) | environment.env
+    stated = inherit(environment.pass_env) | environment.env
     if (
         stated.get("USE_HUB_KERNELS", "NO").upper() in ("YES", "TRUE", "ON", "1")
         and not environment.container
     ):
-        variables |= {"HF_HUB_OFFLINE": "0"} | _inherit(_NETWORK)
+        variables |= {"HF_HUB_OFFLINE": "0"} | inherit(_NETWORK)
     return variables | stated
 
 

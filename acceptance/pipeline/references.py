@@ -62,11 +62,10 @@ class References:
         """What a release must have run on, for its side to be used again."""
         launch = self._first_launch(name)
         nodes = ",".join(node.name for node in launch.nodes) if launch else ""
-        return self._gpu_model(name) or nodes or os.uname().nodename
+        return self._gpu_model(launch) or nodes or os.uname().nodename
 
-    def _gpu_model(self, name: str) -> str:
-        """That of the GPUs on which the candidates trained the case."""
-        launch = self._first_launch(name)
+    def _gpu_model(self, launch: Launch | None) -> str:
+        """That of the GPUs on which the candidates made that launch."""
         if not (launch and launch.lease):
             return ""
         if launch.nodes:
@@ -79,7 +78,8 @@ class References:
 
     @contextmanager
     def _leased(self, run: CaseRun, subject: str) -> Iterator[None]:
-        want = replace(Want.of(run.planned.case), gpu_model=self._gpu_model(run.plan.name))
+        model = self._gpu_model(self._first_launch(run.plan.name))
+        want = replace(Want.of(run.planned.case), gpu_model=model)
         with self._runner.lease(subject, want, run.preparation) as granted:
             run.use(granted)
             yield

@@ -3,7 +3,6 @@
 Usage: agent.pyz describe | list FOLDER | run ORDER SECONDS
 """
 
-import fnmatch
 import json
 import os
 import shutil
@@ -16,13 +15,14 @@ from typing import Any
 from acceptance.probe.job import NODE, replace_file
 from acceptance.probe.late_files import await_files, list_files
 from acceptance.scheduling.host_faults import SHARED_MEMORY, oom_kills
+from acceptance.scheduling.inheriting import FABRIC, inherit
 from acceptance.scheduling.keeper import Keeper
 
 STOP = signal.SIGURG
 """The controller's way to end a step. Other processes ignore it, and SIGTERM is then someone else's."""
 _GRACE_SECONDS = 2.5
 # A cluster's prolog sets these for the node that it runs on.
-_OF_THE_NODE = ("TMPDIR", "NCCL_*", "GLOO_SOCKET_IFNAME", "UCX_*", "FI_*", "OFI_*")
+_OF_THE_NODE = ("TMPDIR", *FABRIC)
 
 
 class NodeError(Exception):
@@ -101,7 +101,7 @@ def _rendezvous(order: dict[str, Any], folder: Path, seconds: float) -> dict[str
 
 def _variables(order: dict[str, Any]) -> dict[str, str]:
     """Slurm's own are withheld: libraries would take each node's one task for one rank."""
-    own = {name: os.environ[name] for pattern in _OF_THE_NODE for name in fnmatch.filter(os.environ, pattern)}
+    own = inherit(_OF_THE_NODE)
     variables: dict[str, str] = own | order["variables"] | {NODE: os.environ["SLURMD_NODENAME"]}
     if order["has_gpus"]:
         variables["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]

@@ -1,13 +1,12 @@
 """Slurm's commands, and what they say of a job."""
 
-import fnmatch
-import os
 import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 
 from acceptance.errors import RunnerError
+from acceptance.scheduling.inheriting import inherit
 from acceptance.scheduling.logs import last_lines
 
 _COMMANDS = ("sbatch", "srun", "scontrol", "scancel", "sinfo")
@@ -30,7 +29,7 @@ _ENDINGS = {
 
 
 def variables() -> dict[str, str]:
-    return {name: os.environ[name] for pattern in _PASSED for name in fnmatch.filter(os.environ, pattern)}
+    return inherit(_PASSED)
 
 
 def ensure_installed() -> None:

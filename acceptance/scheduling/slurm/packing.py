@@ -10,6 +10,7 @@ _MODULES = (
     "acceptance/probe/job.py",
     "acceptance/probe/late_files.py",
     "acceptance/scheduling/host_faults.py",
+    "acceptance/scheduling/inheriting.py",
     "acceptance/scheduling/keeper.py",
     "acceptance/scheduling/slurm/agent.py",
 )
