@@ -174,7 +174,13 @@ def provide_model(
     """The model's folder, ready for a job with no network. `scratch` must be the case's own."""
     if source.kind == "tiny":
         folder = scratch / f"tiny-{source.name}"
-        build_tiny_model(source.name, folder, half=recipe_named(settings.recipe).stores_half(settings))
+        recipe = recipe_named(settings.recipe)
+        build_tiny_model(
+            source.name,
+            folder,
+            half=recipe.stores_half(settings),
+            wide=recipe.needs_width(settings),
+        )
     else:
         folder = _stored(source, settings.model, scratch, offline, weights=True)
     return folder.resolve(), facts_of(folder, settings, folder.name if source.kind == "hub" else None)

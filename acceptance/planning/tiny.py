@@ -15,6 +15,8 @@ TOKENIZERS = ("start-token", "pad-is-end")
 """Each may follow a family's name, after a plus."""
 
 _WIDTH, _INNER, _LAYERS, _HEADS, _KV_HEADS, _HEAD, _EXPERTS, _POSITIONS = 64, 96, 2, 4, 2, 16, 4, 2048
+# KTransformers' INT4 kernels work in blocks of 128, and it may split an expert over two NUMA nodes.
+_WIDE = (128, 256)
 _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _START, _START_ID, _VOCABULARY = "<s>", 259, 264
 _TOKEN_IDS = {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
@@ -52,20 +54,21 @@ def _gpt2() -> tuple[dict[str, Any], Shapes]:
     return config, shapes
 
 
-def _mlp(prefix: str) -> Shapes:
+def _mlp(prefix: str, width: int, inner: int) -> Shapes:
     return {
-        f"{prefix}.gate_proj.weight": (_INNER, _WIDTH),
-        f"{prefix}.up_proj.weight": (_INNER, _WIDTH),
-        f"{prefix}.down_proj.weight": (_WIDTH, _INNER),
+        f"{prefix}.gate_proj.weight": (inner, width),
+        f"{prefix}.up_proj.weight": (inner, width),
+        f"{prefix}.down_proj.weight": (width, inner),
     }
 
 
-def _llama_like(family: str) -> tuple[dict[str, Any], Shapes]:
+def _llama_like(family: str, wide: bool) -> tuple[dict[str, Any], Shapes]:
+    width, inner = _WIDE if wide else (_WIDTH, _INNER)
     config = {
         "model_type": family.replace("-", "_"),
         "architectures": [family.title().replace("-", "") + "ForCausalLM"],
-        "hidden_size": _WIDTH,
-        "intermediate_size": _INNER,
+        "hidden_size": width,
+        "intermediate_size": inner,
         "num_hidden_layers": _LAYERS,
         "num_attention_heads": _HEADS,
         "num_key_value_heads": _KV_HEADS,
@@ -74,29 +77,29 @@ def _llama_like(family: str) -> tuple[dict[str, Any], Shapes]:
         "tie_word_embeddings": False,
     }
     if family == "qwen3-moe":
-        config |= {"num_experts": _EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": _INNER}
+        config |= {"num_experts": _EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": inner}
         config |= {"norm_topk_prob": True}
     shapes: Shapes = {
-        "model.embed_tokens.weight": (_VOCABULARY, _WIDTH),
-        "model.norm.weight": (_WIDTH,),
-        "lm_head.weight": (_VOCABULARY, _WIDTH),
+        "model.embed_tokens.weight": (_VOCABULARY, width),
+        "model.norm.weight": (width,),
+        "lm_head.weight": (_VOCABULARY, width),
     }
     for layer in range(_LAYERS):
         at = f"model.layers.{layer}"
-        shapes[f"{at}.input_layernorm.weight"] = shapes[f"{at}.post_attention_layernorm.weight"] = (_WIDTH,)
-        shapes[f"{at}.self_attn.o_proj.weight"] = (_WIDTH, _HEADS * _HEAD)
+        shapes[f"{at}.input_layernorm.weight"] = shapes[f"{at}.post_attention_layernorm.weight"] = (width,)
+        shapes[f"{at}.self_attn.o_proj.weight"] = (width, _HEADS * _HEAD)
         for part, heads in (("q", _HEADS), ("k", _KV_HEADS), ("v", _KV_HEADS)):
-            shapes[f"{at}.self_attn.{part}_proj.weight"] = (heads * _HEAD, _WIDTH)
+            shapes[f"{at}.self_attn.{part}_proj.weight"] = (heads * _HEAD, width)
             if family == "qwen2":
                 shapes[f"{at}.self_attn.{part}_proj.bias"] = (heads * _HEAD,)
             if family.startswith("qwen3") and part != "v":
                 shapes[f"{at}.self_attn.{part}_norm.weight"] = (_HEAD,)
         if family == "qwen3-moe":
-            shapes[f"{at}.mlp.gate.weight"] = (_EXPERTS, _WIDTH)
+            shapes[f"{at}.mlp.gate.weight"] = (_EXPERTS, width)
             for expert in range(_EXPERTS):
-                shapes |= _mlp(f"{at}.mlp.experts.{expert}")
+                shapes |= _mlp(f"{at}.mlp.experts.{expert}", width, inner)
         else:
-            shapes |= _mlp(f"{at}.mlp")
+            shapes |= _mlp(f"{at}.mlp", width, inner)
     return config, shapes
 
 
@@ -172,9 +175,9 @@ def write_tokenizer(variants: list[str], folder: Path) -> dict[str, int]:
     )
 
 
-def build_tiny_model(family: str, folder: Path, *, half: bool = False) -> None:
+def build_tiny_model(family: str, folder: Path, *, half: bool = False, wide: bool = False) -> None:
     family, *variants = family.split("+")
-    config, shapes = _gpt2() if family == "gpt2" else _llama_like(family)
+    config, shapes = _gpt2() if family == "gpt2" else _llama_like(family, wide)
     config |= write_tokenizer(variants, folder) | {"torch_dtype": "float16" if half else "float32"}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     (folder / "model.safetensors").write_bytes(_safetensors(shapes, half))

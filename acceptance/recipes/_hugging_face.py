@@ -197,6 +197,9 @@ class WithArguments(Recipe):
     def batch(self, args: Arguments) -> tuple[int, int]:
         return args["per_device_train_batch_size"], args["gradient_accumulation_steps"]
 
+    def needs_width(self, settings: Settings) -> bool:
+        return bool(settings.args.get("use_kt"))
+
     def for_timing(self, args: Arguments, steps: int) -> Arguments:
         unpacked = {"packing": False} if args.get("packing") else {}
         return args | {"max_steps": steps, "num_train_epochs": steps} | unpacked

@@ -166,3 +166,7 @@ class Recipe:
     def stores_half(self, settings: Settings) -> bool:
         """Whether a tiny model must be stored in fp16."""
         return False
+
+    def needs_width(self, settings: Settings) -> bool:
+        """Whether a tiny model must be wide enough for kernels that work in blocks."""
+        return False
