@@ -32,6 +32,13 @@ OPT_INS = {"holdout": True, "overfit": True}
 TIMED = {"depth": "standard", "perf": {"lengths": [100, 512]}}
 SMOKE = {"depth": "smoke"}
 CUTS = {"offers": [*FSDP2["offers"], "length"]}
+SINCE_OTHER_START = {
+    "baseline": {"releases": "peft==0.21.0"},
+    "changed": {
+        "since": "peft==0.21.0",
+        "reason": "Fused experts now get their adapters first, so one seed gives other A matrices",
+    },
+}
 
 STACKS = {
     "smol": Stack(
@@ -135,9 +142,7 @@ STACKS = {
         [*wheels.TRAINER_STACK, wheels.TRL],
         {
             "sweep": case("llama", 2, TIMED | {"baseline": True, "budgets": {"min-tokens-per-second": 50}}),
-            "sweep-moe-bf16": case(
-                "qwen3-moe", 1, TIMED | {"baseline": {"releases": "peft==0.21.0"}}, bf16=True
-            ),
+            "sweep-moe-bf16": case("qwen3-moe", 1, TIMED | SINCE_OTHER_START, bf16=True),
             "sweep-trl": case("qwen3", 1, SFT_TRAINER | TIMED | CUTS),
             "sweep-fsdp2": case("gpt2", 2, FSDP2 | TIMED | CUTS),
         },
