@@ -42,7 +42,10 @@ def test_a_smoke_case_says_how_to_get_the_rest(recorded):
 
 def test_a_waived_failure_proves_nothing(recorded):
     case = Case(recorded / "faults/mean-of-means")
-    case.plan.policy = Policy(waive=dict.fromkeys(("loss.replay", "grad.replay", "grad.slope"), "Known"))
+    waive = dict.fromkeys(("loss.replay", "grad.replay", "grad.slope"), "Known")
+    case.plan.policy = Policy(waive=waive)
+    assert case.check("same.release").status == "failed"
+    case.plan.policy = Policy.model_validate({"waive": waive, "same-as": "none"})
     assert (case.status, extents(case)["loss"]) == ("passed", "none")
 
 
