@@ -76,51 +76,15 @@ def format_5_earlier(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def format_5_objectives(tmp_path_factory):
-    return unpack("5-objectives", tmp_path_factory.mktemp("format-5-objectives"))
-
-
-@pytest.fixture(scope="session")
-def format_5_images(tmp_path_factory):
-    return unpack("5-images", tmp_path_factory.mktemp("format-5-images"))
-
-
-@pytest.fixture(scope="session")
-def format_5_edits(tmp_path_factory):
-    return unpack("5-edits", tmp_path_factory.mktemp("format-5-edits"))
-
-
-@pytest.fixture(scope="session")
 def format_5(tmp_path_factory):
     return unpack(5, tmp_path_factory.mktemp("format-5"))
 
 
 @pytest.fixture(scope="session")
-def recorded(
-    tmp_path_factory,
-    format_1,
-    format_3,
-    format_4_earlier,
-    format_4,
-    format_5_earlier,
-    format_5_objectives,
-    format_5_images,
-    format_5_edits,
-    format_5,
-):
+def recorded(tmp_path_factory, format_1, format_3, format_4_earlier, format_4, format_5_earlier, format_5):
     """Of each run of the benchmarks, the latest evidence."""
     folder = tmp_path_factory.mktemp("recorded")
-    roots = (
-        format_1,
-        format_3,
-        format_4_earlier,
-        format_4,
-        format_5_earlier,
-        format_5_objectives,
-        format_5_images,
-        format_5_edits,
-        format_5,
-    )
+    roots = (format_1, format_3, format_4_earlier, format_4, format_5_earlier, format_5)
     runs = {run.relative_to(root): run for root in roots for run in root.glob("*/*")}
     for name, run in runs.items():
         shutil.copytree(run, folder / name)
