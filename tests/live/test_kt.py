@@ -27,7 +27,9 @@ def test_the_gate_opens_for_them(tmp_path, depth, ranks):
 
 @pytest.mark.parametrize("name", ["kt-experts-in-reverse", "kt-stale-pointer"])
 def test_one_step_shows_a_fault_in_the_experts(tmp_path, name):
-    assert FAULTS[name].check in caught(FAULTS[name], tmp_path)[-1]
+    fault = FAULTS[name]
+    fault.run(tmp_path, fault.depths)
+    assert fault.check in caught(fault, tmp_path)[-1]
 
 
 def test_the_stand_in_for_native_experts_agrees_with_a_native_kernel(tmp_path):
