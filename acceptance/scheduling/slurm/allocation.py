@@ -17,6 +17,7 @@ from acceptance.scheduling.processes import Invocation, running
 from acceptance.scheduling.signals import checkpoint
 from acceptance.scheduling.slurm import client
 
+_CLEANUP_SECONDS = 5
 _ANSWER_SECONDS = 120
 _AWAIT_AGENT = """
 waited=0
@@ -62,7 +63,7 @@ class Allocation:
     def mishap(self) -> str | None:
         """What Slurm says has happened to the job."""
         try:
-            what = client.state_of(self.job).mishap
+            what = client.settled_state_of(self.job, patience=_CLEANUP_SECONDS).mishap
         except RunnerError as error:
             return str(error)
         if what is None:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 
 from acceptance.errors import RunnerError
@@ -103,6 +104,14 @@ def state_of(job: str, seconds: float = _ANSWER_SECONDS) -> JobState:
         was_preempted=fields.get("PreemptTime", "None") != "None",
         was_suspended=fields.get("SuspendTime", "None") != "None",
     )
+
+
+def settled_state_of(job: str, patience: float, seconds: float = _ANSWER_SECONDS) -> JobState:
+    """While Slurm cleans up after a job, it shows COMPLETING in the place of how the job ended."""
+    deadline = time.monotonic() + patience
+    while (state := state_of(job, seconds)).state == "COMPLETING" and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return state
 
 
 def address_of(node: str) -> str:

@@ -125,10 +125,8 @@ def _await_start(job: str, patience: float, on_wait: Callable[[str], None]) -> N
 
 
 def _await_end(job: str) -> None:
-    deadline = time.monotonic() + _LEAVING_SECONDS
     with shielded(), suppress(RunnerError):
-        while time.monotonic() < deadline and client.state_of(job, _LEAVING_SECONDS).state == "COMPLETING":
-            time.sleep(0.1)
+        client.settled_state_of(job, patience=_LEAVING_SECONDS, seconds=_LEAVING_SECONDS)
 
 
 def _ensure_fit(allocation: Allocation, want: Want) -> None:
