@@ -61,7 +61,7 @@ RULED_OUT = {
     "own-data": ["eval.replay", *ONE_RANK, *UNCOMPARED],
     "fsdp2": ["eval.replay", *UNCOMPARED],
     "trl": ["eval.replay", *ONE_RANK, *UNCOMPARED],
-    "offload": ["eval.replay", "same.case"],
+    "offload": ["eval.replay", *UNCOMPARED],  # Its trainer has no release.
     "sequence-parallel": ["eval.replay", "model.layers", "grad.layers", *UNCOMPARED],
 }
 
