@@ -154,7 +154,7 @@ def test_the_adapter_is_bit_identical_with_and_without_the_probe(run, tmp_path):
     plan = read(run / "out/run.json")["cases"][0]
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     build_tiny_model("llama", tmp_path / "model")
-    (tmp_path / "rows.jsonl").write_text(as_json_lines(training_rows(19)))
+    (tmp_path / "rows.jsonl").write_text(as_json_lines(training_rows(19, chat=True)))
     BareStack(tmp_path / "bare").run(HERE / "unobserved.py", tmp_path, ranks=2)
     observed = run / "out/cases/full/checkpoints/train/adapter_model.safetensors"
     assert sha256_of(tmp_path / "saved/adapter_model.safetensors") == sha256_of(observed)
